@@ -1,0 +1,1 @@
+"""Stages of a qualification, and the Dagster definitions that wrap them."""

@@ -1,0 +1,3 @@
+from rlqual.cli import main
+
+main()

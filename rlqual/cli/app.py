@@ -1,0 +1,25 @@
+"""The table of commands."""
+
+from typing import Annotated
+
+import typer
+
+from rlqual import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rlqual {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """The preflight check for online RL on language models.
+
+    Exit status: 0 qualified or done, 1 rejected, 2 bad input, 3 inconclusive.
+    """
