@@ -1,0 +1,8 @@
+"""Reward functions: the built-in ones, and users' own in TRL's or verl's style."""
+
+from rlqual.rewards.builtin import last_number
+from rlqual.rewards.completion import Completion
+from rlqual.rewards.loading import load_reward, resolve_reward
+from rlqual.rewards.reward import Reward
+
+__all__ = ["Completion", "Reward", "last_number", "load_reward", "resolve_reward"]

@@ -1,0 +1,151 @@
+"""Calling a reward function, and checking what comes back."""
+
+import inspect
+import reprlib
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from rlqual.errors import InputError, RlqualError
+from rlqual.rewards.child import Child
+from rlqual.rewards.completion import Completion
+from rlqual.rewards.deadline import Overdue, deadline
+from rlqual.rewards.styles import Style
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class Reward:
+    """A loaded reward function. Make one with `load_reward`."""
+
+    def __init__(self, spec: str, function: Callable[..., Any], sha256: str, *, any_thread: bool = False) -> None:
+        self.spec = spec
+        self.sha256 = sha256
+        self._function = function
+        self._any_thread = any_thread
+        self._style = Style(spec, function)
+        self.required_fields = self._style.required_fields
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._child: Child | None = None
+        self._child_lock = threading.Lock()
+
+    def score(self, completions: Sequence[Completion], timeout: float | None = None) -> list[float | None]:
+        """One reward for each completion, within `timeout` seconds in all. None, NaN and infinity pass through."""
+        if not completions:
+            return []
+        present = {name for completion in completions for name in completion.fields}
+        if missing := sorted(self.required_fields - present):
+            raise InputError(
+                f"reward {self.spec} needs the field `{missing[0]}`, and the rows have "
+                f"{', '.join(sorted(present)) or 'only a prompt'}. Freeze a packet that has it."
+            )
+        try:
+            if self._any_thread:
+                return self._call(completions)
+            if not _can_call_here():
+                return self._call_in_child(completions, timeout)
+            with redirect_stdout(sys.stderr), deadline(timeout):
+                return self._call(completions)
+        except (Overdue, TimeoutError):
+            limit = "its time limit" if timeout is None else f"{timeout:g} seconds"
+            raise RlqualError(
+                f"reward {self.spec} timed out: no answer for {len(completions)} completions within {limit}. "
+                "Look for a call that hangs in it, or allow it more time."
+            ) from None
+        except ChildProcessError as error:
+            raise RlqualError(f"reward {self.spec} crashed: {error}.") from None
+
+    def _call_in_child(self, completions: Sequence[Completion], timeout: float | None) -> list[float | None]:
+        with self._child_lock:
+            if self._child is None or not self._child.stop.alive:
+                self._child = Child(self.spec, self.sha256)
+            return self._child.score(completions, timeout)
+
+    def _call(self, completions: Sequence[Completion]) -> list[float | None]:
+        calls = self._style.calls(completions)
+        try:
+            results = [self._function(**arguments) for arguments in calls]
+            if any(map(inspect.isawaitable, results)):
+                results = self._await_all(results)
+            returned = results if self._style.per_completion else results[0]
+            values = _as_list(returned)
+        except InputError as error:
+            raise InputError(f"reward {self.spec}: {error}") from error
+        except (Exception, SystemExit) as error:
+            raise RlqualError(f"reward {self.spec} raised {describe(error, self.spec.rpartition(':')[0])}") from error
+        if values is None:
+            raise RlqualError(
+                f"reward {self.spec} returned {reprlib.repr(returned)}. Return a list with a number for each completion."
+            )
+        if len(values) != len(completions):
+            raise RlqualError(
+                f"reward {self.spec} returned the wrong length: {len(values)} rewards for {len(completions)} "
+                "completions. Return one for each, with None where it does not apply."
+            )
+        return [self._as_number(value, index) for index, value in enumerate(values)]
+
+    def _await_all(self, results: list[Any]) -> list[Any]:
+        import asyncio
+
+        async def settle(result: Any) -> Any:
+            return await result if inspect.isawaitable(result) else result
+
+        # One loop for every batch, because an async client stays bound to the loop that first used it.
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            weakref.finalize(self, self._loop.close)
+        tasks = [self._loop.create_task(settle(result)) for result in results]
+        try:
+            return list(self._loop.run_until_complete(asyncio.gather(*tasks)))
+        finally:
+            if pending := [task for task in tasks if task.cancel()]:
+                self._loop.run_until_complete(asyncio.wait(pending, timeout=1))
+
+    def _as_number(self, value: Any, index: int) -> float | None:
+        if self._style.per_completion and isinstance(value, Mapping) and "score" in value:
+            value = value["score"]
+        if value is None:
+            return None
+        try:
+            if not isinstance(value, str | bytes):
+                return float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            pass
+        allowed = 'a number, None or {"score": number}' if self._style.per_completion else "a number or None"
+        raise RlqualError(
+            f"reward {self.spec} returned {reprlib.repr(value)} for completion {index}, which is not a number. "
+            f"Return {allowed}."
+        )
+
+
+def _can_call_here() -> bool:
+    """On the main thread, outside any event loop."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    if "asyncio" not in sys.modules:
+        return True
+    try:
+        sys.modules["asyncio"].get_running_loop()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _as_list(returned: Any) -> list[Any] | None:
+    if hasattr(returned, "tolist"):  # an array or a tensor
+        returned = returned.tolist()
+    if isinstance(returned, str | bytes | Mapping | Set) or not isinstance(returned, Iterable):
+        return None
+    return list(returned)
+
+
+def describe(error: BaseException, file: str) -> str:
+    """The error, and the last line of `file` that it passed through."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    where = f" at line {lines[-1]}" if lines else ""
+    return f"{type(error).__name__}{where}: {str(error)[:500]}".removesuffix(": ")
