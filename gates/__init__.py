@@ -1,1 +1,1 @@
-"""."""
+"""Gates: pure functions of saved evidence."""

@@ -1,0 +1,5 @@
+"""The evidence format: what trainers record, and all that gates may read."""
+
+from rlqual.evidence.reading import read_run
+
+__all__ = ["read_run"]

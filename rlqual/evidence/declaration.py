@@ -1,0 +1,114 @@
+"""What a trainer says that it does, in terms that hold for any trainer.
+
+The gates judge the evidence against this. None means "not declared", and leaves the checks that need it unmeasured.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class DeclaredModel:
+    dtype: str | None = None  # of the forward pass
+    master_dtype: str | None = None  # of the weights that the optimizer steps
+    dropout: bool = False
+    loops: int = 1
+    trainable_parameters: int | None = None
+
+
+@dataclass(frozen=True)
+class DeclaredData:
+    prompt_ids: list[str] | None = None  # the training rows in their stored order; equal prompts may repeat
+    shuffle: bool | None = None  # anew each epoch
+    epoch_end: str = "wrap"  # a batch that crosses it is filled from the next epoch (wrap), `drop`ped or `short`
+    prompts_per_rollout: int | None = None
+    updates_per_rollout: int = 1  # the parts that a rollout batch is trained in, times `passes`
+    passes: int = 1  # how often each sample is trained on
+
+
+@dataclass(frozen=True)
+class DeclaredSampling:
+    samples_per_prompt: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    max_new_tokens: int | None = None
+    stop_tokens: list[int] | None = None
+    lag: int = 0  # in rollout batches
+    candidates: int | None = None
+    other_filters: list[str] = field(default_factory=list)  # min_p, penalties: these have no reference
+
+    @property
+    def filtered(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
+@dataclass(frozen=True)
+class DeclaredReward:
+    random: bool = False
+    shaping: str = "{}"  # canonical JSON
+
+
+@dataclass(frozen=True)
+class DeclaredObjective:
+    """The keys mean what they mean in a recipe. A name that has no reference formula leaves its replay unmeasured."""
+
+    name: str | None = "grpo"
+    aggregation: str | None = (
+        None  # a recipe's, or `rollout_token_mean`: over an update's share of the rollout's tokens
+    )
+    constant_length: int | None = None
+    client_weighting: bool = False
+    mask_truncated: bool = False
+    baseline: str | None = "group_mean"
+    std: str | None = None
+    std_eps: float = 1e-6
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+    kl_beta: float | None = 0.0
+    kl_estimator: str = "k3"
+    kl_times_ratio: bool = False
+    moving_reference: bool = False  # the reference follows the policy by design
+    entropy_coef: float = 0.0
+    importance: str = "none"
+    importance_low: float = 0.0
+    importance_high: float = 2.0
+    score_centering: str | None = None
+    tis_cap: float = 2.0
+    mis_bounds: tuple[float, float] = (0.5, 5.0)
+    loop_weights: str = "uniform"
+    loop_alpha: float = 1.0
+    loop_tau: float = 1.0
+    detach_exit_pdf: bool = False
+
+
+@dataclass(frozen=True)
+class DeclaredOptimizer:
+    name: str | None = None  # `adamw` and `adam` have a reference
+    lr: float | None = None
+    betas: tuple[float, float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    clip_norm: float | None = None  # None: no clipping
+    schedule: str | None = "constant"  # constant, linear or cosine
+    warmup_updates: int = 0
+    schedule_updates: int | None = None  # the length of the schedule; None: the run's
+    rates: list[float] | None = None  # each update's rate, for any other schedule
+    undecayed: list[str] = field(default_factory=list)  # tensor names
+    lr_scale: dict[str, float] = field(default_factory=dict)  # by tensor name
+
+
+@dataclass(frozen=True)
+class Declaration:
+    updates: int
+    split_after: int
+    trainer: str = "a PyTorch loop"
+    deterministic: bool = True
+    model: DeclaredModel = field(default_factory=DeclaredModel)
+    data: DeclaredData = field(default_factory=DeclaredData)
+    sampling: DeclaredSampling = field(default_factory=DeclaredSampling)
+    reward: DeclaredReward = field(default_factory=DeclaredReward)
+    objective: DeclaredObjective = field(default_factory=DeclaredObjective)
+    optimizer: DeclaredOptimizer = field(default_factory=DeclaredOptimizer)
+    notes: list[str] = field(default_factory=list)  # shown in every report, such as an untested version
+    absent: dict[str, str] = field(default_factory=dict)  # by gate: why this trainer cannot show it, and what would

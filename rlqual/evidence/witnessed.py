@@ -1,0 +1,59 @@
+"""What the witness saves: the model and the reward, run again plainly."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WitnessedSample:
+    """A sampled completion under the weights that it was sampled from. Lists follow its tokens."""
+
+    sample: int
+    logprobs: list[float]  # at the declared temperature, unfiltered
+    untempered: list[float]  # at temperature 1
+    filtered_low: list[float]  # bounds under the declared filter, whose edge rounding can move
+    filtered_high: list[float]
+    in_support: list[bool]
+    ranks: list[float]  # the mass of likelier tokens plus half its own; fair draws average 0.5
+    initial: list[float] | None = None  # as `logprobs`, under the initial weights
+
+
+@dataclass(frozen=True)
+class WitnessedRollout:
+    noise: float  # the largest change in a log-probability that rounding alone made
+    samples: list[WitnessedSample]
+
+
+@dataclass(frozen=True)
+class WitnessedRow:
+    """A trained row under the weights that it was trained with. Lists follow its `trained`."""
+
+    logprobs: list[float]
+    untempered: list[float]
+    unrenormalised: list[float] | None = None  # where `logprobs` are renormalised over the sampler's support
+
+
+@dataclass(frozen=True)
+class WitnessedUpdate:
+    """Beside it lie each row's own gradients at some of the probes."""
+
+    rows: list[WitnessedRow]
+    logprob_noise: float = 0.0
+    gradient_noise: float = 0.0  # relative, of one row's gradient
+    skipped: str = ""  # why the model could not be run again
+
+
+@dataclass(frozen=True)
+class Rescored:
+    """One rollout's rewards, twice more. Lists follow its samples."""
+
+    rollout: int
+    first: list[float | None]
+    second: list[float | None]
+    shaped: list[float | None]
+    with_prompt: list[float | None] | None = None  # of prompt and completion together; tried on a mismatch
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class WitnessedRewards:
+    rollouts: list[Rescored]
