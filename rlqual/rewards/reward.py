@@ -80,7 +80,7 @@ class Reward:
             raise RlqualError(f"reward {self.spec} raised {describe(error, self.spec.rpartition(':')[0])}") from error
         if values is None:
             raise RlqualError(
-                f"reward {self.spec} returned {reprlib.repr(returned)}. Return a list with a number for each completion."
+                f"reward {self.spec} returned {reprlib.repr(returned)}. Return a list: one number per completion."
             )
         if len(values) != len(completions):
             raise RlqualError(

@@ -1,0 +1,134 @@
+"""Finding a packet and reading it, checked against its manifest."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlqual.errors import InputError
+from rlqual.packets.prompts import as_prompt
+from rlqual.packets.rows import Row, prompt_id
+from rlqual.packets.values import BadRow, plain
+from rlqual.text import suggest
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SPLITS = ("train.jsonl", "heldout.jsonl")
+MAX_FILE_BYTES = 256 * 2**20
+_SHIPPED = Path(__file__).resolve().parent
+_REFREEZE = "Restore the file, or make a new packet with `rlqual freeze`."
+
+
+@dataclass(frozen=True)
+class Packet:
+    folder: Path
+    train: list[Row]
+    heldout: list[Row]
+    manifest: dict[str, Any]
+    sha256: str
+    """Of everything that reaches a model or a reward; the source's name and format play no part."""
+
+
+def locate_packet(name_or_path: str, base: Path) -> Path:
+    """A packet's folder: the one of that name under `base` if it holds a packet, else the shipped one."""
+    shipped = {manifest.parent.name: manifest.parent for manifest in _SHIPPED.glob(f"*/{MANIFEST}")}
+    try:
+        folder = (base / Path(name_or_path).expanduser()).resolve()
+        if (folder / MANIFEST).exists():
+            return folder
+        is_file, is_folder = folder.is_file(), folder.is_dir()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"packet: `{name_or_path}` is not a usable path ({error}).") from None
+    if name_or_path in shipped:
+        return shipped[name_or_path]
+    if is_file and (folder.parent / MANIFEST).exists() and folder.name in (MANIFEST, *SPLITS):
+        raise InputError(f"packet: {folder} is one file of a packet. Name its folder, {folder.parent}.")
+    if is_file:
+        raise InputError(f"packet: {folder} is a file. Freeze it first: `rlqual freeze {folder} --out DIR`.")
+    if is_folder:
+        raise InputError(f"packet: {folder} has no {MANIFEST}. Make a packet with `rlqual freeze`.")
+    raise InputError(
+        f"packet: `{name_or_path}` is neither shipped ({', '.join(sorted(shipped))}) nor a folder at {folder}."
+        + suggest(name_or_path, shipped)
+    )
+
+
+def load_packet(folder: Path) -> Packet:
+    """Reads a packet, and refuses one that differs from its manifest."""
+    manifest = _read_manifest(folder / MANIFEST)
+    seen: dict[str, str] = {}
+    train, heldout = (_read_split(folder / name, manifest, seen) for name in SPLITS)
+    columns = sorted({name for row in train + heldout for name in row.fields})
+    for row in train + heldout:
+        row.fields.update({name: None for name in columns if name not in row.fields})
+    identity = json.dumps([manifest["sha256"], manifest.get("answer", {})], sort_keys=True)
+    return Packet(folder, train, heldout, manifest, hashlib.sha256(identity.encode()).hexdigest())
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise InputError(f"{path}: the packet lacks this file. {_REFREEZE}")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Freeze fewer rows.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = plain(json.loads(_read(path)))
+    except (ValueError, RecursionError, BadRow) as error:
+        raise InputError(f"{path}: not a readable manifest ({error}). {_REFREEZE}") from None
+    if not isinstance(manifest, dict) or "format_version" not in manifest:
+        raise InputError(f"{path}: not a packet's manifest, as it has no `format_version`. {_REFREEZE}")
+    if manifest["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"{path}: format_version is {manifest['format_version']!r}, and this rlqual reads {FORMAT_VERSION}. "
+            "Upgrade rlqual, or freeze the packet again."
+        )
+    hashes, answer = manifest.get("sha256"), manifest.get("answer", {})
+    if not isinstance(hashes, dict) or not all(isinstance(hashes.get(name), str) for name in SPLITS):
+        raise InputError(f"{path}: `sha256` must hold the hashes of {' and '.join(SPLITS)}. {_REFREEZE}")
+    if not isinstance(answer, dict) or not isinstance(answer.get("also_named", ""), str):
+        raise InputError(f"{path}: `answer` is damaged. {_REFREEZE}")
+    return manifest
+
+
+def _read_split(path: Path, manifest: dict[str, Any], seen: dict[str, str]) -> list[Row]:
+    content = _read(path)
+    found, frozen = hashlib.sha256(content).hexdigest(), manifest["sha256"][path.name]
+    if found != frozen:
+        only_line_ends = hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest() == frozen
+        hint = " Only its line endings differ, as after a Git checkout that converts them." if only_line_ends else ""
+        raise InputError(
+            f"{path}: changed since it was frozen (SHA-256 {found[:12]}, manifest {frozen[:12]}).{hint} {_REFREEZE}"
+        )
+    rows = []
+    for number, line in enumerate(content.splitlines(), 1):
+        where = f"{path}, line {number}"
+        try:
+            row = _as_row(json.loads(line), manifest.get("answer", {}))
+        except (ValueError, RecursionError, BadRow) as error:
+            raise InputError(f"{where}: not a packet's row ({error}). {_REFREEZE}") from None
+        if seen.setdefault(row.id, where) != where:
+            raise InputError(f"{where}: repeats the prompt of {seen[row.id]}. {_REFREEZE}")
+        rows.append(row)
+    if not rows:
+        raise InputError(f"{path}: has no rows. {_REFREEZE}")
+    return rows
+
+
+def _as_row(record: Any, answer: dict[str, Any]) -> Row:
+    if not isinstance(record, dict) or "prompt" not in record:
+        raise BadRow("it has no `prompt`")
+    fields = plain(record)
+    prompt = as_prompt(fields.pop("prompt"))
+    # The files hold every answer as text under one name. A reward gets it back as the source had it.
+    if answer.get("json") and isinstance(fields.get("answer"), str):
+        fields["answer"] = json.loads(fields["answer"])
+    if "also_named" in answer and "answer" in fields:
+        fields.setdefault(answer["also_named"], fields["answer"])
+    return Row(prompt_id(prompt), prompt, fields)

@@ -1,0 +1,55 @@
+"""Prompts as data sets spell them, brought to text or to role-and-content messages."""
+
+import ast
+import json
+import re
+import reprlib
+import warnings
+from typing import Any
+
+from rlqual.packets.rows import Prompt
+from rlqual.packets.values import BadRow, plain
+
+_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\]\s*""", re.DOTALL)
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+def as_prompt(value: Any) -> Prompt:
+    if isinstance(value, str) and _SPELLED_MESSAGES.fullmatch(value):
+        value = _parse_cell(value)
+    if isinstance(value, str) and value.strip():
+        return value
+    if isinstance(value, list) and value:
+        messages = [_as_message(turn) for turn in value]
+        if not any(message["content"].strip() for message in messages):
+            raise BadRow("the prompt's messages are empty")
+        return messages
+    raise BadRow(f"the prompt is {reprlib.repr(value)}, and must be text or a list of chat messages")
+
+
+def with_system(prompt: Prompt, system: str) -> Prompt:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if messages[0]["role"] == "system":
+        raise BadRow("the prompt has a system message already. Leave out --system")
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _parse_cell(cell: str) -> Any:
+    """A table holds messages as JSON or, written by pandas, as a Python literal."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return plain(parse(cell), 1)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    raise BadRow("the prompt looks like a list of chat messages, but is not valid JSON. Write it as JSON")
+
+
+def _as_message(turn: Any) -> dict[str, str]:
+    message = {key.lower(): item for key, item in turn.items() if item is not None} if isinstance(turn, dict) else {}
+    role, content = message.pop("role", message.pop("from", None)), message.pop("content", message.pop("value", None))
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not all(isinstance(item, str) for item in (role, content, *message.values())):
+        raise BadRow(f"a chat message needs a `role` and a `content`, and only text; found {reprlib.repr(turn)}")
+    return message | {"role": _ROLES.get(role.lower(), role.lower()), "content": content}

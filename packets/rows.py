@@ -1,0 +1,25 @@
+"""A packet's rows, and when two prompts count as the same."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Prompt = str | list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    prompt: Prompt
+    fields: dict[str, Any]
+    """Everything but the prompt. The answer is under "answer"."""
+
+
+def prompt_id(prompt: str | Sequence[Mapping[str, str]]) -> str:
+    """A short name that ignores Unicode form and spacing. Text is the same prompt as one user message of it."""
+    turns = [("user", prompt)] if isinstance(prompt, str) else [(turn["role"], turn["content"]) for turn in prompt]
+    normalised = [(role, " ".join(unicodedata.normalize("NFC", text).split())) for role, text in turns]
+    return hashlib.sha256(json.dumps(normalised).encode()).hexdigest()[:12]

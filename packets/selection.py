@@ -1,0 +1,62 @@
+"""Choosing rows: the first few distinct prompts in an order that a hash decides."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from rlqual.packets.columns import fold
+from rlqual.packets.rows import Prompt, prompt_id
+from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, as_text, from_text, to_json
+
+
+@dataclass(frozen=True)
+class Candidate:
+    prompt: Prompt
+    answer: Any
+    others: dict[str, Any]
+
+    def content(self) -> bytes:
+        """The same for the same data in any format: without types, empty cells or the letter case of names."""
+        others = sorted((fold(name), _untyped(value)) for name, value in self.others.items() if value not in (None, ""))
+        text = to_json([self.prompt, _untyped(self.answer), others])
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BadRow(f"{TOO_LARGE}. Shorten or remove it")
+        try:
+            return text.encode()
+        except UnicodeEncodeError:
+            raise BadRow("holds half of a Unicode surrogate pair, which is not text. Correct or remove it") from None
+
+    def spelling(self) -> str:
+        return to_json([self.prompt, self.answer, self.others])
+
+
+def _untyped(value: Any) -> str:
+    return as_text(from_text(value) if isinstance(value, str) else value)
+
+
+class Selection:
+    """Holds at most twice `size` rows, however many are offered, and in whichever order."""
+
+    def __init__(self, size: int, salt: str) -> None:
+        self._size = size
+        self._salt = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        self._best: dict[str, tuple[bytes, Candidate]] = {}
+        self._cut: bytes | None = None
+
+    def offer(self, candidate: Candidate) -> None:
+        rank = hashlib.sha256(self._salt + candidate.content()).digest()
+        if self._cut is not None and rank > self._cut:
+            return
+        key = prompt_id(candidate.prompt)
+        held = self._best.get(key)
+        if held is None or rank < held[0] or (rank == held[0] and candidate.spelling() < held[1].spelling()):
+            self._best[key] = rank, candidate
+        if len(self._best) > 2 * self._size:
+            self._best = dict(self._leaders())
+            self._cut = max(rank for rank, _ in self._best.values())
+
+    def chosen(self) -> list[Candidate]:
+        return [candidate for _, (_, candidate) in self._leaders()]
+
+    def _leaders(self) -> list[tuple[str, tuple[bytes, Candidate]]]:
+        return sorted(self._best.items(), key=lambda item: item[1][0])[: self._size]

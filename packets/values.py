@@ -1,0 +1,59 @@
+"""Values from any file format, as plain JSON data within stated limits."""
+
+import datetime
+import decimal
+import json
+import math
+from typing import Any
+
+MAX_DEPTH = 32
+MAX_ROW_CHARACTERS = 8_000_000
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten the row"
+TOO_LARGE = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
+
+to_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
+
+
+class BadRow(Exception):
+    """What is wrong with a row. Whoever knows its file and line turns this into an InputError."""
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy with Unix line ends, whole numbers as integers, and None for NaN, which tables use for a gap."""
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n")
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float | decimal.Decimal):
+        if math.isinf(value):
+            return str(value)
+        if math.isnan(value):
+            return None
+        return int(value) if value == int(value) and abs(value) < 2**63 else float(value)
+    if depth >= MAX_DEPTH:
+        raise BadRow(TOO_DEEP)
+    if isinstance(value, dict):
+        return {str(key): plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
+    raise BadRow(f"holds a value of type {type(value).__name__}; a packet holds text and numbers. Drop that column")
+
+
+def as_text(value: Any) -> str:
+    """How a table's cell would spell the value."""
+    return value if isinstance(value, str) else to_json(value)
+
+
+def from_text(cell: str) -> Any:
+    """The number, truth value, list or mapping that a cell spells, or else the cell. `007` and `1.10` stay text."""
+    if not cell or cell[0] not in "-0123456789[{tfTF":
+        return cell
+    if cell.lower() in ("true", "false"):
+        return cell.lower() == "true"
+    try:
+        value = json.loads(cell)
+        return plain(value, 1) if isinstance(value, list | dict) or repr(value) == cell else cell
+    except (ValueError, RecursionError, BadRow):
+        return cell

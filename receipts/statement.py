@@ -1,0 +1,71 @@
+"""What a receipt says: an in-toto Statement whose subjects are a folder's files."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+RECEIPT = "receipt.dsse.json"
+SUMS = "SHA256SUMS"
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+PREDICATE_TYPES = {"qualification": "urn:rlqual:qualification:v1", "comparison": "urn:rlqual:comparison:v1"}
+_STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+
+
+@dataclass(frozen=True)
+class Statement:
+    kind: str
+    digests: dict[str, str]
+    """SHA-256 by path within the folder."""
+    predicate: dict[str, Any]
+
+    def to_bytes(self) -> bytes:
+        document = {
+            "_type": _STATEMENT_TYPE,
+            "subject": [{"name": name, "digest": {"sha256": self.digests[name]}} for name in sorted(self.digests)],
+            "predicateType": PREDICATE_TYPES[self.kind],
+            "predicate": _strict(self.predicate),
+        }
+        return json.dumps(document, allow_nan=False).encode()
+
+    @classmethod
+    def from_bytes(cls, payload: bytes) -> "Statement":
+        """Raises ValueError, which says what is wrong."""
+        kinds = {predicate_type: kind for kind, predicate_type in PREDICATE_TYPES.items()}
+        try:
+            document = json.loads(payload)
+            if document["_type"] != _STATEMENT_TYPE or document["predicateType"] not in kinds:
+                raise ValueError(f"this rlqual does not read statements of type {document['predicateType']!r}")
+            digests = {subject["name"]: subject["digest"]["sha256"] for subject in document["subject"]}
+            if not all(isinstance(name, str) and re.fullmatch("[0-9a-f]{64}", digests[name]) for name in digests):
+                raise ValueError("a subject lacks a name or a SHA-256")
+            if not digests or len(digests) != len(document["subject"]):
+                raise ValueError("it lists no file, or one file twice")
+            return cls(kinds[document["predicateType"]], digests, {**document["predicate"]})
+        except (KeyError, TypeError, RecursionError):
+            raise ValueError("it is not an in-toto statement") from None
+
+    def sums(self) -> bytes:
+        """As `sha256sum` prints them, escapes included."""
+        lines = []
+        for name in sorted(self.digests):
+            escaped = name.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
+            mark = "\\" if escaped != name else ""
+            lines.append(f"{mark}{self.digests[name]}  {escaped}\n")
+        return os.fsencode("".join(lines))
+
+
+def _strict(value: Any) -> Any:
+    """JSON that any verifier reads: NaN and infinity as text, and no NumPy scalars or paths."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return _strict(value.tolist())
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
