@@ -1,5 +1,6 @@
 """Records from JSON Lines or JSON, read a piece at a time so that a file of any length fits in memory."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -64,7 +65,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
         names = sorted(name for name, _ in pairs)
-        repeated = next(name for name, after in zip(names, names[1:], strict=False) if name == after)
+        repeated = next(name for name, after in itertools.pairwise(names) if name == after)
         raise BadRow(f"the key `{repeated[:40]}` appears twice. Keep one")
     return record
 

@@ -5,8 +5,14 @@ from typing import Annotated
 import typer
 
 from rlqual import __version__
+from rlqual.cli.freeze import freeze
+from rlqual.cli.keygen import keygen
+from rlqual.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(verify)
+app.command()(keygen)
+app.command()(freeze)
 
 
 def _print_version(wanted: bool) -> None:
