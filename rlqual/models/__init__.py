@@ -1,0 +1,1 @@
+"""Loading language models, looped architectures, and their plain forward pass."""

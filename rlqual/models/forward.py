@@ -1,0 +1,127 @@
+"""The plain, uncached forward pass of any causal language model, loop by loop."""
+
+import inspect
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlqual.models.damped import DampedLoop
+
+
+@dataclass(frozen=True)
+class LoopOutputs:
+    logits: list[Tensor]  # each [batch, kept, vocab]; the last loop last
+    exit_gates: Tensor | None = None  # [loops, batch, kept], after the sigmoid
+
+
+@dataclass(frozen=True)
+class LoopStates:
+    states: Tensor  # [loops, batch, kept, hidden], as the output head reads them
+    exit_gates: Tensor | None = None
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The transformers model, from under a PEFT wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
+
+
+def damped_loop(model: nn.Module) -> DampedLoop | None:
+    return getattr(unwrapped(model), "damped_loop", None)
+
+
+def loop_count(model: nn.Module) -> int:
+    config = unwrapped(model).config
+    if config.model_type == "ouro":
+        return int(config.total_ut_steps)
+    if config.model_type == "hrm_text":
+        return int(config.H_cycles)
+    return loop.loops if (loop := damped_loop(model)) else 1
+
+
+def loop_mix(model: nn.Module) -> Tensor | None:
+    """[loops]: the logits of `learned` loop weights, if the model has them."""
+    return getattr(unwrapped(model), "loop_mix", None)
+
+
+def forward_loops(
+    model: nn.Module,
+    input_ids: Tensor,
+    *,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    keep: Tensor | None = None,
+    every_loop: bool = False,
+) -> LoopOutputs:
+    """Logits at the positions in `keep`, of the last loop or of each."""
+    readout = _Readout(keep, every_loop, skip_head=False)
+    logits = readout.run(model, input_ids, attention_mask, position_ids)
+    if readout.states is None and keep is not None:  # this model does not call its head as a module
+        logits = logits[:, keep]
+    pieces = [logits] if len(logits) == len(input_ids) else list(logits.split(len(input_ids)))
+    return LoopOutputs(pieces, readout.exit_gates())
+
+
+def forward_states(
+    model: nn.Module,
+    input_ids: Tensor,
+    *,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    keep: Tensor | None = None,
+    every_loop: bool = False,
+) -> LoopStates:
+    """As `forward_loops`, but stops before the output head."""
+    readout = _Readout(keep, every_loop, skip_head=True)
+    readout.run(model, input_ids, attention_mask, position_ids)
+    assert readout.states is not None
+    return LoopStates(readout.states.unflatten(0, (-1, len(input_ids))), readout.exit_gates())
+
+
+def accepted(model: nn.Module, **arguments: Any) -> dict[str, Any]:
+    """The arguments that the model's forward names: one with no position embedding takes no position ids."""
+    names = inspect.signature(unwrapped(model).forward).parameters
+    return {name: value for name, value in arguments.items() if name in names and value is not None}
+
+
+class _Readout:
+    """Hands the model's own head the wanted positions, with the loops stacked along the batch."""
+
+    def __init__(self, keep: Tensor | None, every_loop: bool, skip_head: bool) -> None:
+        self.keep = slice(None) if keep is None else keep
+        self.every_loop = every_loop
+        self.skip_head = skip_head
+        self.states: Tensor | None = None
+        self._loop_states: list[Tensor] = []
+        self._gate_logits: list[Tensor] = []
+
+    def run(self, model: nn.Module, input_ids: Tensor, mask: Tensor | None, position_ids: Tensor | None) -> Any:
+        inner = unwrapped(model)
+        with ExitStack() as hooks:
+            if (head := inner.get_output_embeddings()) is not None:
+                hooks.enter_context(head.register_forward_pre_hook(self._before_head))
+            if inner.config.model_type == "ouro":
+                hooks.enter_context(inner.model.early_exit_gate.register_forward_hook(self._after_gate))
+            elif inner.config.model_type == "hrm_text":
+                hooks.enter_context(inner.model.H_module.register_forward_hook(self._after_cycle))
+            elif self.every_loop and (loop := damped_loop(model)):
+                hooks.enter_context(loop.reading_every_loop())
+            optional = accepted(model, attention_mask=mask, position_ids=position_ids)
+            return model(input_ids=input_ids, use_cache=False, **optional).logits
+
+    def exit_gates(self) -> Tensor | None:
+        return torch.stack(self._gate_logits).float().sigmoid() if self._gate_logits else None
+
+    def _after_gate(self, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        self._loop_states.append(inputs[0])
+        self._gate_logits.append(output[:, self.keep, 0])
+
+    def _after_cycle(self, _: nn.Module, __: tuple[Tensor, ...], output: Tensor) -> None:
+        self._loop_states.append(output)
+
+    def _before_head(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        hidden = torch.cat(self._loop_states) if self.every_loop and self._loop_states else inputs[0]
+        self.states = hidden[:, self.keep]
+        return self.states[:, :0] if self.skip_head else self.states

@@ -1,0 +1,1 @@
+"""The built-in trainer: sampler, objectives, checkpoints and the loop that joins them."""
