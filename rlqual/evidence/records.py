@@ -167,6 +167,7 @@ class Update:
     optimizer: str | None = None  # its class
     optimizer_steps: int = 1
     dropout_active: bool | None = None  # the loss's forward pass drew random numbers
+    forward_dtype: str | None = None  # what its linear layers computed in
     state: State | None = None  # after it, with fingerprints for digests
     seconds: float = 0.0
 

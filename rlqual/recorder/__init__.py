@@ -1,0 +1,1 @@
+"""How a training loop writes evidence."""

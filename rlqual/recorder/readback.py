@@ -1,0 +1,55 @@
+"""What a worker reads back about itself, its model and its optimizer."""
+
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlqual.evidence.records import Process
+from rlqual.models.forward import loop_count
+from rlqual.recorder.tensors import dtype_name, stepped_tensors
+
+_IMPORTED = {os.getpid(): time.time_ns()}
+
+
+def this_process() -> Process:
+    try:
+        started = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]  # clock ticks since boot
+    except OSError:
+        started = str(_IMPORTED.setdefault(os.getpid(), time.time_ns()))
+    return Process(socket.gethostname(), os.getpid(), started)
+
+
+def device_name(model: nn.Module) -> str:
+    device = next(model.parameters()).device
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def optimizer_name(optimizer: Any) -> str:
+    """`adamw` or `adam` by what torch's own classes will do; any other optimizer by its class."""
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        groups = optimizer.param_groups
+        if any(group.get("amsgrad") for group in groups):
+            return "adam with amsgrad"
+        coupled = any(group["weight_decay"] and not group.get("decoupled_weight_decay") for group in groups)
+        return "adam" if coupled else "adamw"
+    name = type(optimizer).__name__.lower()
+    return f"{name} of {type(optimizer).__module__}" if name in ("adam", "adamw") else name
+
+
+def live_settings(model: nn.Module, optimizer: Any) -> dict[str, Any]:
+    """Per-tensor hyperparameters are read at every step instead."""
+    settings: dict[str, Any] = {
+        "optimizer.name": optimizer_name(optimizer),
+        "model.trainable_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+    }
+    if hasattr(model, "config"):
+        settings["model.loops"] = loop_count(model)
+    dtypes = [tensor.dtype for tensor, _ in stepped_tensors(model, optimizer).values() if tensor.requires_grad]
+    if dtypes:
+        settings["model.master_dtype"] = dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
+    return settings

@@ -1,0 +1,45 @@
+"""Watches the model that a sampler generates with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from rlqual.evidence.records import SamplerReport
+from rlqual.recorder.digests import fingerprint
+from rlqual.recorder.tensors import unwrap_model
+
+
+@contextmanager
+def watch_sampler(model: nn.Module) -> Iterator[SamplerReport]:
+    """Generate inside this. The report has the weights that the model held at its first forward pass, and which ran."""
+    model = unwrap_model(model)
+    report = SamplerReport()
+    hooks: dict[str, RemovableHandle] = {}
+
+    def read_weights() -> None:
+        by_identity = {id(weight): fingerprint(weight) for weight in model.parameters()}
+        named = model.named_parameters(remove_duplicate=False)  # a tied weight, under each of its names
+        report.fingerprints.update({name: by_identity[id(weight)] for name, weight in named})
+
+    def note_first_call(prefix: str, module: nn.Module, _: Any) -> None:
+        if not report.fingerprints:
+            read_weights()
+        report.ran.extend(name for name, _ in module.named_parameters(prefix, recurse=False))
+        hooks.pop(prefix).remove()
+
+    if any(hasattr(weight, "full_tensor") for weight in model.parameters()):
+        read_weights()  # shards are gathered by all ranks together, also those with nothing to sample
+    for prefix, module in model.named_modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            hooks[prefix] = module.register_forward_pre_hook(partial(note_first_call, prefix))
+    try:
+        yield report
+    finally:
+        for hook in hooks.values():
+            hook.remove()
+    if not report.fingerprints:
+        read_weights()

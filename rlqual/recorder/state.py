@@ -1,0 +1,63 @@
+"""Reads a live trainer's state."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlqual.evidence.records import State
+from rlqual.recorder.digests import describe, fingerprint, fingerprints, sha256s
+from rlqual.recorder.tensors import stepped_tensors
+
+
+@dataclass
+class LiveState:
+    model: nn.Module
+    optimizer: Any
+    scheduler: Any = None
+    reference: nn.Module | None = None
+    parts: Callable[[], Mapping[str, Any]] = dict
+
+    def read(self, updates: int, *, in_full: bool, weights: dict[str, str] | None = None) -> State:
+        """With SHA-256 if `in_full`, else with fingerprints. `weights` are digests already at hand."""
+        digests = sha256s if in_full else fingerprints
+        slots = dict(self._optimizer_slots())
+        arrays = {name: slot for name, slot in slots.items() if isinstance(slot, Tensor) and slot.dim()}
+        scalars = {name: describe(slot) for name, slot in slots.items() if name not in arrays}
+        return State(
+            updates=updates,
+            weights=weights or digests(self.model.named_parameters()),
+            optimizer=digests(arrays.items()) | scalars,
+            reference=self._reference(),
+            parts={name: describe(value) for name, value in (self._own_parts() | dict(self.parts())).items()},
+        )
+
+    def _optimizer_slots(self) -> Iterator[tuple[str, Any]]:
+        own = dict(self.model.named_parameters())
+        for name, (tensor, _) in stepped_tensors(self.model, self.optimizer).items():
+            if tensor is not own[name]:
+                yield f"{name}:master", tensor
+            for slot, value in self.optimizer.state.get(tensor, {}).items():
+                yield f"{name}:{slot}", value
+
+    def _reference(self) -> str | None:
+        return None if self.reference is None else describe(sorted(map(fingerprint, self.reference.parameters())))
+
+    def _own_parts(self) -> dict[str, Any]:
+        parts = {
+            "rng.torch": torch.get_rng_state(),
+            "rng.python": random.getstate(),
+            "rng.numpy": np.random.get_state(),
+        }
+        device = next(self.model.parameters()).device
+        if device.type == "cuda":
+            parts["rng.cuda"] = torch.cuda.get_rng_state(device)
+        if self.scheduler is not None:
+            scheduler = getattr(self.scheduler, "scheduler", self.scheduler)
+            rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+            parts["scheduler"] = {"step": getattr(scheduler, "last_epoch", None), "lr": rates}
+        return parts

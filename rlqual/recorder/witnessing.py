@@ -1,0 +1,78 @@
+"""Calls the witness for one worker when it is due, and saves what it finds."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlqual.evidence.arrays import RowGradients
+from rlqual.evidence.codec import write_arrays, write_record
+from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.layout import WorkerFolder
+from rlqual.evidence.records import Decode, Export, Rollout
+from rlqual.recorder.probes import StepProbe
+from rlqual.recorder.tensors import dtype_name, unwrap_model, whole
+from rlqual.witness.attendance import SMALL_MODEL, Attendance
+from rlqual.witness.gradients import Subject, witness_rows
+from rlqual.witness.plain import PlainModel
+from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap, score, witness_samples
+
+
+class Witnessing:
+    def __init__(
+        self, folder: WorkerFolder, declared: Declaration, model: nn.Module, unsharded: Callable[[], nn.Module] | None
+    ) -> None:
+        self._folder, self._declared, self._model = folder, declared, model
+        self._make_unsharded = unsharded
+        self._unsharded: nn.Module | None = None
+        self._initial_weights: dict[str, Tensor] | None = None
+        self._initial_scores: list[list[float]] = []
+        self.attendance = Attendance(small_model=sum(weight.numel() for weight in model.parameters()) < SMALL_MODEL)
+
+    def keep_initial_weights(self) -> None:
+        if self._declared.objective.kl_beta or self.attendance.small_model:
+            trainable = ((name, weight) for name, weight in self._model.named_parameters() if weight.requires_grad)
+            self._initial_weights = {name: whole(weight).to("cpu", copy=True) for name, weight in trainable}
+
+    def keep_initial_scores(self, heldout: Mapping[str, list[int]]) -> None:
+        """So that an export which equals the initial model can be told as such."""
+        prompts = [tokens for _, tokens in sorted(heldout.items())][:NOISE_SEQUENCES]
+        self._initial_scores = score(self._plain("float32"), [(tokens, 1) for tokens in prompts])
+
+    def rollout(self, rollout: Rollout, dtype: str | None) -> None:
+        samples = rollout.samples[:: self.attendance.sample_stride(len(rollout.samples))]
+        initial = self._initial_weights if rollout.after_update or self._initial_weights is None else {}
+        witnessed = witness_samples(self._plain(dtype), samples, self._declared.sampling, initial)
+        write_record(self._folder.record("witness-rollout", rollout.index), witnessed)
+
+    def update(self, index: int, subjects: Sequence[Subject], probe: StepProbe, dtype: str | None) -> None:
+        columns, coordinates = probe.witnessed()
+        witnessed, gradients = witness_rows(self._plain(dtype), subjects, self._declared, coordinates)
+        if gradients is not None:
+            write_arrays(self._folder.arrays("witness-update", index), RowGradients(columns, *gradients))
+        write_record(self._folder.record("witness-update", index), witnessed)
+
+    def export(self, reloaded: nn.Module | None, decodes: Sequence[Decode]) -> None:
+        live = self._plain("float32")
+        if reloaded is None:
+            return
+        reloaded = unwrap_model(reloaded)
+        stored = min(
+            (w.dtype for w in reloaded.parameters() if w.is_floating_point()), key=lambda dtype: dtype.itemsize
+        )
+        ordered = sorted(decodes, key=lambda decode: decode.prompt_id)
+        sequences = [(decode.prompt_tokens + decode.tokens, 1) for decode in ordered]
+        scores = score(live, sequences)
+        rounded = score(PlainModel(live.model, dtype_name(stored)), sequences[:NOISE_SEQUENCES], noisy=True)
+        again = score(PlainModel(reloaded, "float32"), sequences)
+        export = Export(dtype_name(stored), largest_gap(scores, rounded), scores, again, self._initial_scores)
+        write_record(self._folder.record("export"), export)
+
+    def _plain(self, dtype: str | None) -> PlainModel:
+        if self._make_unsharded is None:
+            return PlainModel(self._model, dtype)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            self._unsharded = self._make_unsharded() if self._unsharded is None else self._unsharded
+            for name, weight in self._model.named_parameters():
+                self._unsharded.get_parameter(name).copy_(whole(weight))
+        return PlainModel(self._unsharded, dtype)

@@ -1,0 +1,40 @@
+"""Top-k and then top-p, for log-probabilities that are known only up to rounding."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rlqual.evidence.arrays import Floats
+
+
+class Filtered(NamedTuple):
+    low: float  # bounds on the token's log-probability after the filter
+    high: float
+    in_support: bool
+    rank: float  # the filtered mass of likelier tokens, plus half its own
+
+
+def filter_token(logprobs: Floats, token: int, top_k: int, top_p: float, slack: float) -> Filtered:
+    """`logprobs` is [vocabulary], each within `slack` of what the sampler had."""
+    own = float(logprobs[token])
+    if top_p >= 1 and top_k <= 0:
+        return Filtered(own, own, True, float(np.exp(logprobs[logprobs > own]).sum() + np.exp(own) / 2))
+
+    falling = -np.sort(-logprobs)
+    mass = np.concatenate([[0.0], np.cumsum(np.exp(falling))])  # of the first n
+    surely_above = np.searchsorted(-falling, -(falling + 2 * slack), side="left")
+    maybe_above = np.searchsorted(-falling, -(falling - 2 * slack), side="right") - 1
+    k = min(top_k, len(falling)) if top_k > 0 else len(falling)
+    surely, maybe, exactly = maybe_above < k, surely_above < k, np.arange(len(falling)) < k
+    if top_p < 1:
+        margin = np.exp(2 * slack)
+        least, most = mass[k], mass[maybe.sum()]  # a tie at the k-th place may keep more than k
+        surely &= (mass[maybe_above + 1] - np.exp(falling)) * margin < top_p * least
+        maybe &= mass[surely_above] <= top_p * most * margin
+        exactly &= mass[:-1] < top_p * mass[k]
+
+    place = int(np.searchsorted(-falling, -own, side="left"))
+    smallest = mass[surely.sum()] + (0.0 if surely[place] else np.exp(own))
+    rank = min(1.0, (mass[place] + np.exp(own) / 2) / mass[exactly.sum()])
+    low, high = own - np.log(mass[maybe.sum()]), own - np.log(smallest)
+    return Filtered(float(low), float(high), bool(maybe[place]), float(rank))

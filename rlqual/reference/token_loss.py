@@ -1,0 +1,83 @@
+"""Per-token loss terms and their slopes by the token's log-probability. Arrays are [token], over one sample."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rlqual.evidence.arrays import Floats
+from rlqual.evidence.declaration import DeclaredObjective
+
+OBJECTIVES = ("grpo", "rltt")
+KL_ESTIMATORS = ("k1", "k2", "k3")
+IMPORTANCE_MODES = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+TAIL_FLOOR = 1e-6
+
+
+class Term(NamedTuple):
+    value: Floats
+    slope: Floats
+
+
+def surrogate(logprobs: Floats, old: Floats, advantage: float, objective: DeclaredObjective) -> Term:
+    ratio = np.exp(logprobs - old)
+    if advantage >= 0:
+        held = np.minimum(ratio, 1 + objective.clip_high)
+    else:
+        held = np.clip(ratio, 1 - objective.clip_low, objective.dual_clip or np.inf)
+    return Term(-advantage * held, np.where(held == ratio, -advantage * ratio, 0.0))
+
+
+def kl(logprobs: Floats, old: Floats, reference: Floats, objective: DeclaredObjective) -> Term:
+    gap = logprobs - reference
+    if objective.kl_estimator == "k1":
+        value, slope = gap, np.ones_like(gap)
+    elif objective.kl_estimator == "k2":
+        value, slope = gap**2 / 2, gap
+    else:
+        value, slope = np.expm1(-gap) + gap, -np.expm1(-gap)
+    if not objective.kl_times_ratio:
+        return Term(value, slope)
+    ratio = np.exp(logprobs - old)
+    return Term(ratio * value, ratio * (value + slope))
+
+
+def importance(old: Floats, sampler: Floats, objective: DeclaredObjective) -> Floats:
+    if objective.importance == "none":
+        return np.ones_like(old)
+    level, rule = objective.importance.split("_")
+    gap = old - sampler
+    ratio = np.exp(np.full_like(gap, gap.sum()) if level == "sequence" else gap)
+    bounded = np.clip(ratio, objective.importance_low, objective.importance_high)
+    return bounded if rule == "truncate" else np.where(bounded == ratio, ratio, 0.0)
+
+
+def centering_weight(ratio: Floats, objective: DeclaredObjective) -> Floats:
+    if objective.score_centering == "tis":
+        return np.minimum(ratio, objective.tis_cap)
+    if objective.score_centering == "mis":
+        low, high = objective.mis_bounds
+        return np.where((low <= ratio) & (ratio <= high), ratio, 0.0)
+    return np.ones_like(ratio)
+
+
+def centering_coefficients(trainer: Floats, sampler: Floats, objective: DeclaredObjective, filtered: bool) -> Floats:
+    """Score centering's correction, [token, candidate]; times the advantage, it is each candidate's slope.
+
+    The arguments are log-probabilities of the candidates, with -inf in `sampler` where a slot is unused.
+    """
+    used = np.isfinite(sampler)
+    p, q = np.where(used, np.exp(trainer), 0.0), np.exp(sampler)
+    tail_p, tail_q = (np.maximum(1 - head.sum(axis=1, keepdims=True), TAIL_FLOOR) for head in (p, q))
+    tail_ratio = np.ones_like(tail_p) if filtered else tail_q / tail_p
+    ratio = np.exp(np.where(used, trainer, 0.0) - np.where(used, sampler, 0.0))
+    return q * centering_weight(ratio, objective) - tail_ratio * centering_weight(1 / tail_ratio, objective) * p
+
+
+def fixed_loop_weights(objective: DeclaredObjective, loops: int) -> Floats | None:
+    """None where the model itself gives the weights."""
+    if objective.name != "rltt" or objective.loop_weights == "last":
+        return np.eye(loops)[-1]
+    if objective.loop_weights not in ("uniform", "progressive"):
+        return None
+    rising = np.arange(1.0, loops + 1) ** (objective.loop_alpha if objective.loop_weights == "progressive" else 0)
+    return np.asarray(rising / rising.sum())

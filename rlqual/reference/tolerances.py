@@ -1,0 +1,32 @@
+"""How far a correct trainer may lie from the reference. docs/tolerances.md gives the reasons and measurements."""
+
+import numpy as np
+
+from rlqual.evidence.arrays import Floats
+
+# The gap between 1 and the next number.
+EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # probes are float32
+SMALLEST_NORMAL = {"float16": 2.0**-14}
+
+NOISE_MARGIN = 6  # the witness measures noise on a few rows; the trainer's is the worst of many
+SLOPE = 1e-4  # relative; losses are computed in float32
+HELDOUT_ATOL, HELDOUT_RTOL = 1e-5, 3e-5
+
+
+def epsilon(dtype: str | None) -> float:
+    return EPSILON.get(dtype or "float32", EPSILON["bfloat16"])
+
+
+def logprob_tolerance(dtype: str | None, noise: float) -> float:
+    """In nats, for the worst token."""
+    return max(2e-4, 8 * epsilon(dtype), NOISE_MARGIN * noise)
+
+
+def gradient_tolerance(dtype: str | None, noise: float) -> float:
+    """Relative, in the Euclidean norm over the probes."""
+    return max(2e-4, 2 * epsilon(dtype), NOISE_MARGIN * noise)
+
+
+def unit_in_last_place(values: Floats, dtype: str) -> Floats:
+    size = np.maximum(np.abs(values), SMALLEST_NORMAL.get(dtype, 2.0**-126))
+    return np.asarray(epsilon(dtype) * 2.0 ** np.floor(np.log2(size)))

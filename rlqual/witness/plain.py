@@ -1,0 +1,114 @@
+"""The model's plain forward, on borrowed weights, leaving no trace in the model or in any random generator."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from rlqual.models.forward import LoopOutputs, forward_loops
+from rlqual.witness.taps import Jitter, Taps
+
+Result = TypeVar("Result")
+
+_LOW_PRECISION = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class PlainModel:
+    def __init__(self, model: nn.Module, dtype: str | None) -> None:
+        self.model = model
+        self.dtype = dtype  # of the trainer's forward pass
+        self.device = next(model.parameters()).device
+
+    def run(
+        self,
+        work: Callable[[Taps], Result],
+        *,
+        weights: Mapping[str, Tensor] | None = None,
+        coordinates: Mapping[str, Tensor] | None = None,
+        noisy: bool = False,
+        dropout: bool = False,
+    ) -> Result:
+        """Calls `work` while the model runs in float32, or, if `noisy`, rounds as the trainer's may.
+
+        `weights` stand in for the model's own. Gradients are on at the `coordinates`, if there are any.
+        """
+        coordinates = coordinates or {}
+        borrowed = {}
+        for name, own in self.model.named_parameters():
+            weight = (weights or {}).get(name, own).detach().to(own.device)
+            widen = weight.is_floating_point() and not noisy
+            borrowed[name] = (weight.float() if widen else weight).requires_grad_(name in coordinates)
+        taps = Taps(borrowed, coordinates)
+        low = _LOW_PRECISION.get(self.dtype or "") if noisy else None
+        with ExitStack() as stack:
+            stack.enter_context(self._undisturbed(dropout))
+            stack.enter_context(torch.set_grad_enabled(bool(coordinates)))
+            stack.enter_context(torch.autocast(self.device.type, dtype=low, enabled=low is not None))
+            if not noisy:
+                stack.enter_context(_full_float32())
+            if coordinates:
+                stack.enter_context(taps)
+            if noisy:
+                stack.enter_context(Jitter())
+            prefixed = {f"model.{name}": weight for name, weight in borrowed.items()}
+            return cast(Result, torch.func.functional_call(_Caller(self.model), prefixed, (lambda: work(taps),)))
+
+    def forward(self, input_ids: Tensor, keep: Tensor, every_loop: bool = False, **padded: Tensor) -> LoopOutputs:
+        input_ids, keep = input_ids.to(self.device), keep.to(self.device)
+        if hasattr(self.model, "config"):
+            padded = {name: tensor.to(self.device) for name, tensor in padded.items()}
+            return forward_loops(self.model, input_ids, keep=keep, every_loop=every_loop, **padded)
+        output = self.model(input_ids)  # not a Hugging Face model: token ids in, logits out
+        return LoopOutputs([getattr(output, "logits", output)[:, keep]], None)
+
+    def logits(self, tokens: list[int], first: int) -> Tensor:  # [token, vocabulary]
+        """What predicts each of `tokens[first:]`."""
+        outputs = self.forward(torch.tensor([tokens]), torch.arange(first - 1, len(tokens) - 1))
+        return outputs.logits[-1][0].float()
+
+    @contextmanager
+    def _undisturbed(self, dropout: bool) -> Iterator[None]:
+        with ExitStack() as undo:
+
+            def set_for_now(module: nn.Module, name: str, value: object) -> None:
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, value)
+
+            for module in self.model.modules():
+                if not dropout:
+                    set_for_now(module, "training", False)
+                if vars(module).get("gradient_checkpointing"):
+                    set_for_now(module, "gradient_checkpointing", False)
+                if "_original_forward" in vars(module):  # accelerate wraps `forward` in autocast
+                    set_for_now(module, "forward", vars(module)["_original_forward"])
+            undo.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
+            yield
+
+
+def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """`logits` is [..., token, vocabulary] and `tokens` is [token]."""
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    return logprobs[..., torch.arange(len(tokens), device=logits.device), tokens.to(logits.device)]
+
+
+@contextmanager
+def _full_float32() -> Iterator[None]:
+    """A trainer may have let float32 products round to TF32; the noisy run keeps that."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+class _Caller(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()

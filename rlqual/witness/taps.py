@@ -1,0 +1,65 @@
+"""Reads a gradient at a few coordinates of each weight, without paying for the rest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Taps(TorchFunctionMode):
+    """Adds a zero to each wanted coordinate of a linear or embedding weight; that zero's gradient is the coordinate's.
+
+    Any other use of a weight takes autograd's usual road, and the two add up, so this holds for any architecture.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor], coordinates: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._weights = [weights[name] for name in coordinates]
+        self._indices = [index.to(weights[name].device) for name, index in coordinates.items()]
+        self._zeros = [torch.zeros(len(index), device=index.device, requires_grad=True) for index in self._indices]
+        self._matrices = {
+            id(weight): (index // weight.shape[1], index % weight.shape[1], zero)
+            for weight, index, zero in zip(self._weights, self._indices, self._zeros, strict=True)
+            if weight.dim() == 2
+        }
+
+    def gradient(self, scalar: Tensor) -> Tensor:  # [coordinate], in the order given
+        found: Sequence[Tensor | None] = [None] * (2 * len(self._zeros))
+        if scalar.requires_grad:
+            found = torch.autograd.grad(scalar, self._zeros + self._weights, retain_graph=True, allow_unused=True)
+        parts = []
+        for index, tapped, dense in zip(self._indices, found, found[len(self._zeros) :], strict=False):
+            part = torch.zeros(len(index), device=index.device) if tapped is None else tapped
+            parts.append(part if dense is None else part + dense.flatten()[index])
+        return torch.cat([part.cpu() for part in parts])
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (func is not F.linear and func is not F.embedding) or len(args) < 2 or id(args[1]) not in self._matrices:
+            return func(*args, **kwargs)
+        rows, columns, zero = self._matrices[id(args[1])]
+        output = func(args[0], args[1].detach(), *args[2:], **kwargs)
+        inputs = args[0].detach()
+        if func is F.linear:
+            return output.index_add(-1, rows, (inputs.index_select(-1, columns) * zero).to(output.dtype))
+        padding = kwargs.get("padding_idx")
+        learning = rows != (-1 if padding is None else padding)
+        return output.index_add(-1, columns, (((inputs[..., None] == rows) & learning) * zero).to(output.dtype))
+
+
+class Jitter(TorchFunctionMode):
+    """Moves each embedding by about one unit in the last place, so that all that follows rounds differently."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func is not F.embedding:
+            return output
+        signs = 1 - 2 * (torch.arange(output.shape[-1], device=output.device) % 2)
+        return output * (1 + torch.finfo(output.dtype).eps * signs.to(output.dtype))
