@@ -14,7 +14,8 @@ from rlqual.packets.packet import FORMAT_VERSION, MANIFEST, MAX_FILE_BYTES, SPLI
 from rlqual.packets.prompts import as_prompt, with_system
 from rlqual.packets.selection import Candidate, Selection
 from rlqual.packets.sources import open_source
-from rlqual.packets.values import BadRow, as_text, from_text, plain, to_json
+from rlqual.packets.stored import store
+from rlqual.packets.values import BadRow, plain
 
 _PROGRESS_EVERY_ROWS = 50_000
 
@@ -68,7 +69,7 @@ def freeze(
             f"{source}: too few distinct prompts: {len(chosen)} in {count} rows, and the packet needs "
             f"{train + heldout} ({train} to train on, {heldout} held out). Add rows, or lower --train and --heldout."
         )
-    lines, answer = _as_lines(chosen, columns, opened.typed)
+    lines, fields = store(chosen, columns.answer, opened.typed)
     files = dict(zip(SPLITS, (b"".join(lines[:train]), b"".join(lines[train:])), strict=True))
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -76,7 +77,7 @@ def freeze(
         "rows": dict(zip(SPLITS, (train, heldout), strict=True)),
         "source": {"name": source.name, "sha256": source_sha256, "rows": count},
         "options": {"prompt_field": columns.prompt, "answer_field": columns.answer, "system": system, "salt": salt},
-        "answer": answer,
+        "fields": fields,
     }
     _write(out, files | {MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"})
     return load_packet(out)
@@ -115,36 +116,6 @@ def _as_candidate(record: dict[str, Any], columns: Columns, system: str | None) 
         answer.strip() if isinstance(answer, str) else answer,
         others,
     )
-
-
-def _as_lines(chosen: list[Candidate], columns: Columns, typed: bool) -> tuple[list[bytes], dict[str, Any]]:
-    """The packet's lines, and what the manifest must say to give a reward the answer as the source had it."""
-    rows = [{name: value for name, value in each.others.items() if value is not None} for each in chosen]
-    if not typed:
-        _infer_types(rows)
-    answer: dict[str, Any] = {}
-    if columns.answer is not None:
-        if not any(isinstance(each.answer, str) for each in chosen):
-            answer["json"] = True
-        if columns.answer != "answer" and columns.answer.isidentifier():
-            answer["also_named"] = columns.answer
-    for row, each in zip(rows, chosen, strict=True):
-        row["prompt"] = each.prompt
-        if columns.answer is not None:
-            row["answer"] = as_text(each.answer)
-    return [f"{to_json(row)}\n".encode() for row in rows], answer
-
-
-def _infer_types(rows: list[dict[str, Any]]) -> None:
-    """A table's column whose cells all spell numbers, or all lists and so on, holds those."""
-    for name in rows[0].copy():
-        values = [from_text(row[name]) if row[name] else None for row in rows]
-        if any(isinstance(value, str) for value in values):
-            continue
-        for row, value in zip(rows, values, strict=True):
-            row[name] = value
-            if value is None:
-                del row[name]
 
 
 def _write(out: Path, files: dict[str, bytes]) -> None:

@@ -55,7 +55,8 @@ def _unwrap(document: dict[str, Any], header_score: Callable[[list[str]], int]) 
     columns = {name: dict(enumerate(value)) if isinstance(value, list) else value for name, value in document.items()}
     first = next(iter(columns.values()), None)
     if isinstance(first, dict) and all(isinstance(c, dict) and c.keys() == first.keys() for c in columns.values()):
-        if header_score(list(columns)):
+        is_one_chat = any(isinstance(cell, dict) for cell in first.values())
+        if header_score(list(columns)) and not is_one_chat:
             return [{name: column[index] for name, column in columns.items()} for index in first]
         return list(columns.values()) if header_score(list(map(str, first))) else [document]
     return [document]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.errors import InputError
-from rlqual.packets.prompts import as_prompt
-from rlqual.packets.rows import Row, prompt_id
+from rlqual.packets.rows import Row
+from rlqual.packets.stored import restore
 from rlqual.packets.values import BadRow, plain
 from rlqual.text import suggest
 
@@ -62,7 +62,7 @@ def load_packet(folder: Path) -> Packet:
     columns = sorted({name for row in train + heldout for name in row.fields})
     for row in train + heldout:
         row.fields.update({name: None for name in columns if name not in row.fields})
-    identity = json.dumps([manifest["sha256"], manifest.get("answer", {})], sort_keys=True)
+    identity = json.dumps([manifest["sha256"], manifest.get("fields", {})], sort_keys=True)
     return Packet(folder, train, heldout, manifest, hashlib.sha256(identity.encode()).hexdigest())
 
 
@@ -89,11 +89,12 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             f"{path}: format_version is {manifest['format_version']!r}, and this rlqual reads {FORMAT_VERSION}. "
             "Upgrade rlqual, or freeze the packet again."
         )
-    hashes, answer = manifest.get("sha256"), manifest.get("answer", {})
+    hashes, fields = manifest.get("sha256"), manifest.get("fields", {})
     if not isinstance(hashes, dict) or not all(isinstance(hashes.get(name), str) for name in SPLITS):
         raise InputError(f"{path}: `sha256` must hold the hashes of {' and '.join(SPLITS)}. {_REFREEZE}")
-    if not isinstance(answer, dict) or not isinstance(answer.get("also_named", ""), str):
-        raise InputError(f"{path}: `answer` is damaged. {_REFREEZE}")
+    names = fields.get("source_names", {}) if isinstance(fields, dict) else None
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise InputError(f"{path}: `fields` is damaged. {_REFREEZE}")
     return manifest
 
 
@@ -110,7 +111,7 @@ def _read_split(path: Path, manifest: dict[str, Any], seen: dict[str, str]) -> l
     for number, line in enumerate(content.splitlines(), 1):
         where = f"{path}, line {number}"
         try:
-            row = _as_row(json.loads(line), manifest.get("answer", {}))
+            row = restore(json.loads(line), manifest.get("fields", {}))
         except (ValueError, RecursionError, BadRow) as error:
             raise InputError(f"{where}: not a packet's row ({error}). {_REFREEZE}") from None
         if seen.setdefault(row.id, where) != where:
@@ -119,16 +120,3 @@ def _read_split(path: Path, manifest: dict[str, Any], seen: dict[str, str]) -> l
     if not rows:
         raise InputError(f"{path}: has no rows. {_REFREEZE}")
     return rows
-
-
-def _as_row(record: Any, answer: dict[str, Any]) -> Row:
-    if not isinstance(record, dict) or "prompt" not in record:
-        raise BadRow("it has no `prompt`")
-    fields = plain(record)
-    prompt = as_prompt(fields.pop("prompt"))
-    # The files hold every answer as text under one name. A reward gets it back as the source had it.
-    if answer.get("json") and isinstance(fields.get("answer"), str):
-        fields["answer"] = json.loads(fields["answer"])
-    if "also_named" in answer and "answer" in fields:
-        fields.setdefault(answer["also_named"], fields["answer"])
-    return Row(prompt_id(prompt), prompt, fields)

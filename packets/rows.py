@@ -18,8 +18,12 @@ class Row:
     """Everything but the prompt. The answer is under "answer"."""
 
 
+def normalise(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 def prompt_id(prompt: str | Sequence[Mapping[str, str]]) -> str:
     """A short name that ignores Unicode form and spacing. Text is the same prompt as one user message of it."""
     turns = [("user", prompt)] if isinstance(prompt, str) else [(turn["role"], turn["content"]) for turn in prompt]
-    normalised = [(role, " ".join(unicodedata.normalize("NFC", text).split())) for role, text in turns]
+    normalised = [(role, normalise(text)) for role, text in turns]
     return hashlib.sha256(json.dumps(normalised).encode()).hexdigest()[:12]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlqual.packets.columns import fold
-from rlqual.packets.rows import Prompt, prompt_id
+from rlqual.packets.rows import Prompt, normalise, prompt_id
 from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, as_text, from_text, to_json
 
 
@@ -16,9 +16,9 @@ class Candidate:
     others: dict[str, Any]
 
     def content(self) -> bytes:
-        """The same for the same data in any format: without types, empty cells or the letter case of names."""
+        """The same for the same data in any format: types, spacing, empty cells and names' case play no part."""
         others = sorted((fold(name), _untyped(value)) for name, value in self.others.items() if value not in (None, ""))
-        text = to_json([self.prompt, _untyped(self.answer), others])
+        text = to_json([self._normalised_prompt(), _untyped(self.answer), others])
         if len(text) > MAX_ROW_CHARACTERS:
             raise BadRow(f"{TOO_LARGE}. Shorten or remove it")
         try:
@@ -26,12 +26,18 @@ class Candidate:
         except UnicodeEncodeError:
             raise BadRow("holds half of a Unicode surrogate pair, which is not text. Correct or remove it") from None
 
+    def _normalised_prompt(self) -> Prompt:
+        if isinstance(self.prompt, str):
+            return normalise(self.prompt)
+        return [message | {"content": normalise(message["content"])} for message in self.prompt]
+
     def spelling(self) -> str:
         return to_json([self.prompt, self.answer, self.others])
 
 
 def _untyped(value: Any) -> str:
-    return as_text(from_text(value) if isinstance(value, str) else value)
+    value = from_text(value) if isinstance(value, str) else value
+    return normalise(as_text(int(value) if isinstance(value, float) and value.is_integer() else value))
 
 
 class Selection:

@@ -4,11 +4,13 @@ import codecs
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rlqual.errors import InputError
 from rlqual.packets.json_source import read_json
 from rlqual.packets.table_source import read_table
+
+Records = Iterator[tuple[int, Any]]
 
 _FORMATS = "Save the rows as JSON Lines, JSON, CSV, TSV or Parquet."
 _OTHER_FORMATS = {
@@ -24,7 +26,7 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Source:
-    records: Iterator[tuple[int, Any]]
+    records: Records
     """Each with its position, counted from 1."""
     unit: str
     """What a position counts."""
@@ -48,12 +50,15 @@ def open_source(path: Path, header_score: Callable[[list[str]], int]) -> Source:
     text = head.decode(encoding, "replace").lstrip("\ufeff \t\r\n")
     if "\0" in text:
         raise InputError(f"{path}: binary data, or a damaged file. {_FORMATS}")
-    suffix = path.suffix.lower()
-    has_json_lines = any(line.startswith('{"') for line in text.splitlines()[:3])
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.startswith(("{", "["))):
-        has_json_lines = True
-    reader = read_json if has_json_lines else read_table
-    return Source(_read_text(path, encoding, reader, header_score), "line", typed=has_json_lines)
+    if _is_json(path.suffix.lower(), text):
+        return Source(_read_text(path, encoding, lambda file: read_json(file, path, header_score)), "line", typed=True)
+    return Source(_read_text(path, encoding, lambda file: read_table(file, path, header_score)), "line", typed=False)
+
+
+def _is_json(suffix: str, start: str) -> bool:
+    if suffix in (".csv", ".tsv"):
+        return start.startswith('{"')
+    return suffix in (".json", ".jsonl", ".ndjson") or start.startswith(("{", "[")) or '\n{"' in start
 
 
 def _encoding(head: bytes) -> str:
@@ -67,12 +72,10 @@ def _encoding(head: bytes) -> str:
     return "utf-8-sig"
 
 
-def _read_text(
-    path: Path, encoding: str, reader: Callable[..., Iterator[tuple[int, Any]]], header_score: object
-) -> Iterator[tuple[int, Any]]:
+def _read_text(path: Path, encoding: str, read: Callable[[TextIO], Records]) -> Records:
     try:
         with path.open(encoding=encoding) as file:
-            yield from reader(file, path, header_score)
+            yield from read(file)
     except UnicodeDecodeError:
         raise InputError(
             f"{path}, line {_first_undecodable_line(path, encoding)}: not valid {encoding.removesuffix('-sig').upper()}"
@@ -91,7 +94,7 @@ def _first_undecodable_line(path: Path, encoding: str) -> int:
     return line
 
 
-def _read_parquet(path: Path) -> Iterator[tuple[int, Any]]:
+def _read_parquet(path: Path) -> Records:
     import pyarrow
     import pyarrow.parquet
 

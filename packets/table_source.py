@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -36,7 +37,7 @@ def _read_rows(lines: Iterator[str], path: Path, score: Callable[[list[str]], in
     cells = next(csv.reader([head[above]], delimiter=separator))
     padded = any(cell != cell.strip() for cell in cells)
     names = _names(head[above], separator)
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path}, line {above + 1}: two columns are named `{repeated[0][:40]}`. Rename one.")
     body = itertools.chain(head[above + 1 :], lines)
     rows = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=not padded)
@@ -73,7 +74,6 @@ def _find_header(head: list[str], score: Callable[[list[str]], int]) -> tuple[in
     def merit(candidate: tuple[int, str]) -> tuple[int, int, int, int]:
         index, separator = candidate
         names = [name for name in _names(head[index], separator) if name]
-        wanted = score(names)
-        return wanted, 1 if wanted == 1 and names else min(len(names), 2), -index, len(names)
+        return score(names), min(len(names), 2), -index, len(names)
 
     return max(itertools.product(range(len(head)), _SEPARATORS), key=merit)

@@ -19,7 +19,7 @@ class BadRow(Exception):
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A copy with Unix line ends, whole numbers as integers, and None for NaN, which tables use for a gap."""
+    """A copy with Unix line ends, and None for NaN, which tables use for a gap."""
     if isinstance(value, str):
         return value.replace("\r\n", "\n")
     if value is None or isinstance(value, int):
@@ -29,7 +29,7 @@ def plain(value: Any, depth: int = 0) -> Any:
             return str(value)
         if math.isnan(value):
             return None
-        return int(value) if value == int(value) and abs(value) < 2**63 else float(value)
+        return int(value) if str(value).lstrip("-").isdigit() else float(value)
     if depth >= MAX_DEPTH:
         raise BadRow(TOO_DEEP)
     if isinstance(value, dict):

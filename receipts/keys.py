@@ -14,7 +14,7 @@ from rlqual.receipts.exclusive import create_exclusively
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from securesystemslib.signer import Key, Signer
+    from securesystemslib.signer import Key, Signer  # type: ignore[attr-defined]
 
 KEY_VARIABLE = "RLQUAL_SIGNING_KEY"
 PASSPHRASE_VARIABLE = "RLQUAL_KEY_PASSPHRASE"
@@ -107,7 +107,7 @@ def _publish(private: "Ed25519PrivateKey", folder: Path) -> None:
 
 
 def _as_signing_key(private: "Ed25519PrivateKey", path: Path | None, created: bool = False) -> SigningKey:
-    from securesystemslib.signer import CryptoSigner
+    from securesystemslib.signer import CryptoSigner  # type: ignore[attr-defined]
 
     signer = CryptoSigner(private)
     public_path = None
@@ -140,7 +140,7 @@ def load_public_key(path: Path) -> "Key":
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
     from cryptography.hazmat.primitives.serialization import load_pem_public_key
-    from securesystemslib.signer import SSlibKey
+    from securesystemslib.signer import SSlibKey  # type: ignore[attr-defined]
 
     content = _read(path)
     if b"PRIVATE KEY" in content:

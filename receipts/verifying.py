@@ -15,7 +15,7 @@ from rlqual.receipts.statement import PAYLOAD_TYPE, RECEIPT, SUMS, Statement
 from rlqual.text import suggest
 
 if TYPE_CHECKING:
-    from securesystemslib.signer import Key
+    from securesystemslib.signer import Key  # type: ignore[attr-defined]
 
 _MAX_BYTES = 64 * 2**20
 

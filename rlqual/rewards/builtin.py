@@ -1,6 +1,7 @@
 """The built-in rewards."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 from rlqual.errors import InputError
@@ -11,7 +12,8 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)"
 )
 _SCIENTIFIC = re.compile(r"-?\d(\.\d+)?[eE][-+]?\d{1,3}")
-_FRACTION = re.compile(r"-?\d+\s*/\s*\d+|.*\\[dt]?frac\{\d+\}\{\d+\}\W*")
+_DECORATION = re.compile(r"\\(?:boxed|text|mathrm)\{([^{}]*)\}|\\?[$€£%*]|\\[()\[\]]")
+_WITH_UNIT = re.compile(rf"{_NUMBER.pattern}(?:[^\W\d_]|°)*[.!,]?")
 
 
 def last_number(text: str, answer: str | float) -> float:
@@ -23,13 +25,18 @@ def last_number(text: str, answer: str | float) -> float:
 
 
 def _expected_number(answer: object) -> Decimal:
+    """Refuses what a last number would misread, such as `1/2`, `2,5`, `1 234` or `(5)`."""
     final = _after_marker(answer)
     if _SCIENTIFIC.fullmatch(final):
         return Decimal(final)
-    number = _final_number(final) if isinstance(answer, str | int | float) else None
-    if number is None or _FRACTION.fullmatch(final):
+    lines = [line for line in final.replace("{,}", ",").splitlines() if re.search(r"\d", line)] or [""]
+    ending = _DECORATION.sub(r"\1", re.split("=|>>", lines[-1])[-1]).strip()
+    if re.search(r"[^\W\d_]", ending):
+        ending = next((word for word in reversed(ending.split()) if re.search(r"\d", word)), "")
+    number = _final_number(ending) if isinstance(answer, str | int | float) and _WITH_UNIT.fullmatch(ending) else None
+    if number is None:
         raise InputError(
-            f"the answer {final[-60:]!r} is not a decimal number, which `last-number` needs. "
+            f"the answer {final[-60:]!r} does not end with a number written as in -1,234.5, which `last-number` needs. "
             "Correct the row, or use the reward `math` or your own."
         )
     return number
@@ -77,4 +84,10 @@ def score_math(solution_str: str, ground_truth: str | float) -> float:
     return math_equal(solution_str, ground_truth)
 
 
-BUILT_IN = {"last-number": score_last_number, "letter-share": score_letter_share, "math": score_math}
+BUILT_IN: dict[str, Callable[..., float]] = {
+    "last-number": score_last_number,
+    "letter-share": score_letter_share,
+    "math": score_math,
+}
+# These can neither hang nor use signals, so any thread may call them with no time limit.
+INSTANT = ("last-number", "letter-share")

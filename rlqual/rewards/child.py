@@ -52,6 +52,9 @@ class Child:
         except (EOFError, OSError):
             self.stop()
             raise ChildProcessError(f"its process ended with status {self._process.returncode}") from None
+        except BaseException:  # Ctrl-C: a late reply must not pass for the next batch's
+            self.stop()
+            raise
         if not answered:
             self.stop()
             raise TimeoutError

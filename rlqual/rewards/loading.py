@@ -10,6 +10,7 @@ from types import ModuleType
 from rlqual.errors import InputError
 from rlqual.files import sha256_file
 from rlqual.rewards import builtin
+from rlqual.rewards.neighbours import as_code, source_sha256
 from rlqual.rewards.reward import Reward, describe
 from rlqual.text import suggest
 
@@ -39,12 +40,13 @@ def load_reward(spec: str, base: Path) -> Reward:
     spec = resolve_reward(spec, base)
     if spec in builtin.BUILT_IN:
         sha256 = hashlib.sha256(f"{spec} {sha256_file(Path(builtin.__file__))}".encode()).hexdigest()
-        return Reward(spec, builtin.BUILT_IN[spec], sha256, any_thread=spec != "math")
+        return Reward(spec, builtin.BUILT_IN[spec], sha256)
     file, _, name = spec.rpartition(":")
     try:
         source = Path(file).read_bytes()
+        sha256 = source_sha256(source, Path(file))
     except OSError as error:
-        raise InputError(f"reward: cannot read {file}: {error.strerror}.") from None
+        raise InputError(f"reward: cannot read {error.filename}: {error.strerror}.") from None
     members = vars(_run(source, Path(file)))
     if name not in members:
         functions = [key for key, value in members.items() if inspect.isfunction(value)]
@@ -54,7 +56,7 @@ def load_reward(spec: str, base: Path) -> Reward:
         )
     if not callable(members[name]) or inspect.isclass(members[name]):
         raise InputError(f"reward: `{name}` in {file} is not a function. Name a function, or a callable object.")
-    return Reward(spec, members[name], hashlib.sha256(source).hexdigest())
+    return Reward(spec, members[name], sha256)
 
 
 def _run(source: bytes, path: Path) -> ModuleType:
@@ -65,9 +67,8 @@ def _run(source: bytes, path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # last, so that the file's neighbours shadow no installed package
     try:
-        code = source.decode("utf-16") if source[:2] in (b"\xff\xfe", b"\xfe\xff") else source
         with redirect_stdout(sys.stderr):
-            exec(compile(code, path, "exec", dont_inherit=True), vars(module))
+            exec(compile(as_code(source), path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(f"reward: loading {path} raised {describe(error, str(path))}") from error
     return module

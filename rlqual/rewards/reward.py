@@ -11,9 +11,10 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from rlqual.errors import InputError, RlqualError
+from rlqual.rewards.builtin import BUILT_IN, INSTANT
 from rlqual.rewards.child import Child
 from rlqual.rewards.completion import Completion
-from rlqual.rewards.deadline import Overdue, deadline
+from rlqual.rewards.deadline import Overdue, call_within
 from rlqual.rewards.styles import Style
 
 if TYPE_CHECKING:
@@ -23,11 +24,10 @@ if TYPE_CHECKING:
 class Reward:
     """A loaded reward function. Make one with `load_reward`."""
 
-    def __init__(self, spec: str, function: Callable[..., Any], sha256: str, *, any_thread: bool = False) -> None:
+    def __init__(self, spec: str, function: Callable[..., Any], sha256: str) -> None:
         self.spec = spec
         self.sha256 = sha256
         self._function = function
-        self._any_thread = any_thread
         self._style = Style(spec, function)
         self.required_fields = self._style.required_fields
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -38,19 +38,14 @@ class Reward:
         """One reward for each completion, within `timeout` seconds in all. None, NaN and infinity pass through."""
         if not completions:
             return []
-        present = {name for completion in completions for name in completion.fields}
-        if missing := sorted(self.required_fields - present):
-            raise InputError(
-                f"reward {self.spec} needs the field `{missing[0]}`, and the rows have "
-                f"{', '.join(sorted(present)) or 'only a prompt'}. Freeze a packet that has it."
-            )
+        self._require_fields({name for completion in completions for name in completion.fields})
         try:
-            if self._any_thread:
+            if self.spec in INSTANT:
                 return self._call(completions)
             if not _can_call_here():
                 return self._call_in_child(completions, timeout)
-            with redirect_stdout(sys.stderr), deadline(timeout):
-                return self._call(completions)
+            with redirect_stdout(sys.stderr):
+                return call_within(timeout, lambda: self._call(completions))
         except (Overdue, TimeoutError):
             limit = "its time limit" if timeout is None else f"{timeout:g} seconds"
             raise RlqualError(
@@ -59,6 +54,19 @@ class Reward:
             ) from None
         except ChildProcessError as error:
             raise RlqualError(f"reward {self.spec} crashed: {error}.") from None
+
+    def check_row(self, fields: Mapping[str, Any]) -> None:
+        """Refuses a row that could not be scored, so far as that shows without calling a user's function."""
+        self._require_fields(set(fields))
+        if self.spec in BUILT_IN:
+            self.score([Completion("", "", [], dict(fields))])
+
+    def _require_fields(self, present: set[str]) -> None:
+        if missing := sorted(self.required_fields - present):
+            raise InputError(
+                f"reward {self.spec} needs the field `{missing[0]}`, and the rows have "
+                f"{', '.join(sorted(present)) or 'only a prompt'}. Freeze a packet that has it."
+            )
 
     def _call_in_child(self, completions: Sequence[Completion], timeout: float | None) -> list[float | None]:
         with self._child_lock:
@@ -76,7 +84,9 @@ class Reward:
             values = _as_list(returned)
         except InputError as error:
             raise InputError(f"reward {self.spec}: {error}") from error
-        except (Exception, SystemExit) as error:
+        except (Overdue, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # sys.exit and a cancelled task too
             raise RlqualError(f"reward {self.spec} raised {describe(error, self.spec.rpartition(':')[0])}") from error
         if values is None:
             raise RlqualError(

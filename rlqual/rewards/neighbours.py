@@ -1,0 +1,47 @@
+"""The digest of a reward's source: its file, and the modules beside it that it imports."""
+
+import ast
+import hashlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlqual.files import sha256_file
+
+
+def source_sha256(source: bytes, path: Path) -> str:
+    """The file's own SHA-256 if it imports no neighbour. Imports are read, not run, so every process agrees."""
+    found: set[Path] = set()
+    pending = list(_imported(source, path, path.parent))
+    while pending:
+        if (file := pending.pop()) != path and file not in found:
+            found.add(file)
+            pending += _imported(file.read_bytes(), file, path.parent)
+    digest = hashlib.sha256(source)
+    for file in sorted(found):
+        digest.update(b"\0%b\0%b" % (bytes(file.relative_to(path.parent)), sha256_file(file).encode()))
+    return digest.hexdigest()
+
+
+def _imported(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(as_code(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules = [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = file.relative_to(root).parts[: -node.level] if node.level else ()
+            modules = [[*package, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names]
+        else:
+            continue
+        for parts in modules:
+            for stem in (root.joinpath(*parts[: count + 1]) for count in range(len(parts))):
+                yield from filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py"))
+
+
+def as_code(source: bytes) -> str | bytes:
+    """Python reads every encoding but UTF-16, which PowerShell writes."""
+    return source.decode("utf-16") if source[:2] in (b"\xff\xfe", b"\xfe\xff") else source
