@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from rlqual import __version__
+from rlqual.cli.compare import compare
 from rlqual.cli.freeze import freeze
 from rlqual.cli.keygen import keygen
 from rlqual.cli.verify import verify
@@ -13,6 +14,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(verify)
 app.command()(keygen)
 app.command()(freeze)
+app.command()(compare)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""What differs between runs, from their launch logs."""

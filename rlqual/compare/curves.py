@@ -1,0 +1,197 @@
+"""What a launch's own steps show: the first and last window of each curve, and signs of trouble. One pass, any size."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rlqual.compare.conclusion import listed
+from rlqual.launchlogs import Launch, Step
+
+# The first name that a step holds is the curve's.
+CURVES = {
+    "reward": (
+        *("critic/score/mean", "critic/rewards/mean", "reward/avg_raw_reward", "rollout/raw_reward"),
+        *("Avg Reward", "Avg Total Reward", "reward"),
+    ),
+    "gradient norm": ("actor/grad_norm", "policy/grad_norm", "policy/raw_grad_norm", "train/grad_norm", "grad_norm"),
+    "loss": ("actor/pg_loss", "policy/policy_loss", "train/loss", "Loss", "loss"),
+    "entropy": ("actor/entropy", "actor/entropy_loss", "policy/policy_entropy", "train/entropy_loss", "entropy"),
+    "response length": (
+        *("response_length/mean", "generate/avg_num_tokens", "rollout/response_lengths", "Mean Generation Length"),
+        *("completions/mean_length", "response_length"),
+    ),
+    "sampler gap": ("training/rollout_probs_diff_mean", "train/train_rollout_logprob_abs_diff", "Generation KL Error"),
+}
+_FLAT_AFTER = 3  # two equal means are common with few samples and a reward of 0 or 1
+_EXAMPLES = 5
+
+
+class Point(NamedTuple):
+    step: int
+    line: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Window:
+    first: Point
+    last: Point
+    count: int
+    mean: float
+
+    @classmethod
+    def of(cls, points: Sequence[Point]) -> "Window":
+        return cls(points[0], points[-1], len(points), sum(point.value for point in points) / len(points))
+
+
+@dataclass(frozen=True)
+class Trouble:
+    kind: str
+    message: str
+    line: int
+
+
+class Curve:
+    def __init__(self, metric: str, window: int) -> None:
+        self.metric = metric
+        self.count = self.non_finite = 0
+        self.first_non_finite: Point | None = None
+        self.flat = True
+        self.head: list[Point] = []
+        self.tail = deque[Point](maxlen=window)
+        self._window = window
+
+    def add(self, point: Point) -> None:
+        self.count += 1
+        if self.count <= self._window:
+            self.head.append(point)
+        self.tail.append(point)
+        self.flat = self.flat and point.value == self.head[0].value
+        if not math.isfinite(point.value):
+            self.non_finite += 1
+            self.first_non_finite = self.first_non_finite or point
+
+    @property
+    def windows(self) -> tuple[Window, Window]:
+        """In a short run they shrink, so as not to overlap."""
+        size = max(1, min(self._window, self.count // 2))
+        return Window.of(self.head[:size]), Window.of(list(self.tail)[-size:])
+
+
+@dataclass
+class Progress:
+    """How the step numbers went."""
+
+    count: int = 0
+    first: Step | None = None
+    last: Step | None = None
+    strides: Counter[int] = field(default_factory=Counter)
+    jumps: dict[int, list[tuple[int, int, int]]] = field(default_factory=dict)  # by size: from, to, line
+
+    def add(self, step: Step) -> None:
+        if self.last:
+            stride = step.number - self.last.number
+            if stride in self.strides or len(self.strides) < 1000:
+                self.strides[stride] += 1
+                if self.strides[stride] <= _EXAMPLES:
+                    self.jumps.setdefault(stride, []).append((self.last.number, step.number, step.line))
+        self.count, self.first, self.last = self.count + 1, self.first or step, step
+
+    @property
+    def stride(self) -> int:
+        """The usual distance between logged steps; the least of them, in a tie."""
+        return min((size for size in self.strides if size > 0), key=lambda s: (-self.strides[s], s), default=1)
+
+
+@dataclass
+class Summary:
+    curves: dict[str, Curve] = field(default_factory=dict)
+    progress: Progress = field(default_factory=Progress)
+    warnings: list[Trouble] = field(default_factory=list)
+
+
+def summarise(launch: Launch, window: int, extra: Sequence[str] = ()) -> Summary:
+    summary = Summary()
+    wanted = CURVES | {name: (name,) for name in extra if name not in CURVES}
+    _follow(launch.steps, wanted, window, summary.curves, summary.progress)
+    _follow(launch.rollouts, {n: m for n, m in wanted.items() if n not in summary.curves}, window, summary.curves)
+    summary.warnings = [*_curve_warnings(summary.curves), *_order_warnings(summary.progress, _stride(launch, summary))]
+    return summary
+
+
+def restart_warning(earlier_id: str, earlier: Summary, launch: Launch, later: Summary) -> Trouble | None:
+    """For a launch that follows another in one file."""
+    end, start = earlier.progress.last, later.progress.first
+    if not end or not start:
+        return None
+    where = f"it starts at step {start.number}, and {earlier_id} ended at step {end.number}"
+    if start.number <= end.number:
+        return Trouble("repeated-steps", f"steps are repeated after a restart: {where}", start.line)
+    if start.number - end.number > max(_stride(launch, later), earlier.progress.stride):
+        return Trouble("skipped-steps", f"steps are skipped after a restart: {where}", start.line)
+    return None
+
+
+def _follow(
+    steps: Iterable[Step],
+    wanted: dict[str, tuple[str, ...]],
+    window: int,
+    curves: dict[str, Curve],
+    progress: Progress | None = None,
+) -> None:
+    names: tuple[str, ...] = ()
+    columns: list[tuple[Curve, int]] = []
+    trained = False
+    for step in steps:
+        if step.names is not names and step.names != names:
+            columns, trained = [], False
+            for label, candidates in wanted.items():
+                candidates = (curves[label].metric,) if label in curves else candidates
+                if metric := next((name for name in candidates if name in step.names), None):
+                    columns.append((curves.setdefault(label, Curve(metric, window)), step.names.index(metric)))
+            # A resumed run validates at the step that it loaded, and that repeats nothing.
+            trained = not all(name.startswith(("val", "eval", "test", "timing", "perf")) for name in step.names)
+            trained = trained and "train_runtime" not in step.names
+        names = step.names
+        for curve, column in columns:
+            curve.add(Point(step.number, step.line, step.values[column]))
+        if progress and trained:
+            progress.add(step)
+
+
+def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:
+    for label in ("gradient norm", "loss", "reward"):
+        if (curve := curves.get(label)) and (first := curve.first_non_finite):
+            yield Trouble(
+                f"non-finite-{label.replace(' ', '-')}",
+                f"the {label} ({curve.metric}) is non-finite in {curve.non_finite} of {curve.count} steps, "
+                f"first {first.value} at step {first.step}",
+                first.line,
+            )
+    if (curve := curves.get("gradient norm")) and curve.flat and curve.head[0].value == 0 and curve.count > 1:
+        message = f"the gradient norm ({curve.metric}) is zero in all {curve.count} steps, to the digits shown"
+        yield Trouble("zero-gradient-norm", message, curve.head[0].line)
+    if (curve := curves.get("reward")) and curve.flat and curve.count >= _FLAT_AFTER:
+        message = f"the reward ({curve.metric}) is flat: {curve.head[0].value:g} in all {curve.count} steps"
+        yield Trouble("flat-reward", message, curve.head[0].line)
+
+
+def _stride(launch: Launch, summary: Summary) -> int:
+    logging_steps = launch.config.get("logging_steps")
+    if logging_steps and type(logging_steps.value) is int and logging_steps.value > 0:
+        return logging_steps.value
+    return summary.progress.stride
+
+
+def _order_warnings(progress: Progress, stride: int) -> Iterable[Trouble]:
+    for kind, sizes in (
+        ("repeated", [size for size in progress.jumps if size <= 0]),
+        ("skipped", [size for size in progress.jumps if size > stride]),
+    ):
+        if jumps := sorted((jump for size in sizes for jump in progress.jumps[size]), key=lambda jump: jump[2]):
+            shown = [f"{before} is followed by {after}" for before, after, _ in jumps[:_EXAMPLES]]
+            if more := sum(progress.strides[size] for size in sizes) - len(shown):
+                shown.append(f"{more} more")
+            yield Trouble(f"{kind}-steps", f"steps are {kind}: {listed(shown)}", jumps[0][2])

@@ -1,0 +1,154 @@
+"""Launch commands, pasted or traced by the shell. They tell what was asked for, which may not be what ran."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify
+from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.literals import value_or_text
+from rlqual.launchlogs.model import Config, Origin
+from rlqual.launchlogs.plain_yaml import flow_value, scalar
+from rlqual.launchlogs.pretty import Lines
+from rlqual.launchlogs.records import Record
+from rlqual.launchlogs.writers import DRIVER, Writer
+
+_QUOTED = r"""'([^']*+)'|"((?:[^"\\]|\\.)*+)"|\\(.)"""
+_WORD = re.compile(rf"""(?:{_QUOTED}|\$\([^()]*+(?:\([^()]*+\)[^()]*+)?\)|[^\s'"\\])++""")
+_QUOTING = re.compile(_QUOTED)
+_OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w\-]*(?:\.[\w\-/@]+)+|[a-z_][a-z_\d]*)=(.*)", re.DOTALL)
+_MORE = re.compile(r"""\s*['"]?\+{0,2}[a-z_]\w*\.[\w.]+=""")
+_VARIABLE = re.compile(r"\$[\w{(@*]|`.*`")
+_ENDS_COMMAND = re.compile(r"\d?>|&|\||;")
+_PROGRAM = re.compile(r"(?:^|\s)-m +[\w.]+|\.(?:py|sh)(?=\s)")
+_LAUNCHER = r"^(?!\s*#).{0,4000}?(?:\b(?:python[\d.]*|torchrun|uv run|bash|sh)|PYTHON\w*\}?\"?) "
+_MODULES = {"skyrl": "skyrl", "verl.": "verl", "main_ppo": "verl", "run_grpo": "nemo-rl"}
+
+
+class _Command(Block):
+    @property
+    def patience(self) -> int:
+        return 20
+
+    def take(self, line: int, text: str) -> bool:
+        continued = self.lines[-1][1].rstrip().endswith("\\")
+        if continued and (not text.strip() or text.lstrip().startswith("#")):
+            return True
+        self.done = not (continued or _MORE.match(text))
+        if not self.done:
+            self.lines.append((line, text))
+        return not self.done
+
+    def finish(self) -> None:
+        first = self.lines[0][1]
+        program = _PROGRAM.search(first)
+        words = list(_words([(self.lines[0][0], first[program.end() if program else 0 :]), *self.lines[1:]]))
+        config = _overrides(words)
+        named = (name for mark, name in _MODULES.items() if program and mark in first[: program.end()])
+        framework = identify(config.settings) or next(named, None)
+        if framework not in ("verl", "skyrl", "nemo-rl") or not any("." in key for key in config.settings):
+            config = _flags(words)
+            framework = identify(config.settings)
+            if framework not in (*SLIME_FAMILY, "trl"):
+                return
+        ledger, earlier = self.ledger, self.ledger.command
+        # A script, its wrapper and the shell's trace of it are one launch, and the last is nearest to what ran.
+        same = earlier and _values(earlier.config) == _values(config.settings)
+        traced = ledger.command_is_draft and first.startswith("+")
+        if earlier and not ledger.banner and (same or traced or ledger.command_is_wrapper):
+            launch = earlier
+        else:
+            launch = ledger.add(framework, self.lines[0][0])
+        launch.framework, launch.source, launch.config = framework, "command", config.settings
+        launch.last_line, launch.notes = self.lines[-1][0], []
+        if any(_VARIABLE.match(word) for _, word in words):
+            launch.notes.append("the command passes on arguments that the log does not show, and they may override it")
+        if launch.last_line == ledger.unfinished_line:
+            launch.notes.append(f"line {launch.last_line} has no end, so its last value may be cut short")
+        ledger.command = launch
+        ledger.command_is_draft = not first.startswith("+")
+        ledger.command_is_wrapper = bool(program and program[0] == ".sh")
+
+
+def _values(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: setting.value for key, setting in settings.items()}
+
+
+def _words(lines: Lines) -> Iterator[tuple[int, str]]:
+    for line, text in lines:
+        for word in _WORD.finditer(text.rstrip().removesuffix("\\")):
+            if _ENDS_COMMAND.match(word[0]):
+                return
+            if word[0].startswith("#"):
+                break
+            yield line, _QUOTING.sub(lambda part: part[1] or part[2] or part[3] or "", word[0])
+
+
+def _overrides(words: list[tuple[int, str]]) -> Config:
+    """Hydra's `a.b=value`. The last one wins."""
+    config = Config()
+    for line, word in words:
+        if override := _OVERRIDE.fullmatch(word):
+            _declare(config, override[1], override[2], line)
+        elif word.startswith("~"):
+            config.settings.pop(word[1:].partition("=")[0], None)
+    return config
+
+
+def _flags(words: list[tuple[int, str]]) -> Config:
+    """argparse's `--some-name value`."""
+    given: dict[str, tuple[int, list[str]]] = {}
+    values: list[str] = []
+    for line, word in words:
+        if word.startswith("--") and len(word) > 2:
+            name, equals, value = word[2:].partition("=")
+            values = [value] if equals else []
+            given[name.replace("-", "_")] = line, values
+        elif not (values and word.startswith(("$@", "${")) and "@" in word):
+            values.append(word)
+    config = Config()
+    for name, (line, values) in given.items():
+        if len(values) > 1 and not any(map(_VARIABLE.search, values)):
+            config.put(name, [scalar(value) for value in values], line, Origin.DECLARED)
+        else:
+            _declare(config, name, " ".join(values) if values else "true", line)
+    return config
+
+
+def _declare(config: Config, key: str, text: str, line: int) -> None:
+    value: Any = text
+    if _VARIABLE.search(text):
+        config.put(key, text, line, Origin.UNKNOWN)
+        return
+    if text.startswith(("[", "{")):
+        value = flow_value(re.sub(r"(?<=[{,])( ?\w+):(?=\S)", r"\1: ", text) if text[0] == "{" else text)
+    elif len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        value = text[1:-1]
+    elif text not in ("", "~"):
+        value = scalar(text)
+    config.put(key, value, line, Origin.DECLARED)
+
+
+def _command(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    if writer == DRIVER:  # a worker's text may be a model's
+        ledger.open(_Command(ledger, writer, [(line, found.string)]))
+
+
+def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    """Hydra repeats the overrides when a job fails. They count only where the log shows nothing better."""
+    words = value_or_text(found[1].rstrip())
+    ledger.close(writer)
+    if not isinstance(words, list) or any(launch.config for launch in ledger.launches[-1:]):
+        return
+    config = _overrides([(line, str(word)) for word in words])
+    if framework := identify(config.settings):
+        if not ledger.launches or ledger.launches[-1].framework != framework:
+            ledger.command = ledger.add(framework, line)
+        launch = ledger.launches[-1]
+        launch.source, launch.config, launch.last_line = "command", config.settings, line
+
+
+RECORDS = [
+    Record("with overrides: ", re.compile(r"Error executing job with overrides: (\[.*)"), _hydra_error),
+    *(Record(needle, re.compile(_LAUNCHER), _command) for needle in (" -m ", ".py ", ".sh ")),
+]

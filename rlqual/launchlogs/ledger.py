@@ -1,0 +1,137 @@
+"""The launches found so far in one file, and which of them each writer belongs to."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from rlqual.errors import InputError
+from rlqual.launchlogs.frameworks import family
+from rlqual.launchlogs.metrics import Metrics
+from rlqual.launchlogs.model import Config, Launch, Origin, Setting
+from rlqual.launchlogs.pretty import Lines
+from rlqual.launchlogs.series import Series, Spool
+from rlqual.launchlogs.writers import Writer
+
+MOST_LAUNCHES = 2_000
+_MOST_OPEN_BLOCKS = 64
+
+
+@dataclass
+class Block(ABC):
+    """A record of several lines from one writer."""
+
+    ledger: "Ledger"
+    writer: Writer
+    lines: Lines
+    done: bool = field(default=False, init=False)
+    size: int = field(default=0, init=False)
+
+    @property
+    def patience(self) -> int:
+        """How many lines of other text may interrupt it."""
+        return 100_000
+
+    @abstractmethod
+    def take(self, line: int, text: str) -> bool:
+        """Whether this text of its writer is part of it. Sets `done` at its end."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Enters what it holds in the ledger. Unless `done` is set, it was cut off."""
+
+
+class Ledger:
+    def __init__(self, path: str) -> None:
+        self.launches: list[Launch] = []
+        self.blocks: dict[Writer, Block] = {}
+        self.notes: list[str] = []
+        self.unfinished_line = 0  # the last line, if no newline ends it
+        self.command: Launch | None = None  # a command that nothing has answered yet
+        self.command_is_draft = False  # it was pasted, so the shell's trace of it may follow
+        self.command_is_wrapper = False  # it ran a shell script, so the real command may follow
+        self.banner: tuple[int, str | None] | None = None  # line and time of a Ray start that no launch has claimed
+        self._path = path
+        self._by_writer: dict[Writer, Launch] = {}
+        self._early_facts: dict[Writer, dict[str, Setting]] = {}
+        self._spool = Spool()
+
+    def open(self, block: Block) -> None:
+        self.close(block.writer)
+        if block.done:
+            block.finish()
+            return
+        self.blocks[block.writer] = block
+        if len(self.blocks) > _MOST_OPEN_BLOCKS:
+            self.close(min(self.blocks, key=lambda writer: self.blocks[writer].lines[-1][0]))
+
+    def close(self, writer: Writer) -> None:
+        if block := self.blocks.pop(writer, None):
+            block.finish()
+
+    def add(self, framework: str, line: int) -> Launch:
+        if len(self.launches) == MOST_LAUNCHES:
+            raise InputError(
+                f"{self._path}: holds over {MOST_LAUNCHES:,} launches by line {line}. Cut out those to compare."
+            )
+        self.launches.append(Launch(framework, line, line, steps=Series(self._spool), rollouts=Series(self._spool)))
+        return self.launches[-1]
+
+    def configure(self, framework: str, writer: Writer, config: Config, lines: Lines) -> Launch:
+        """Every config block starts a launch, even under a pid that had one."""
+        launch = self._begin(framework, writer, lines[0][0])
+        declared = {key: s for key, s in launch.config.items() if s.origin is Origin.DECLARED and config.damage}
+        launch.framework, launch.source, launch.notes = framework, "printed", []
+        launch.config, launch.damage = declared | config.settings, config.damage
+        launch.last_line = lines[-1][0]
+        return launch
+
+    def of(self, writer: Writer) -> Launch | None:
+        self.close(writer)  # it has moved on, so whatever it left open is cut off
+        return self._by_writer.get(writer)
+
+    def owner(self, framework: str, writer: Writer, line: int) -> Launch:
+        """The launch of this writer; one without a config, if the writer has printed none."""
+        launch = self.of(writer)
+        if launch is None or family(launch.framework) != family(framework):
+            launch = self._begin(framework, writer, line)
+        return launch
+
+    def step(self, launch: Launch, number: int, line: int, metrics: Metrics, rollout: bool = False) -> None:
+        if metrics[0]:
+            (launch.rollouts if rollout else launch.steps).add(number, line, *metrics)
+            launch.last_line = max(launch.last_line, line)
+
+    def fact(self, writer: Writer, name: str, value: int, line: int) -> None:
+        if line == self.unfinished_line:
+            return
+        if launch := self.of(writer):
+            earlier = launch.facts.setdefault(name, Setting(value, line))
+            if earlier.value != value and len(launch.notes) < 5:
+                launch.notes.append(f"{name} is {earlier.value} on line {earlier.line}, but {value} on line {line}")
+            launch.last_line = max(launch.last_line, line)
+        elif len(self._early_facts) < MOST_LAUNCHES:
+            self._early_facts.setdefault(writer, {})[name] = Setting(value, line)
+
+    def finish(self, last_line: int) -> list[Launch]:
+        """Shares the file's lines out. Launches that ran side by side overlap."""
+        for writer in list(self.blocks):
+            self.close(writer)
+        launches = sorted(self.launches, key=lambda launch: launch.first_line)
+        for index, launch in enumerate(launches):
+            following = launches[index + 1].first_line if index + 1 < len(launches) else last_line + 1
+            launch.last_line = max(launch.last_line, following - 1)
+            launch.first_line = launch.first_line if index else 1
+        return launches
+
+    def _begin(self, framework: str, writer: Writer, line: int) -> Launch:
+        launch = self.command
+        if launch and launch.first_line <= line and family(launch.framework) == family(framework):
+            self.command = None
+        else:
+            launch = self.add(framework, line)
+        if self.banner and self.banner[0] <= line:
+            launch.first_line, launch.started = min(launch.first_line, self.banner[0]), self.banner[1]
+            self.banner = None
+        launch.pid, launch.facts = writer.pid, self._early_facts.pop(writer, {})
+        launch.first_line = min([launch.first_line, *(fact.line for fact in launch.facts.values())])
+        self._by_writer[writer] = launch
+        return launch

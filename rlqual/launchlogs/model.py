@@ -1,0 +1,80 @@
+"""What a log yields: launches, whose every value knows its line."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from rlqual.launchlogs.series import Series
+
+_SECRET = re.compile(r"(?:^|[._])(?:wandb_key|api_key|hub_token|hf_token|password|secret|secret_key)$", re.IGNORECASE)
+
+
+class Origin(StrEnum):
+    PRINTED = "printed"  # the framework resolved it
+    DECLARED = "declared"  # a command asked for it
+    UNKNOWN = "unknown"  # a command left it to a variable; the value is the unexpanded text
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    value: Any
+    line: int
+    origin: Origin = Origin.PRINTED
+
+
+@dataclass
+class Config:
+    """Settings under full dotted keys, and what was wrong with the block they came from."""
+
+    settings: dict[str, Setting] = field(default_factory=dict)
+    damage: list[str] = field(default_factory=list)
+
+    def put(self, key: str, value: Any, line: int, origin: Origin = Origin.PRINTED) -> None:
+        if isinstance(value, dict) and value:
+            for name, item in value.items():
+                self.put(f"{key}.{name}", item, line, origin)
+            return
+        # Comparisons get pasted and signed, and some frameworks print their tokens.
+        hidden = isinstance(value, str) and value and _SECRET.search(key)
+        self.settings[key] = Setting("<hidden>" if hidden else value, line, origin)
+
+    def damaged(self, reason: str) -> None:
+        if len(self.damage) < 5 and reason not in self.damage:
+            self.damage.append(reason)
+
+
+@dataclass(eq=False)
+class Launch:
+    framework: str
+    first_line: int
+    last_line: int
+    source: str = "none"  # where the config came from; see `WHOLE_SOURCES`
+    config: dict[str, Setting] = field(default_factory=dict)
+    facts: dict[str, Setting] = field(default_factory=dict)
+    steps: Series = field(default_factory=Series)
+    rollouts: Series = field(default_factory=Series)  # metrics that count rollouts, where those are not steps
+    initial_validation: dict[str, float] = field(default_factory=dict)
+    pid: int | None = None
+    started: str | None = None  # as printed, in an unknown time zone
+    name: str | None = None  # the arm, where the file itself names one
+    damage: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def whole(self) -> bool:
+        """Whether a key that is missing here was missing from the run too."""
+        return self.source in WHOLE_SOURCES and not self.damage
+
+
+# The others are "command", "trainer-state", "declaration" and "none".
+WHOLE_SOURCES = frozenset({"printed", "file", "wandb", "recipe"})
+
+
+@dataclass
+class Log:
+    path: str
+    sha256: str
+    size: int  # the bytes that the digest covers; a growing file has more by now
+    launches: list[Launch]
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,46 @@
+"""NeMo-RL's steps: a heading between runs of `=`, then bullets."""
+
+import re
+from dataclasses import dataclass, field
+
+from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.literals import NUMBER
+from rlqual.launchlogs.records import Record
+from rlqual.launchlogs.writers import Writer
+
+_BULLET = re.compile(rf" *• ([^:]{{1,100}}): ({NUMBER})(?![\d.])", re.ASCII)
+_SECTIONS = {"Training Results": "", "Validation Results": "validation/", "Timing": None, "Performance Metrics": None}
+
+
+@dataclass
+class _Step(Block):
+    number: int
+    section: str | None = ""  # None where the bullets are timings
+    found: dict[str, float] = field(default_factory=dict)
+
+    def take(self, line: int, text: str) -> bool:
+        if bullet := _BULLET.match(text):
+            if self.section is not None and line != self.ledger.unfinished_line:
+                self.found.setdefault(self.section + bullet[1], float(bullet[2]))
+                self.lines.append((line, text))
+            return True
+        for heading, section in _SECTIONS.items():
+            if text.rstrip().endswith(f"{heading}:"):
+                self.done = section is None and self.section == "" and bool(self.found)
+                self.section = section
+                return True
+        return False
+
+    def finish(self) -> None:
+        if self.found:
+            line = self.lines[0][0]
+            launch = self.ledger.owner("nemo-rl", self.writer, line)
+            self.ledger.step(launch, self.number, line, (tuple(self.found), tuple(self.found.values())))
+            launch.last_line = max(launch.last_line, self.lines[-1][0])
+
+
+def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    ledger.open(_Step(ledger, writer, [(line, found.string)], number=int(found[1])))
+
+
+RECORDS = [Record("=== Step ", re.compile(r"=== Step (\d{1,12})(?:/\d+)? ==="), _step)]

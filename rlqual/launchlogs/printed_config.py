@@ -1,0 +1,70 @@
+"""Configs that are printed as Python values: verl's, and NeMo-RL's."""
+
+import re
+
+from rlqual.launchlogs.frameworks import identify
+from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.pretty import Lines, read_mapping
+from rlqual.launchlogs.records import Record
+from rlqual.launchlogs.writers import Writer
+
+_CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|inf)\b)|'[^']*'(?:: |[,\]])""")
+_KEYWORD = re.compile(r" {13,}\w+=")
+_SECTION = re.compile(r"'(?:actor_rollout_ref|algorithm|data|trainer|grpo|policy|checkpointing)': \{|MasterConfig\(")
+_VERL_START = "{'actor_rollout_ref': {"
+
+
+class _Printed(Block):
+    @property
+    def patience(self) -> int:
+        return 100_000 if _SECTION.search(self.lines[0][1], 0, 100) or len(self.lines) > 20 else 200
+
+    def take(self, line: int, text: str) -> bool:
+        call = self.lines[0][1].startswith("MasterConfig(")
+        if not (_CONTINUATION.match(text) or (call and _KEYWORD.match(text))):
+            return False
+        if text != self.lines[-1][1] or "': " not in text:
+            self.lines.append((line, text))
+        # Every line but the last ends in a comma, or inside a wrapped string.
+        self.done = text.rstrip().endswith(")" if call else "}")
+        return True
+
+    def finish(self) -> None:
+        if not any(_SECTION.search(text) for _, text in self.lines):
+            return
+        headless = self.lines[0][1].startswith(" ")
+        config = read_mapping(_with_verl_start(self.lines) if headless else self.lines)
+        if headless:
+            config.damaged(f"the start of the config is lost, before line {self.lines[0][0]}")
+        named = self.lines[0][1].startswith
+        framework = "nemo-rl" if named("MasterConfig(") else "verl" if named(_VERL_START) else identify(config.settings)
+        if framework in ("verl", "nemo-rl", "skyrl"):
+            self.ledger.configure(framework, self.writer, config, self.lines)
+
+
+def _with_verl_start(lines: Lines) -> Lines:
+    """Puts back a lost first line, as far as the keys that follow show what it opened."""
+
+    def first_at(column: int) -> str:
+        return next((text.split("'")[1] for _, text in lines if text.startswith(" " * column + "'")), "")
+
+    if first_at(1) != "algorithm" or not first_at(len(_VERL_START)):
+        return lines
+    start = _VERL_START + ("'actor': {" if first_at(len(_VERL_START)) == "hybrid_engine" else "")
+    return [(lines[0][0], start + "'': "), *lines]  # an entry without a value, which yields no setting
+
+
+def _open(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    text = found.string[found.start(1) :].rstrip()
+    block = _Printed(ledger, writer, [(line, text)])
+    block.done = text.endswith(("}", ")"))
+    ledger.open(block)
+
+
+RECORDS = [
+    Record("': {'", re.compile(r"^ ?(\{'\w+': \{')"), _open, re.compile(r"\{'\w+': \{'")),
+    Record("{'actor_rollout_ref': ", re.compile(r"(?<!: )(\{'actor_rollout_ref': \{)"), _open),
+    Record("MasterConfig(", re.compile(r"^(?:Final config: *)?(MasterConfig\(\w+=)"), _open),
+    # The rest of a config whose first lines are lost.
+    Record(" " * 12 + "'", re.compile(r"^( {12,}'\w+': )"), _open),
+]

@@ -1,0 +1,64 @@
+"""Recognises a file by its content, and reads it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlqual.errors import InputError
+from rlqual.launchlogs import documents, trl
+from rlqual.launchlogs.model import Launch, Log
+from rlqual.launchlogs.scanner import Scanner
+from rlqual.launchlogs.stream import Stream
+
+_LARGEST_YAML = 4 << 20
+_LARGEST_JSON = 128 << 20
+_LOG_LIKE = re.compile(r"pid=\d|Traceback \(most recent|\d\d:\d\d:\d\d|\b(?:INFO|WARNING|ERROR)\b")
+
+
+def read_log(path: Path) -> Log:
+    """Every launch in the file, in file order. A log that shows no config still yields one, which says so."""
+    stream = Stream(path)
+    pieces = iter(stream)
+    start = _take(pieces, _LARGEST_YAML)
+    opening = "".join(start[:2])
+    notes: list[str] = []
+    if trl.is_trainer_state(opening):
+        launches = [trl.read_trainer_state(_whole(path, start, pieces, _LARGEST_JSON))]
+    elif documents.is_wandb_config(opening):
+        launches = [documents.read_wandb_config(_whole(path, start, pieces, _LARGEST_YAML))]
+    else:
+        scanner = Scanner(str(path))
+        for source in (start, pieces):
+            for piece in source:
+                scanner.feed(piece)
+        launches = scanner.finish() or [_without_records(path, "".join(start), scanner.last_line, stream.notes)]
+        notes = scanner.ledger.notes
+    return Log(str(path), stream.sha256, stream.size, launches, stream.notes + notes)
+
+
+def _take(pieces: Iterator[str], limit: int) -> list[str]:
+    """Pieces up to the first that goes over the limit."""
+    taken = []
+    while limit >= 0 and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        limit -= len(piece)
+    return taken
+
+
+def _whole(path: Path, start: list[str], rest: Iterator[str], limit: int) -> str:
+    text = "".join(start + _take(rest, limit))
+    if len(text) > limit:
+        raise InputError(f"{path}: is over {limit >> 20} MB, the limit for this kind of file. Give a smaller one.")
+    return text
+
+
+def _without_records(path: Path, start: str, last_line: int, notes: list[str]) -> Launch:
+    if len(start) <= _LARGEST_YAML and (saved := documents.read_saved_config(start)):
+        return saved
+    if _LOG_LIKE.search(start):
+        return Launch("unknown", 1, last_line)
+    problem = "holds no config, launch command or training step" if start.strip() else "is empty"
+    raise InputError(
+        f"{path}: {'; '.join([problem, *notes])}. Give a console log of SkyRL, verl, slime, Miles, vime or NeMo-RL, "
+        "a trainer_state.json, a W&B config.yaml or an rlqual run folder."
+    )

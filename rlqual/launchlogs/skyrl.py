@@ -1,0 +1,110 @@
+"""SkyRL's records: a config in YAML, and each step as a printed dict."""
+
+import re
+from dataclasses import dataclass
+
+from rlqual.launchlogs import metrics
+from rlqual.launchlogs.frameworks import identify
+from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.plain_yaml import read_yaml
+from rlqual.launchlogs.records import Record, fact
+from rlqual.launchlogs.writers import Writer
+
+_HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
+_ANY_RECORD = re.compile(_HEADER)
+_TOP_LEVEL = re.compile(r"(?!(?:WARNING|INFO|ERROR|\w+(?:Warning|Error)):|wandb: \w)[\w.\-]+:(?: |$)|- ")
+_ENTRY = re.compile(r""" *(?:- |[\w.\-/'"]+:(?: |$))""")
+_QUOTE_OPENS = re.compile(r""" *(?:- )*(?:[^\s'"]+: )?(['"])""")
+_QUOTE_CLOSES = {"'": re.compile(r"(?:[^']|'')*+'"), '"': re.compile(r'(?:[^"\\]|\\.)*+"')}
+
+
+@dataclass
+class _Yaml(Block):
+    time: str
+    module: str
+    quote: str = ""  # of a string that runs over several lines, blank ones among them
+    in_noise: bool = False
+
+    def take(self, line: int, text: str) -> bool:
+        if _ANY_RECORD.search(text, 0, 400) or not (self.quote or text.strip()):
+            self.done = True
+            return False
+        if line == self.ledger.unfinished_line:
+            return False
+        if not self.quote:
+            # The same process's warnings can land inside the record, with an indented line of source after them.
+            if text.startswith(" "):
+                self.in_noise = self.in_noise and not _ENTRY.match(text)
+            else:
+                self.in_noise = not _TOP_LEVEL.match(text)
+            if self.in_noise:
+                return False
+        self.lines.append((line, text))
+        start = 0
+        if not self.quote and (opened := _QUOTE_OPENS.match(text)):
+            self.quote, start = opened[1], opened.end()
+        if self.quote and _QUOTE_CLOSES[self.quote].match(text, start):
+            self.quote = ""
+        return True
+
+    def finish(self) -> None:
+        if len(self.lines) == 1 and (self.done or self.lines[0][1] != "data:"):
+            return
+        config = read_yaml(self.lines)
+        from_entrypoint = "entrypoints" in self.module and self.lines[0][1] == "data:"
+        has_section = any(key.startswith(("trainer.", "generator.")) for key in config.settings)
+        if identify(config.settings) != "skyrl" and not from_entrypoint and not has_section:
+            return
+        if not self.done or identify(config.settings) != "skyrl":
+            last_line, last_text = self.lines[-1]
+            config.damaged(f"the config is cut off after line {last_line}")
+            if last_text.rstrip().endswith(":") or last_text.lstrip().startswith("- ") or not _ENTRY.match(last_text):
+                # It ends in a section, a list or a folded string, which may have gone on.
+                config.settings = dict(list(config.settings.items())[:-1])
+        self.ledger.configure("skyrl", self.writer, config, self.lines).started = self.time
+
+
+@dataclass
+class _Step(Block):
+    number: int
+
+    @property
+    def patience(self) -> int:
+        return 1_000
+
+    def take(self, line: int, text: str) -> bool:
+        if taken := text.startswith(("{'", " ")) and "': " in text:
+            self.lines.append((line, text))
+            self.done = text.rstrip().endswith("}")
+        return taken
+
+    def finish(self) -> None:
+        line = self.lines[0][0]
+        numbers = metrics.from_dict("\n".join([text for _, text in self.lines if text]))
+        if numbers[0]:
+            launch = self.ledger.owner("skyrl", self.writer, line)
+            self.ledger.step(launch, self.number, line, numbers)
+            launch.last_line = max(launch.last_line, self.lines[-1][0])
+
+
+def _config(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    ledger.open(_Yaml(ledger, writer, [(line, found[3].rstrip())], time=found[1], module=found[2]))
+
+
+def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    block = _Step(ledger, writer, [(line, found[4] or "")], number=int(found[3]))
+    block.done = found.string.rstrip().endswith("}")
+    ledger.open(block)
+
+
+RECORDS = [
+    Record(" - Step ", re.compile(_HEADER + r"Step (\d{1,12}): *(\{.*)?$"), _step),
+    Record(
+        " | INFO ",
+        re.compile(_HEADER + r"([a-z_]\w*:(?: .*)?)$"),
+        _config,
+        re.compile(r"\| INFO +\| \S+ - [a-z_]\w*:"),
+    ),
+    fact("Length of train_dataloader: ", "train_dataloader_length"),
+    fact("Number of steps per epoch: ", "steps_per_epoch"),
+]

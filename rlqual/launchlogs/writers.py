@@ -1,0 +1,51 @@
+"""Who wrote which part of a line. Ray forwards many processes into one file, sometimes into one line."""
+
+import re
+from typing import NamedTuple
+
+
+class Writer(NamedTuple):
+    ip: str | None
+    pid: int | None
+
+
+DRIVER = Writer(None, None)
+_RAY_ITSELF = Writer("ray", None)
+
+PREFIX = re.compile(
+    r"\((?:(?:[^()\r\n]{0,200} )?pid=(\d{1,10})(?:, ip=([^(),\s]{1,64}))?"
+    r"|(?:raylet|autoscaler|gcs_server)(?:[ ,][^()\r\n]{0,80})?)\) ?"
+)
+_REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
+_BAR = re.compile(r"[^|'{]{0,200}?\d%\|[^|]{0,400}\|(?: *[\w.?]{1,20}/[\w.?]{1,20}(?: \[[^\]]{0,400}\])?)?")
+_COLLECTOR = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) |\[rank\d+\]: ?")
+
+
+def split_by_writer(line: str) -> list[tuple[Writer, str]]:
+    """The line's pieces, with their indentation but without prefixes, repeat counts or progress bars."""
+    if stamp := _COLLECTOR.match(line):
+        line = line[stamp.end() :]
+    line = line.rstrip("\r")
+    first = PREFIX.match(line)
+    if first and line.find("pid=", first.end()) < 0 and line.find("(ra", 1) < 0 and line.find("(au", 1) < 0:
+        return _pieces(_writer(first), line[first.end() :])
+    found: list[tuple[Writer, str]] = []
+    writer, start = DRIVER, 0
+    for prefix in PREFIX.finditer(line):
+        if prefix.start() > start:
+            found += _pieces(writer, line[start : prefix.start()])
+        writer, start = _writer(prefix), prefix.end()
+    return found + _pieces(writer, line[start:])
+
+
+def _writer(prefix: re.Match[str]) -> Writer:
+    return Writer(prefix[2], int(prefix[1])) if prefix[1] else _RAY_ITSELF
+
+
+def _pieces(writer: Writer, text: str) -> list[tuple[Writer, str]]:
+    if "x across cluster]" in text:
+        text = _REPEATED.sub("", text)
+    if "\r" not in text and "%|" not in text:
+        return [(writer, text)]
+    redraws = (piece[bar.end() :] if (bar := _BAR.match(piece)) else piece for piece in text.split("\r"))
+    return [(writer, piece) for piece in redraws if piece.strip()]
