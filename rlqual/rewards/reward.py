@@ -110,8 +110,10 @@ class Reward:
             self._loop = asyncio.new_event_loop()
             weakref.finalize(self, self._loop.close)
         tasks = [self._loop.create_task(settle(result)) for result in results]
+        together = asyncio.gather(*tasks)
+        together.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs it at exit
         try:
-            return list(self._loop.run_until_complete(asyncio.gather(*tasks)))
+            return list(self._loop.run_until_complete(together))
         finally:
             if pending := [task for task in tasks if task.cancel()]:
                 self._loop.run_until_complete(asyncio.wait(pending, timeout=1))

@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from securesystemslib.dsse import Envelope
@@ -231,3 +232,14 @@ def test_cosign_accepts_a_subject_until_it_changes(run, key):
     assert subprocess.run(command, capture_output=True).returncode == 0
     (run / "recipe.json").write_text("x")
     assert subprocess.run(command, capture_output=True).returncode != 0
+
+
+def test_a_change_since_the_receipt_refuses_it(run, key, monkeypatch):
+    def changes_since(predicate, recipe, overrides):
+        return [f"{recipe} was {predicate['verdict']} without {each}" for each in overrides]
+
+    monkeypatch.setitem(sys.modules, "rlqual.pipelines.pins", SimpleNamespace(changes_since=changes_since))
+    assert cli(run, "--key", key.public_path, "--recipe", "tiny").exit_code == 0
+    refused = cli(run, "--key", key.public_path, "--recipe", "tiny", "--set", "optimizer.lr=1")
+    assert refused.exit_code == 1
+    assert "tiny was qualified without optimizer.lr=1" in refused.stdout
