@@ -1,0 +1,79 @@
+"""Float32 linear layers through oneDNN on x86 CPUs, where torch's default BLAS can run at half the speed."""
+
+import functools
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_SMALLEST_WEIGHT = 2**16  # below this, the call costs more than it saves
+
+
+@contextmanager
+def fast_linears(model: nn.Module, *, frozen: bool = False) -> Iterator[None]:
+    """`frozen` promises no gradient and no change of weights inside, so a repacked copy of them can be reused."""
+    usable = _available() and not torch.is_autocast_enabled("cpu")
+    layers = [module for module in model.modules() if _fits(module)] if usable else []
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = _packed(layer) if frozen else functools.partial(_forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+@functools.cache
+def _available() -> bool:
+    return (
+        platform.machine().lower() in ("x86_64", "amd64")
+        and torch.backends.mkldnn.is_available()
+        and all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
+    )
+
+
+def _fits(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Linear
+        and "forward" not in vars(module)
+        and type(module.weight) is nn.Parameter
+        and module.weight.is_cpu
+        and module.weight.dtype == torch.float32
+        and module.weight.numel() >= _SMALLEST_WEIGHT
+    )
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return output
+
+
+def _packed(layer: Any) -> Any:
+    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+    return functools.partial(_linear, weight=weight, bias=layer.bias)
+
+
+def _forward(layer: Any, inputs: Tensor) -> Any:
+    if not inputs.numel():
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    output = _Product.apply(inputs, layer.weight)
+    return output if layer.bias is None else output + layer.bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return _linear(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        to_inputs = _linear(slope, weight.T) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return to_inputs, None
+        rows = inputs.reshape(-1, weight.shape[1]).contiguous()
+        return to_inputs, _linear(slope.reshape(-1, len(weight)).T, rows.T)

@@ -1,0 +1,97 @@
+"""Saving and restoring everything that a worker needs to go on."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from rlqual.evidence.codec import from_json, to_json
+from rlqual.trainer import checkpoint_files
+from rlqual.trainer.devices import global_random_state, set_global_random_state
+from rlqual.trainer.policy import copy_weights, trainable
+
+if TYPE_CHECKING:
+    from rlqual.trainer.worker import Worker
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One worker's state, but for tensors."""
+
+    updates: int
+    cursor: int
+    rates: list[float]
+    scheduler: dict[str, Any]
+    pending: dict[str, Any]  # rollouts that are drawn and not yet trained on in full
+
+
+def checkpoint_path(worker: "Worker") -> Path:
+    return worker.job.checkpoint_folder / f"update-{worker.arm.training.split_after}"
+
+
+def save(worker: "Worker", folder: Path) -> None:
+    """Frozen tensors are left out: a resumed worker loads them from the model's folder."""
+    rates = [group["lr"] for group in worker.optimizer.param_groups]
+    progress = Progress(worker.updates_done, worker.data.cursor, rates, worker.scheduler.state_dict(), worker.pending())
+    random_state = global_random_state(worker.device) | {"sampling": worker.generator.get_state()}
+    with checkpoint_files.writing(folder, worker.team) as partial:
+        (partial / f"rank-{worker.team.rank}.json").write_text(json.dumps(to_json(progress)))
+        save_file(random_state, partial / f"rank-{worker.team.rank}.safetensors")
+        if worker.team.rank == 0:
+            save_file(_plain(dict(trainable(worker.model))), partial / "weights.safetensors")
+            save_file(_plain(_optimizer_tensors(worker)), partial / "optimizer.safetensors")
+
+
+def restore(worker: "Worker", folder: Path) -> None:
+    checkpoint_files.check(folder, worker.team)
+    try:
+        progress = from_json(json.loads((folder / f"rank-{worker.team.rank}.json").read_bytes()), Progress)
+        random_state = load_file(folder / f"rank-{worker.team.rank}.safetensors")
+        weights = load_file(folder / "weights.safetensors")
+        if _shapes(weights) != _shapes(dict(trainable(worker.model))):
+            raise ValueError("its tensors are not this model's")
+        copy_weights(worker.model, weights)
+        _set_optimizer_tensors(worker, load_file(folder / "optimizer.safetensors"))
+        for group, rate in zip(worker.optimizer.param_groups, progress.rates, strict=True):
+            group["lr"] = rate
+        worker.scheduler.load_state_dict(progress.scheduler)
+        worker.updates_done, worker.data.cursor = progress.updates, progress.cursor
+        worker.set_pending(progress.pending)
+        worker.generator.set_state(random_state["sampling"].clone())
+        set_global_random_state(random_state, worker.device)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise checkpoint_files.damaged(folder, str(error)) from error
+
+
+def _plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _optimizer_tensors(worker: "Worker") -> dict[str, Tensor]:
+    return {
+        f"{name}:{slot}": value
+        for name, weight in trainable(worker.model).items()
+        for slot, value in worker.optimizer.state.get(weight, {}).items()
+        if isinstance(value, Tensor)
+    }
+
+
+def _set_optimizer_tensors(worker: "Worker", tensors: dict[str, Tensor]) -> None:
+    optimizer, weights = worker.optimizer, trainable(worker.model)
+    stepped = (weight for group in optimizer.param_groups for weight in group["params"])
+    numbers = {weight: number for number, weight in enumerate(stepped)}
+    state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        name, _, slot = key.rpartition(":")
+        state[numbers[weights[name]]][slot] = value.clone()  # no longer a view of the file
+    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})

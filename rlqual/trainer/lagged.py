@@ -1,0 +1,136 @@
+"""The service that samples and scores a worker's share of a rollout, beside the learner or in a process of its own."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor, nn
+
+from rlqual.evidence.records import Sample, SamplerReport
+from rlqual.models.locating import locate
+from rlqual.packets import load_packet
+from rlqual.recorder.sampler import watch_sampler
+from rlqual.rewards import Completion
+from rlqual.rewards.shaping import Shaping
+from rlqual.trainer.devices import computing_on
+from rlqual.trainer.drawing import SamplerSettings
+from rlqual.trainer.generation import Generation
+from rlqual.trainer.job import Job
+from rlqual.trainer.parts import load_parts
+from rlqual.trainer.task import Task
+
+if TYPE_CHECKING:
+    from rlqual.trainer.parts import Parts
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One sample to draw."""
+
+    id: int
+    group: int
+    prompt_id: str
+    epoch: int
+    stream: int
+
+
+@dataclass(frozen=True)
+class Request:
+    draws: list[Draw]
+    weights: dict[str, Tensor] | None  # the trained tensors; None for a sampler that shares the learner's
+
+
+@dataclass(frozen=True)
+class Reply:
+    samples: list[Sample]  # without advantages
+    report: SamplerReport
+
+
+class RemoteSampler(Protocol):
+    """Reaches a SamplerService that answers requests in the order they were submitted."""
+
+    def submit(self, request: Request) -> Any: ...
+
+    def result(self, handle: Any) -> Reply: ...
+
+
+class SamplerService:
+    def __init__(self, job: Job, device: str, *, task: Task | None = None, model: nn.Module | None = None) -> None:
+        """Loads its own task and weights unless it is given the learner's."""
+        self.parts = load_parts(job.parts)
+        self.task = task or load_task(job, self.parts)
+        self.settings = self.parts.sampler_settings(self.task)
+        self.shaping = self.parts.parse_shaping(job.arm.shaping)
+        self._device = device
+        with computing_on(device, deterministic=job.arm.training.deterministic) as place:
+            self.model = self.parts.load_policy(job.arm, self.task.model_folder).to(place) if model is None else model
+
+    def generate(self, request: Request) -> Reply:
+        draws, task = request.draws, self.task
+        with computing_on(self._device, deterministic=task.arm.training.deterministic):
+            if request.weights is not None:
+                self.parts.sync_sampler(self.model, request.weights)
+            prompts = [task.prompt_tokens[draw.prompt_id] for draw in draws]
+            with watch_sampler(self.model) as report:
+                generations = self.parts.generate(self.model, prompts, [draw.stream for draw in draws], self.settings)
+                report.settings.update(sampling_in_use(self.settings, self.shaping))
+        completions = [task.completion(draw.prompt_id, done) for draw, done in zip(draws, generations, strict=True)]
+        scored = zip(draws, generations, completions, self.parts.score(task, completions), strict=True)
+        return Reply([self._sample(*facts) for facts in scored], report)
+
+    def _sample(self, draw: Draw, generation: Generation, completion: Completion, reward: float | None) -> Sample:
+        decode, heads = self.task.tokenizer.decode, generation.heads
+        return Sample(
+            id=draw.id,
+            group=draw.group,
+            prompt_id=draw.prompt_id,
+            prompt_tokens=generation.prompt_tokens,
+            tokens=generation.tokens,
+            finish=generation.finish,
+            reward=self.shaping.apply(reward, completion),
+            raw_reward=reward,
+            logprobs=generation.logprobs,
+            stream=draw.stream,
+            epoch=draw.epoch,
+            text=completion.text,
+            pieces=[decode([token]) for token in generation.tokens],
+            prompt_text=decode(generation.prompt_tokens),
+            candidate_ids=None if heads is None else [head.ids for head in heads],
+            candidate_logprobs=None if heads is None else [head.logprobs for head in heads],
+        )
+
+
+class LocalSampler:
+    """A RemoteSampler in this process. It answers at once, so the handle is the reply."""
+
+    def __init__(self, service: SamplerService) -> None:
+        self.service = service
+
+    def submit(self, request: Request) -> Reply:
+        return self.service.generate(request)
+
+    def result(self, handle: Reply) -> Reply:
+        return handle
+
+
+def load_task(job: Job, parts: "Parts") -> Task:
+    """On a node that lacks the driver's model folder, the model is fetched by name; its digest shows if it differs."""
+    model = job.arm.model
+    folder = job.model_folder if job.model_folder.is_dir() else locate(model.name, model.revision)
+    return Task(job.arm, load_packet(job.packet_folder), folder, parts.encode_prompt)
+
+
+def sampling_in_use(settings: SamplerSettings, shaping: Shaping) -> dict[str, Any]:
+    return {
+        "sampling.temperature": settings.temperature,
+        "sampling.top_p": settings.top_p,
+        "sampling.top_k": settings.top_k,
+        "sampling.max_new_tokens": settings.max_new_tokens,
+        "sampling.stop_tokens": list(settings.stop_tokens),
+        "sampling.candidates": settings.candidates,
+        "reward.shaping": canonical(shaping),
+    }
+
+
+def canonical(shaping: Shaping) -> str:
+    return json.dumps(shaping.to_dict(), sort_keys=True)

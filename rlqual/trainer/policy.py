@@ -1,0 +1,83 @@
+"""The model as it is trained: loops, adapter and loop weights; its frozen reference; its export."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlqual.errors import InputError
+from rlqual.models.forward import loop_count, unwrapped
+from rlqual.models.loading import load_model, quietly
+from rlqual.recipe.schema import Arm, Lora
+
+
+def load_policy(arm: Arm, folder: Path) -> nn.Module:
+    """On the CPU, with dropout off, and the same in every process."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(arm.training.seed)
+        model: nn.Module = load_model(folder, loops=arm.model.loops, loop_layers=arm.model.loop_layers)
+        if arm.model.lora is not None:
+            model = _add_adapter(model, arm.model.lora)
+    if learns_loop_weights(arm):
+        unwrapped(model).loop_mix = nn.Parameter(torch.zeros(loop_count(model)))
+    return model.eval()
+
+
+def learns_loop_weights(arm: Arm) -> bool:
+    return arm.objective.name == "rltt" and arm.objective.loop_weights == "learned"
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@torch.no_grad()
+def copy_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    parameters = dict(model.named_parameters())
+    for name, weight in weights.items():
+        parameters[name].copy_(weight)
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    """Tensors that are never trained, such as those under an adapter, are shared."""
+    shared = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+    return copy.deepcopy(model, shared).requires_grad_(False)
+
+
+def export(model: nn.Module, folder: Path) -> None:
+    """An ordinary transformers folder, with any adapter merged in."""
+    merged: Any = model if unwrapped(model) is model else copy.deepcopy(model).merge_and_unload()  # type: ignore[operator]
+    with quietly():
+        merged.save_pretrained(folder, state_dict={k: v for k, v in merged.state_dict().items() if k != "loop_mix"})
+
+
+def load_export(arm: Arm, folder: Path) -> nn.Module:
+    model: nn.Module = load_model(folder, loops=arm.model.loops, loop_layers=arm.model.loop_layers)
+    return model
+
+
+def _add_adapter(model: Any, lora: Lora) -> Any:
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    for name in ("adapter_config.json", "adapter_model.safetensors") if lora.path else ():
+        if not (Path(lora.path or "") / name).is_file():
+            raise InputError(f"model.lora.path: {lora.path} has no {name}. Name a folder that PEFT saved.")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            if lora.path:
+                return PeftModel.from_pretrained(model, lora.path, is_trainable=True, torch_device="cpu")
+            settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha}
+            adapted = get_peft_model(model, LoraConfig(target_modules=list(lora.targets) or "all-linear", **settings))
+    except Exception as error:  # a foreign adapter fails in PEFT, torch or safetensors
+        key = "path" if lora.path else "targets"
+        raise InputError(f"model.lora.{key}: does not fit this model: {' '.join(str(error).split())[:300]}") from error
+    for target in lora.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in adapted.targeted_module_names):
+            raise InputError(f"model.lora.targets: the model has no layer named `{target}`. Correct or remove it.")
+    return adapted

@@ -1,0 +1,66 @@
+"""Prompts and stop tokens as token ids."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from rlqual.errors import InputError
+from rlqual.models.loading import load_config, quietly
+from rlqual.packets import Row
+from rlqual.text import suggest
+
+
+def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
+    """Text is one user message, unless the model has no chat template or the text is in that template already."""
+    prompt = row.prompt
+    if isinstance(prompt, str):
+        if not tokenizer.chat_template or any(token in prompt for token in tokenizer.all_special_tokens):
+            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+            return list(tokenizer(prompt, add_special_tokens=not has_bos, verbose=False).input_ids)
+        prompt = [{"role": "user", "content": prompt}]
+    if not tokenizer.chat_template:
+        raise InputError(
+            "packet: its prompts are chat messages, and the model has no chat template. "
+            "Use a chat model, or freeze a packet of plain text."
+        )
+    try:
+        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise InputError(f"packet: the model's chat template refuses prompt {row.id}: {error}") from error
+    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+
+def stop_token_ids(folder: Path, tokenizer: Any, extra: Sequence[str | int]) -> tuple[int, ...]:
+    """The model's own end tokens, wherever it names them, and the recipe's."""
+    config = load_config(folder).get_text_config()
+    named = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _generation_end(folder)]
+    own = {token for value in named for token in (value if isinstance(value, list) else [value]) if token is not None}
+    return tuple(sorted(own | {_stop_token_id(token, tokenizer, config.vocab_size) for token in extra}))
+
+
+def _generation_end(folder: Path) -> Any:
+    if not (folder / "generation_config.json").is_file():
+        return None
+    try:
+        with quietly():
+            return GenerationConfig.from_pretrained(folder).eos_token_id
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{folder / 'generation_config.json'}: cannot be read ({error}). Correct it.") from error
+
+
+def _stop_token_id(token: str | int, tokenizer: Any, vocabulary: int) -> int:
+    if isinstance(token, int):
+        if not 0 <= token < vocabulary:
+            raise InputError(f"sampling.stop_tokens: the model's ids go from 0 to {vocabulary - 1}, so not to {token}.")
+        return token
+    ids = tokenizer(token, add_special_tokens=False).input_ids
+    if len(ids) == 1 and tokenizer.decode(ids).strip() == token.strip():
+        return int(ids[0])
+    if (known := tokenizer.get_vocab().get(token)) is not None:
+        return int(known)
+    raise InputError(
+        f"sampling.stop_tokens: {token!r} is not one token of this model. Name a single token, or give its id."
+        + suggest(token, tokenizer.get_added_vocab())
+    )

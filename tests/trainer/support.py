@@ -1,0 +1,68 @@
+"""Runs the trainer in this process, with nothing but torch and transformers."""
+
+import dataclasses
+from pathlib import Path
+
+from rlqual.evidence.codec import write_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.reading import read_arm
+from rlqual.evidence.records import PHASES, Outcome
+from rlqual.packets import load_packet, locate_packet
+from rlqual.recipe.schema import Arm, Model, Objective, Optimizer, Sampling, Training
+from rlqual.trainer.job import Job
+from rlqual.trainer.phases import run_phase
+from rlqual.trainer.planning import locate_model, plan_arm
+
+TINY = Arm(
+    model=Model(name="tiny"),
+    reward="letter-share",
+    sampling=Sampling(samples_per_prompt=4, max_new_tokens=12),
+    training=Training(prompts_per_update=2, micro_batch=3, replay=False),
+    optimizer=Optimizer(lr=1e-3),
+    objective=Objective(kl_beta=0.04),
+)
+
+
+def tiny_arm(**sections):
+    """A dict changes some keys of a section; anything else replaces the key."""
+    changed = {}
+    for name, value in sections.items():
+        section = getattr(TINY, name)
+        changed[name] = dataclasses.replace(section, **value) if dataclasses.is_dataclass(section) else value
+    return dataclasses.replace(TINY, **changed)
+
+
+def plan_of(arm):
+    return plan_arm(arm, load_packet(locate_packet(arm.packet, Path.cwd())), locate_model(arm))
+
+
+def jobs_of(path, arm, parts=None):
+    folder, plan = RunFolder(path), plan_of(arm)
+    write_record(folder.plan("arm"), plan)
+    places = folder.checkpoints("arm"), locate_packet(arm.packet, Path.cwd()), locate_model(arm)
+    return {phase: Job(arm, phase, folder.phase("arm", phase), *places, plan.declared, parts) for phase in PHASES}
+
+
+def evidence_of(path, phases=PHASES):
+    for phase in phases:
+        write_record(RunFolder(path).outcome("arm", phase), Outcome("finished"))
+    return read_arm(RunFolder(path), "arm")
+
+
+def train(path, arm, phases=PHASES, parts=None, device="cpu"):
+    jobs = jobs_of(path, arm, parts)
+    for phase in phases:
+        run_phase(jobs[phase], device=device)
+    return evidence_of(path, phases)
+
+
+def assert_resumed_exactly(evidence):
+    assert not evidence.damage
+    continuous, restarted = evidence.timelines
+    assert [batch.samples for batch in restarted.batches] == [batch.samples for batch in continuous.batches]
+    assert [step.rows for step in restarted.steps] == [step.rows for step in continuous.steps]
+    for whole, split, resumed in zip(*(phase.workers for phase in evidence.phases), strict=True):
+        assert resumed.start.state == split.checkpoint.state
+        assert resumed.done.state == whole.done.state
+        assert resumed.done.state.weights != whole.start.state.weights
+        assert resumed.heldout == whole.heldout
