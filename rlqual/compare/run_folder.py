@@ -1,9 +1,9 @@
 """Our own run folders as launches: one for each arm."""
 
 import dataclasses
-import hashlib
 from pathlib import Path
 
+from rlqual.compare.folders import listing_digest
 from rlqual.errors import InputError
 from rlqual.evidence import read_run
 from rlqual.evidence.metrics import step_metrics
@@ -39,7 +39,7 @@ def read_run_folder(path: Path) -> Log:
             launch.config[key] = Setting(setting.value, place.line if place else 0)
         _add_steps(launch, arm)
         launches.append(launch)
-    return Log(str(path), sha256, size, launches)
+    return Log(str(path), sha256, size, launches, lines_of="run.json")
 
 
 def _add_steps(launch: Launch, arm: ArmEvidence) -> None:
@@ -49,8 +49,6 @@ def _add_steps(launch: Launch, arm: ArmEvidence) -> None:
 
 
 def _digest(folder: Path) -> tuple[str, int]:
-    """The SHA-256 of what `sha256sum` prints for run.json and the evidence, sorted by name."""
     files = [folder / "run.json", *(path for path in (folder / "evidence").rglob("*") if path.is_file())]
-    names = sorted(path.relative_to(folder).as_posix() for path in files)
-    listing = "".join(f"{sha256_file(folder / name)}  {name}\n" for name in names)
-    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest(), sum(f.stat().st_size for f in files)
+    digests = {path.relative_to(folder).as_posix(): sha256_file(path) for path in files}
+    return listing_digest(digests), sum(path.stat().st_size for path in files)

@@ -7,11 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlqual.errors import InputError
-from rlqual.launchlogs import Launch, Log, read_log
+from rlqual.compare.folders import read_path
+from rlqual.launchlogs import Launch, Log
 from rlqual.launchlogs.frameworks import family
-
-_SAVED_FILES = ("trainer_state.json", "config.yaml", "files/config.yaml", ".hydra/config.yaml")
 
 
 @dataclass(eq=False)
@@ -27,13 +25,13 @@ class Run:
         return family(self.launch.framework)
 
     def cite(self, line: int) -> str:
-        file = f"{self.file}/run.json" if self.launch.name else self.file
-        return f"{file}:{line}" if line else file
+        file = f"{self.file}/{self.log.lines_of}" if self.log.lines_of else self.file
+        return f"{file}:{line}" if line else self.file
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     runs = []
-    logs = [_read(path) for path in paths]
+    logs = [read_path(path) for path in paths]
     for file, log in zip(_short_names([Path(log.path) for log in logs]), logs, strict=True):
         for position, launch in enumerate(log.launches, 1):
             runs.append(Run(f"{file}#{launch.name or position}", file, log, launch))
@@ -50,24 +48,6 @@ def canonical(value: Any) -> Hashable:
     if isinstance(value, bool) or value != value:
         return ("word", str(value))
     return value  # type: ignore[no-any-return]
-
-
-def _read(path: Path) -> Log:
-    try:
-        folder = path.is_dir()
-        own = folder and (path / "run.json").is_file()
-        saved = [path / name for name in _SAVED_FILES if folder and (path / name).is_file()]
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    if own or (path.name == "run.json" and not folder):
-        from rlqual.compare.run_folder import read_run_folder
-
-        return read_run_folder(path if own else path.parent)
-    if folder and not saved:
-        raise InputError(
-            f"{path}: is a folder with no run.json, trainer_state.json or config.yaml. Name the log files in it."
-        )
-    return read_log(saved[0] if saved else path)
 
 
 def _short_names(paths: list[Path]) -> list[str]:

@@ -69,7 +69,7 @@ def _launches(comparison: Comparison) -> Section:
         steps = f"{progress.first.number}-{progress.last.number}" if progress.first and progress.last else "none"
         config = _SOURCES.get(launch.source, launch.source)
         config += f", {len(launch.config)} keys" * bool(launch.config) + ", damaged" * bool(launch.damage)
-        lines = f"{launch.first_line}-{launch.last_line}"
+        lines = f"{launch.first_line}-{launch.last_line}" if launch.last_line else ""
         section.rows.append((run.id, launch.framework, str(launch.pid or ""), lines, steps, config))
         if launch is run.log.launches[0]:
             section.sentences += [f"{run.file}: {note}." for note in run.log.notes]

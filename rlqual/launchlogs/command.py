@@ -7,8 +7,9 @@ from typing import Any
 from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify
 from rlqual.launchlogs.ledger import Block, Ledger
 from rlqual.launchlogs.literals import value_or_text
-from rlqual.launchlogs.model import Config, Origin
+from rlqual.launchlogs.model import Config, Launch, Origin
 from rlqual.launchlogs.plain_yaml import flow_value, scalar
+from rlqual.launchlogs.preludes import Command
 from rlqual.launchlogs.pretty import Lines
 from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import DRIVER, Writer
@@ -26,9 +27,8 @@ _MODULES = {"skyrl": "skyrl", "verl.": "verl", "main_ppo": "verl", "run_grpo": "
 
 
 class _Command(Block):
-    @property
-    def patience(self) -> int:
-        return 20
+    patience = 20
+    is_prelude = True
 
     def take(self, line: int, text: str) -> bool:
         continued = self.lines[-1][1].rstrip().endswith("\\")
@@ -51,23 +51,26 @@ class _Command(Block):
             framework = identify(config.settings)
             if framework not in (*SLIME_FAMILY, "trl"):
                 return
-        ledger, earlier = self.ledger, self.ledger.command
-        # A script, its wrapper and the shell's trace of it are one launch, and the last is nearest to what ran.
-        same = earlier and _values(earlier.config) == _values(config.settings)
-        traced = ledger.command_is_draft and first.startswith("+")
-        if earlier and not ledger.banner and (same or traced or ledger.command_is_wrapper):
-            launch = earlier
-        else:
-            launch = ledger.add(framework, self.lines[0][0])
+        launch = self._enter(framework, config, first.startswith("+"), bool(program and program[0] == ".sh"))
         launch.framework, launch.source, launch.config = framework, "command", config.settings
         launch.last_line, launch.notes = self.lines[-1][0], []
         if any(_VARIABLE.match(word) for _, word in words):
             launch.notes.append("the command passes on arguments that the log does not show, and they may override it")
-        if launch.last_line == ledger.unfinished_line:
+        if launch.last_line == self.ledger.unfinished_line:
             launch.notes.append(f"line {launch.last_line} has no end, so its last value may be cut short")
-        ledger.command = launch
-        ledger.command_is_draft = not first.startswith("+")
-        ledger.command_is_wrapper = bool(program and program[0] == ".sh")
+
+    def _enter(self, framework: str, config: Config, traced: bool, wrapper: bool) -> Launch:
+        """A script, its wrapper and the shell's trace of it are one launch, and the last is nearest to what ran."""
+        preludes = self.ledger.preludes
+        answered = any(block.lines[0][0] < self.lines[0][0] for block in self.ledger.blocks.values())
+        earlier = None if answered else preludes.idle_command()
+        same = earlier and _values(earlier.launch.config) == _values(config.settings)
+        if earlier and (same or earlier.wrapper or (traced and not earlier.traced)):
+            launch = preludes.commands.pop().launch
+        else:
+            launch = self.ledger.add(framework, self.lines[0][0])
+        preludes.commands.append(Command(launch, traced, wrapper))
+        return launch
 
 
 def _values(settings: dict[str, Any]) -> dict[str, Any]:
@@ -143,7 +146,7 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
     config = _overrides([(line, str(word)) for word in words])
     if framework := identify(config.settings):
         if not ledger.launches or ledger.launches[-1].framework != framework:
-            ledger.command = ledger.add(framework, line)
+            ledger.preludes.commands.append(Command(ledger.add(framework, line), traced=True, wrapper=False))
         launch = ledger.launches[-1]
         launch.source, launch.config, launch.last_line = "command", config.settings, line
 

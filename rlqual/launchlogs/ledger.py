@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from rlqual.errors import InputError
 from rlqual.launchlogs.frameworks import family
 from rlqual.launchlogs.metrics import Metrics
 from rlqual.launchlogs.model import Config, Launch, Origin, Setting
+from rlqual.launchlogs.preludes import Preludes
 from rlqual.launchlogs.pretty import Lines
 from rlqual.launchlogs.series import Series, Spool
-from rlqual.launchlogs.writers import Writer
+from rlqual.launchlogs.writers import DRIVER, Writer
 
 MOST_LAUNCHES = 2_000
 _MOST_OPEN_BLOCKS = 64
@@ -24,11 +26,11 @@ class Block(ABC):
     lines: Lines
     done: bool = field(default=False, init=False)
     size: int = field(default=0, init=False)
+    patience: ClassVar[int] = 100_000  # lines of other text that may interrupt it
+    is_prelude: ClassVar[bool] = False  # it is over once a launch begins
 
-    @property
-    def patience(self) -> int:
-        """How many lines of other text may interrupt it."""
-        return 100_000
+    def is_stale(self, line: int) -> bool:
+        return line - self.lines[-1][0] > self.patience
 
     @abstractmethod
     def take(self, line: int, text: str) -> bool:
@@ -45,10 +47,7 @@ class Ledger:
         self.blocks: dict[Writer, Block] = {}
         self.notes: list[str] = []
         self.unfinished_line = 0  # the last line, if no newline ends it
-        self.command: Launch | None = None  # a command that nothing has answered yet
-        self.command_is_draft = False  # it was pasted, so the shell's trace of it may follow
-        self.command_is_wrapper = False  # it ran a shell script, so the real command may follow
-        self.banner: tuple[int, str | None] | None = None  # line and time of a Ray start that no launch has claimed
+        self.preludes = Preludes()
         self._path = path
         self._by_writer: dict[Writer, Launch] = {}
         self._early_facts: dict[Writer, dict[str, Setting]] = {}
@@ -88,6 +87,10 @@ class Ledger:
         self.close(writer)  # it has moved on, so whatever it left open is cut off
         return self._by_writer.get(writer)
 
+    def release(self, writer: Writer) -> None:
+        """Its launch has ended, so its next step belongs to another."""
+        self._by_writer.pop(writer, None)
+
     def owner(self, framework: str, writer: Writer, line: int) -> Launch:
         """The launch of this writer; one without a config, if the writer has printed none."""
         launch = self.of(writer)
@@ -123,14 +126,11 @@ class Ledger:
         return launches
 
     def _begin(self, framework: str, writer: Writer, line: int) -> Launch:
-        launch = self.command
-        if launch and launch.first_line <= line and family(launch.framework) == family(framework):
-            self.command = None
-        else:
-            launch = self.add(framework, line)
-        if self.banner and self.banner[0] <= line:
-            launch.first_line, launch.started = min(launch.first_line, self.banner[0]), self.banner[1]
-            self.banner = None
+        if (block := self.blocks.get(DRIVER)) and block.is_prelude:
+            self.close(DRIVER)
+        launch = self.preludes.claim_command(framework, line) or self.add(framework, line)
+        if start := self.preludes.claim_start(line):
+            launch.first_line, launch.started = min(launch.first_line, start.line), start.time
         launch.pid, launch.facts = writer.pid, self._early_facts.pop(writer, {})
         launch.first_line = min([launch.first_line, *(fact.line for fact in launch.facts.values())])
         self._by_writer[writer] = launch

@@ -11,6 +11,7 @@ Metrics = tuple[tuple[str, ...], tuple[float, ...]]
 
 _WRAPPER = r"(?:np|numpy)\.\w{1,12}\(|tensor\("
 _ENTRY = re.compile(rf"'([^'\n]{{1,300}})': (?:{_WRAPPER}|')?({NUMBER})(?:[,)}}]|'[,}}])", re.ASCII)
+_PAIR = re.compile(r"[^\s:]+:(?:-?\d|np\.)")
 _VALUE = re.compile(rf" ?(?:{_WRAPPER})?({NUMBER})(?![\d.]|[eE][-+]?$)", re.ASCII)
 
 
@@ -44,7 +45,7 @@ def from_pairs(text: str) -> Metrics:
     for pair in text.split(" - "):
         # A tensor's repr ends in `device='cuda:0')`, and another stream's text may be glued to the last value.
         name, colon, value = pair.partition(":tensor(") if ":tensor(" in pair else pair.rpartition(":")
-        if len(name) > 40 and " " in name:
+        if " " in name and _PAIR.match(name):
             name, colon, value = pair.partition(":")
         if colon and name and (digits := _VALUE.match(value)):
             found[name] = float(digits[1])

@@ -78,3 +78,4 @@ class Log:
     size: int  # the bytes that the digest covers; a growing file has more by now
     launches: list[Launch]
     notes: list[str] = field(default_factory=list)
+    lines_of: str | None = None  # for a folder, the file in it that line numbers count; 0 is no line

@@ -15,9 +15,10 @@ _VERL_START = "{'actor_rollout_ref': {"
 
 
 class _Printed(Block):
-    @property
-    def patience(self) -> int:
-        return 100_000 if _SECTION.search(self.lines[0][1], 0, 100) or len(self.lines) > 20 else 200
+    def is_stale(self, line: int) -> bool:
+        # Some other dict is not worth reading every line of a long log for.
+        promising = len(self.lines) > 20 or _SECTION.search(self.lines[0][1], 0, 100)
+        return line - self.lines[-1][0] > (self.patience if promising else 200)
 
     def take(self, line: int, text: str) -> bool:
         call = self.lines[0][1].startswith("MasterConfig(")

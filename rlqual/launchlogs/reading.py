@@ -9,6 +9,7 @@ from rlqual.launchlogs import documents, trl
 from rlqual.launchlogs.model import Launch, Log
 from rlqual.launchlogs.scanner import Scanner
 from rlqual.launchlogs.stream import Stream
+from rlqual.launchlogs.training_args import read_training_args
 
 _LARGEST_YAML = 4 << 20
 _LARGEST_JSON = 128 << 20
@@ -17,6 +18,8 @@ _LOG_LIKE = re.compile(r"pid=\d|Traceback \(most recent|\d\d:\d\d:\d\d|\b(?:INFO
 
 def read_log(path: Path) -> Log:
     """Every launch in the file, in file order. A log that shows no config still yields one, which says so."""
+    if arguments := read_training_args(path):
+        return arguments
     stream = Stream(path)
     pieces = iter(stream)
     start = _take(pieces, _LARGEST_YAML)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from rlqual.launchlogs import command, nemo, printed_config, skyrl, slime, trl, verl
-from rlqual.launchlogs.ledger import Ledger
+from rlqual.launchlogs.ledger import MOST_LAUNCHES, Ledger
 from rlqual.launchlogs.model import Launch
+from rlqual.launchlogs.preludes import RayStart
 from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.stream import LONGEST_LINE
 from rlqual.launchlogs.writers import Writer, split_by_writer
@@ -15,10 +16,9 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,]\d+")
 
 
 def _banner(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    if writer.pid is None:
-        ledger.close(writer)
+    if writer.pid is None and len(ledger.preludes.starts) < 10 * MOST_LAUNCHES:
         time = _TIME.search(found.string)
-        ledger.banner = line, time[0] if time else None
+        ledger.preludes.starts.append(RayStart(line, time[0] if time else None))
 
 
 _RECORDS = [
@@ -81,7 +81,7 @@ class Scanner:
 
     def _give_up_on_stale_blocks(self, line: int) -> None:
         for writer, block in list(self.ledger.blocks.items()):
-            if line - block.lines[-1][0] > block.patience:
+            if block.is_stale(line):
                 self.ledger.close(writer)
 
 

@@ -14,6 +14,8 @@ _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
 _ANY_RECORD = re.compile(_HEADER)
 _TOP_LEVEL = re.compile(r"(?!(?:WARNING|INFO|ERROR|\w+(?:Warning|Error)):|wandb: \w)[\w.\-]+:(?: |$)|- ")
 _ENTRY = re.compile(r""" *(?:- |[\w.\-/'"]+:(?: |$))""")
+_WHOLE_ENTRY = re.compile(r" *[^\s:]+: [^!&].*")
+_FOLDS_AFTER = 80
 _QUOTE_OPENS = re.compile(r""" *(?:- )*(?:[^\s'"]+: )?(['"])""")
 _QUOTE_CLOSES = {"'": re.compile(r"(?:[^']|'')*+'"), '"': re.compile(r'(?:[^"\\]|\\.)*+"')}
 
@@ -26,19 +28,10 @@ class _Yaml(Block):
     in_noise: bool = False
 
     def take(self, line: int, text: str) -> bool:
-        if _ANY_RECORD.search(text, 0, 400) or not (self.quote or text.strip()):
-            self.done = True
+        last = line == self.ledger.unfinished_line  # so it may be cut short, even to a blank
+        self.done = bool(_ANY_RECORD.search(text, 0, 400)) or not (last or self.quote or text.strip())
+        if self.done or last or self._is_noise(text):
             return False
-        if line == self.ledger.unfinished_line:
-            return False
-        if not self.quote:
-            # The same process's warnings can land inside the record, with an indented line of source after them.
-            if text.startswith(" "):
-                self.in_noise = self.in_noise and not _ENTRY.match(text)
-            else:
-                self.in_noise = not _TOP_LEVEL.match(text)
-            if self.in_noise:
-                return False
         self.lines.append((line, text))
         start = 0
         if not self.quote and (opened := _QUOTE_OPENS.match(text)):
@@ -46,6 +39,17 @@ class _Yaml(Block):
         if self.quote and _QUOTE_CLOSES[self.quote].match(text, start):
             self.quote = ""
         return True
+
+    def _is_noise(self, text: str) -> bool:
+        """The same process's warnings can land inside the record, with indented lines of source after them."""
+        if text.startswith(" "):
+            previous = self.lines[-1][1]
+            folded = (self.quote or len(previous) > _FOLDS_AFTER) and _indent(text) >= max(_indent(previous), 3)
+            self.in_noise = self.in_noise and not (folded or _ENTRY.match(text))
+        elif text:
+            self.in_noise = not _TOP_LEVEL.match(text)
+            self.quote = self.quote if self.in_noise else ""
+        return self.in_noise and bool(text)
 
     def finish(self) -> None:
         if len(self.lines) == 1 and (self.done or self.lines[0][1] != "data:"):
@@ -58,7 +62,7 @@ class _Yaml(Block):
         if not self.done or identify(config.settings) != "skyrl":
             last_line, last_text = self.lines[-1]
             config.damaged(f"the config is cut off after line {last_line}")
-            if last_text.rstrip().endswith(":") or last_text.lstrip().startswith("- ") or not _ENTRY.match(last_text):
+            if len(last_text) > _FOLDS_AFTER or not _WHOLE_ENTRY.fullmatch(last_text):
                 # It ends in a section, a list or a folded string, which may have gone on.
                 config.settings = dict(list(config.settings.items())[:-1])
         self.ledger.configure("skyrl", self.writer, config, self.lines).started = self.time
@@ -67,10 +71,7 @@ class _Yaml(Block):
 @dataclass
 class _Step(Block):
     number: int
-
-    @property
-    def patience(self) -> int:
-        return 1_000
+    patience = 1_000
 
     def take(self, line: int, text: str) -> bool:
         if taken := text.startswith(("{'", " ")) and "': " in text:
@@ -85,6 +86,10 @@ class _Step(Block):
             launch = self.ledger.owner("skyrl", self.writer, line)
             self.ledger.step(launch, self.number, line, numbers)
             launch.last_line = max(launch.last_line, self.lines[-1][0])
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
 
 
 def _config(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:

@@ -19,7 +19,8 @@ _MILES_STAMP = re.compile(r":\d\d[.,]\d{3} \S")
 class _Table(Block):
     def take(self, line: int, text: str) -> bool:
         self.done = bool(_END.match(text))
-        if taken := self.done or (bool(_ROW.match(text)) and line != self.ledger.unfinished_line):
+        taken = self.done or bool(_ROW.match(text))
+        if self.done or (taken and line != self.ledger.unfinished_line):
             self.lines.append((line, text))
         return taken
 
@@ -49,10 +50,8 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
         ledger.close(other)
     # The driver prints the table and its actors print the steps, so an actor belongs to the latest table.
     launch = ledger.of(writer) or (ledger.launches[-1] if ledger.launches else None)
-    if launch is None or launch.framework not in SLIME_FAMILY:
+    if launch is None or launch.framework not in SLIME_FAMILY or ledger.preludes.awaits(launch):
         launch = ledger.owner("slime", writer, line)
-    if launch is ledger.command:
-        ledger.command = None
     if launch.framework == "slime" and _MILES_STAMP.search(found[1]):
         launch.framework = "miles"
     launch.started = launch.started or found[1]

@@ -73,4 +73,12 @@ def _console(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) ->
     ledger.step(launch, launch.steps.added + 1, line, metrics.from_dict(found[0]))
 
 
-RECORDS = [Record("{'loss': ", re.compile(r"\{'loss': [^{}]*'learning_rate': [^{}]*\}"), _console)]
+def _end(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    if (launch := ledger.of(writer)) and launch.framework == "trl":
+        ledger.release(writer)
+
+
+RECORDS = [
+    Record("{'loss': ", re.compile(r"\{'loss': (?=[^{}]*'learning_rate': )[^{}]*+\}"), _console),
+    Record("{'train_runtime': ", re.compile(r"\{'train_runtime': "), _end),
+]

@@ -41,9 +41,7 @@ def _json_step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) 
 class _Validation(Block):
     """The validation before training. It is a wrapped string, and not every version prints it as a step too."""
 
-    @property
-    def patience(self) -> int:
-        return 200
+    patience = 200
 
     def take(self, line: int, text: str) -> bool:
         if taken := text.startswith((" '", ' "')):
