@@ -23,6 +23,7 @@ class DeclaredData:
     prompts_per_rollout: int | None = None
     updates_per_rollout: int = 1  # the parts that a rollout batch is trained in, times `passes`
     passes: int = 1  # how often each sample is trained on
+    drops_flat_groups: bool = False  # groups of equal rewards are left out of the loss and its denominators
 
 
 @dataclass(frozen=True)
@@ -112,3 +113,4 @@ class Declaration:
     optimizer: DeclaredOptimizer = field(default_factory=DeclaredOptimizer)
     notes: list[str] = field(default_factory=list)  # shown in every report, such as an untested version
     absent: dict[str, str] = field(default_factory=dict)  # by gate: why this trainer cannot show it, and what would
+    advice: dict[str, str] = field(default_factory=dict)  # by "gate" or "gate:topic": this trainer's workaround

@@ -1,0 +1,121 @@
+"""adam-state-change: the reward's gradient reaches Adam's moments, and through them the weights."""
+
+import numpy as np
+
+from rlqual.evidence.views import Step
+from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.chain.reward_term import reward_term_pulls
+from rlqual.gates.chain.signal import signal_rows
+from rlqual.gates.probed import ProbedTensor, probed_tensors
+from rlqual.reference.adamw import AdamSettings, adam_step
+from rlqual.reference.tolerances import epsilon
+
+ROUNDING_ULPS = 2
+MOVED_SHARE = 0.001  # of the probes
+
+
+def adam_state_change(case: Case) -> None:
+    timeline = case.continuous
+    steps = [step for step in timeline.steps if step.index in step.workers[0].probes]
+    if not steps:
+        raise Unmeasured("no optimizer step was recorded")
+    for step in steps:
+        name = case.measured["optimizer"] = step.shares[0].optimizer
+        if "adam" not in (name or "adam"):
+            cause = (
+                f"the optimizer is {str(name).upper()}, not of the Adam family, so there is no Adam state to qualify"
+            )
+            raise Failed(step, cause, "Use AdamW (optimizer.name: adamw), as the real job will.")
+    _require_counting(case, steps)
+
+    taught = [s for s in steps if s.gradient_norm and signal_rows(timeline, s)]
+    taught = [s for s in taught if reward_term_pulls(timeline, s, case.declared) is not False]
+    if not taught:
+        raise Unmeasured("no update is known to have a gradient from the reward")
+    if not any(step.shares[0].optimizer_steps for step in taught):
+        raise case.never_seen("the optimizer never stepped on a gradient from the reward", "Call optimizer.step().")
+    if not any(tensor.record.betas for step in taught for tensor in _tensors(step)):
+        raise case.never_seen(
+            "the optimizer holds none of the model's tensors", "Build it from the model that is trained."
+        )
+    if case.measured["optimizer"] not in ("adam", "adamw") and not any(
+        t.after.second.any() for s in taught for t in _tensors(s)
+    ):
+        raise Unmeasured(f"{case.measured['optimizer']} keeps its moments in a form that is not recorded")
+
+    moments = {step.index: _share(step, "moments") for step in taught}
+    case.measured.update(
+        moments_moved_share=max(moments.values()), share_required=MOVED_SHARE, beyond_ulps=ROUNDING_ULPS
+    )
+    taught = [step for step in taught if moments[step.index] >= MOVED_SHARE]
+    if not taught:
+        raise case.never_seen(
+            "Adam's moments are what a zero gradient would leave",
+            "Check that nothing clears the gradient between the backward pass and the step.",
+        )
+    shares = [_share(step, "weights") for step in taught]
+    if waiting := [step.index for step in taught if not _rate(step)]:  # their gradient acts later, as momentum
+        shares += [_share(step, "weights beyond decay") for step in steps if step.index > waiting[0]]
+    case.measured["weights_moved_share"] = max(shares)
+    if max(shares) < MOVED_SHARE:
+        raise _weights_stood_still(case, max(map(_rate, steps)))
+
+
+def _weights_stood_still(case: Case, rate: float) -> Failed | Unmeasured:
+    if rate < (case.declared.optimizer.lr or 0) and case.declared.optimizer.warmup_updates >= case.declared.updates:
+        return Unmeasured(f"the warm-up reached a rate of only {rate:g}, which moves no weight; run more updates")
+    if not rate:
+        return case.never_seen(
+            "the learning rate is 0 in every update, so the gradient changes Adam's moments but no weight",
+            "Set optimizer.lr above 0.",
+        )
+    return case.never_seen(
+        f"at a learning rate of {rate:g} the weights end within rounding of where a zero gradient would leave them",
+        "Raise optimizer.lr, and let the optimizer step float32 weights.",
+    )
+
+
+def _require_counting(case: Case, steps: list[Step]) -> None:
+    counts: dict[str, int] = {}
+    for step in steps:
+        for tensor in step.shares[0].tensors:
+            if tensor.step_after is None or tensor.gradient_norm is None or not step.shares[0].optimizer_steps:
+                continue
+            last = max(counts.get(tensor.name, 0), tensor.step_before or 0)
+            if tensor.step_after <= last:
+                cause = f"Adam's step count for {tensor.name} goes from {last} to {tensor.step_after}"
+                raise Failed(step, cause, "Build the optimizer once, and keep its state between updates.")
+            counts[tensor.name] = tensor.step_after
+    case.measured["adam_steps"] = max(counts.values(), default=0)
+    if not counts:
+        case.skip("step counts: the optimizer keeps none by tensor")
+
+
+def _tensors(step: Step) -> list[ProbedTensor]:
+    return list(probed_tensors(step.shares[0], step.workers[0].probes[step.index]))
+
+
+def _rate(step: Step) -> float:
+    return max((tensor.lr or 0.0 for tensor in step.shares[0].tensors), default=0.0)
+
+
+def _share(step: Step, what: str) -> float:
+    """Of the probes, those that changed, and lie beyond rounding from where a zero gradient would leave them."""
+    moved = [_moved(tensor, what, step.shares[0].optimizer != "adam") for tensor in _tensors(step)]
+    return float(np.concatenate(moved).mean()) if moved else 0.0
+
+
+def _moved(tensor: ProbedTensor, what: str, decoupled: bool) -> np.ndarray:
+    record, before, after = tensor.record, tensor.before, tensor.after
+    if record.betas is None or record.lr is None:
+        return np.zeros(len(tensor.index), bool)
+    decay = record.weight_decay or 0.0
+    settings = AdamSettings(record.lr, record.betas, record.eps or 0.0, decay, record.step_after or 1, decoupled)
+    idle = adam_step(before, np.zeros_like(before.weight), settings)
+    if what == "moments":
+        rounding = 1e-4 + 4 * epsilon(record.dtype)
+        first = abs(after.first - idle.first) > rounding * abs(idle.first)
+        return np.asarray(first & (after.first != before.first) & (after.second > idle.second))
+    resting = idle.weight if what == "weights" else before.weight * (1 - record.lr * decay)
+    rounding = ROUNDING_ULPS * tensor.ulp + 1e-4 * abs(resting - before.weight)
+    return np.asarray((abs(after.weight - resting) > rounding) & (after.weight != before.weight))

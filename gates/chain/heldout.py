@@ -1,0 +1,97 @@
+"""heldout-equality: the continuous, the resumed and the exported model behave alike on prompts never trained on."""
+
+import numpy as np
+
+from rlqual.evidence.records import Decode, Export
+from rlqual.evidence.views import PhaseEvidence
+from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.chain.resume import nondeterminism
+from rlqual.gates.wording import token_difference
+from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, logprob_tolerance
+
+_SAME_DECODING = "Check that both decode greedily, in eval mode, with the same batching and restored buffers."
+
+
+def heldout_equality(case: Case) -> None:
+    continuous, resumed = _decodes(case.arm.continuous), _decodes(case.arm.resume)
+    _require_unseen(case, continuous | resumed)
+    if not (continuous and resumed):
+        raise Unmeasured("held-out prompts were not decoded in both the continuous and the resume phase")
+    case.measured.update(prompts=len(continuous), tokens=sum(len(decode.tokens) for decode in continuous.values()))
+    place = Place("resume", case.declared.updates + 1, "held-out prompts")
+    unstable = nondeterminism(case)
+    if case.declared.deterministic and not unstable:
+        _require_equal(case, place, continuous, resumed)
+    export = case.arm.resume.workers[0].export
+    if export:
+        _require_faithful(case, place, export)
+    if case.declared.deterministic and unstable:
+        raise Unmeasured("the stack is nondeterministic, so two runs need not decode alike; see resume-recovery")
+    if not case.measured["tokens"]:
+        raise Unmeasured("the held-out decodes are empty")
+    if not case.declared.deterministic:
+        case.skip("continuous against resumed: the stack is declared nondeterministic")
+        if not export:
+            raise Unmeasured("the stack is declared nondeterministic, and no export was reloaded to compare with")
+    if case.arm.plan.declared is None:
+        case.skip("the script's own final save")
+    if not export:
+        case.skip("an exported model")
+
+
+def _decodes(phase: PhaseEvidence) -> dict[str, Decode]:
+    return {decode.prompt_id: decode for worker in phase.workers if worker.heldout for decode in worker.heldout.decodes}
+
+
+def _require_unseen(case: Case, heldout: dict[str, Decode]) -> None:
+    by_tokens = {tuple(decode.prompt_tokens): prompt for prompt, decode in heldout.items()}
+    for _, batch in case.all_batches():
+        for sample in batch.samples:
+            leaked = sample.prompt_id if sample.prompt_id in heldout else by_tokens.get(tuple(sample.prompt_tokens))
+            if leaked:
+                raise Failed(
+                    batch, f"the held-out prompt {leaked} was trained on", "Keep the two splits apart.", "leak"
+                )
+
+
+def _require_equal(case: Case, place: Place, continuous: dict[str, Decode], resumed: dict[str, Decode]) -> None:
+    if continuous.keys() != resumed.keys():
+        raise Failed(place, "the two phases decoded different prompts", "Hold out the same prompts in every phase.")
+    case.measured.update(atol=HELDOUT_ATOL, rtol=HELDOUT_RTOL, largest_gap=0.0)
+    for prompt, decode in continuous.items():
+        again = resumed[prompt]
+        if again.tokens != decode.tokens:
+            difference = token_difference(again.tokens, decode.tokens)
+            raise Failed(
+                place, f"the resumed model answers prompt {prompt} with other tokens ({difference})", _SAME_DECODING
+            )
+        if not len(decode.logprobs) == len(again.logprobs) == len(decode.tokens):
+            raise Unmeasured("the held-out decodes lack log-probabilities")
+        gaps = abs(np.subtract(again.logprobs, decode.logprobs))
+        case.largest("largest_gap", gaps.max(initial=0))
+        if not (gaps <= HELDOUT_ATOL + HELDOUT_RTOL * np.abs(decode.logprobs)).all() or not np.isfinite(gaps).all():
+            cause = f"on prompt {prompt} the resumed model's log-probabilities differ by {gaps.max():.2g}"
+            raise Failed(place, cause, _SAME_DECODING)
+
+
+def _require_faithful(case: Case, place: Place, export: Export) -> None:
+    tolerance = logprob_tolerance(export.dtype, export.noise)
+    if not export.live or list(map(len, export.live)) != list(map(len, export.reloaded)):
+        raise Unmeasured("the export's scores are incomplete")
+    gap = _gap(export.reloaded, export.live)
+    case.measured.update(export_gap=gap, export_tolerance=tolerance)
+    if not (gap <= tolerance and np.isfinite(tolerance)):
+        cause = f"the reloaded export differs from the live model by {gap:.2g} nats (tolerance {tolerance:.2g})"
+        if export.initial and _gap(export.reloaded, export.initial) <= tolerance:
+            cause += ", and matches the base model that training started from"
+        raise Failed(
+            place, cause, "Export the trained weights, with any adapter merged or saved beside them.", "export"
+        )
+    if export.initial and _gap(export.live, export.initial) <= tolerance:
+        case.skip("telling the export from the initial model: training moved it less than the tolerance")
+
+
+def _gap(some: list[list[float]], others: list[list[float]]) -> float:
+    """Over the tokens that both scored; NaN if any is."""
+    gaps = [a - b for one, other in zip(some, others, strict=False) for a, b in zip(one, other, strict=False)]
+    return float(np.abs(gaps).max(initial=0))

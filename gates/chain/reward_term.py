@@ -1,0 +1,57 @@
+"""Tells a gradient that the reward made from one that only a KL or entropy term made."""
+
+import numpy as np
+
+from rlqual.evidence.arrays import Floats
+from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.records import TrainedRow
+from rlqual.evidence.views import Step, Timeline
+from rlqual.gates.objective import TrainedBatch
+from rlqual.reference import token_loss
+from rlqual.reference.aggregation import AGGREGATIONS, row_weights
+from rlqual.reference.slopes import advantage_of
+
+
+def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> bool | None:
+    """For an update whose gradient is nonzero. None if the evidence cannot tell."""
+    objective = declared.objective
+    batch = TrainedBatch(timeline, step, declared)
+    if batch.recorded_slopes is not None:
+        slopes = batch.recorded_slopes.sum(axis=0)
+        credited = np.array([bool(advantage_of(row, timeline.sample_of(row))) for row in step.rows])
+        if not slopes[credited[batch.row_of_token]].any():
+            return False
+        if objective.kl_beta == 0:
+            return True
+        if all(row.ref_logprobs is not None for row in step.rows if row.trained):
+            return not _kl_explains(batch, slopes)
+    if objective.kl_beta == 0 and not objective.entropy_coef:
+        return True
+    if batch.witnessed is None or batch.weights is None:
+        return None
+    terms = np.array([batch.weights @ term for term in batch.witnessed.terms])
+    observed = batch.witnessed.observed[0]
+    if not (np.isfinite(terms).all() and np.isfinite(observed).all()):
+        return None
+    without_reward = terms[1:].T @ np.linalg.lstsq(terms[1:].T, observed)[0]
+    return bool(np.linalg.norm(observed - without_reward) > batch.witnessed.tolerance * np.linalg.norm(observed))
+
+
+def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:
+    """Whether the slopes are the KL term's, under any known aggregation and any coefficient."""
+    kl = np.concatenate([_kl_slopes(row, batch.declared) for row in batch.step.rows if row.trained])
+    for by_row in [np.ones(len(batch.step.rows)), *(row_weights(name, batch.shape) for name in AGGREGATIONS)]:
+        if by_row is None or not kl.any():
+            continue
+        weights = by_row[batch.row_of_token]
+        factor = (slopes @ (weights * kl)) / ((weights * kl) @ (weights * kl))
+        # A coefficient far above any in use would let the rounding allowance explain anything.
+        rounding = 1e-6 * min(abs(factor), 1e3 * (batch.declared.objective.kl_beta or 1.0)) * np.linalg.norm(weights)
+        if np.linalg.norm(slopes - factor * weights * kl) <= 1e-5 * np.linalg.norm(slopes) + rounding:
+            return True
+    return False
+
+
+def _kl_slopes(row: TrainedRow, declared: Declaration) -> Floats:
+    logprobs, old = np.array(row.logprobs), np.array(row.old_logprobs or row.logprobs)
+    return token_loss.kl(logprobs, old, np.array(row.ref_logprobs), declared.objective).slope

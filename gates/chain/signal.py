@@ -1,0 +1,186 @@
+"""The three signals that must meet in one update: mixed rewards, a kept advantage, and the reward term's gradient."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.views import Step, Timeline
+from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.chain.reward_term import reward_term_pulls
+from rlqual.gates.wording import some
+from rlqual.reference.slopes import advantage_of
+
+
+def is_mixed(group: Sequence[Sample]) -> bool:
+    rewards = [sample.reward for sample in group if sample.reward is not None]
+    return bool(rewards) and all(map(math.isfinite, rewards)) and min(rewards) < max(rewards)
+
+
+def rows_of_mixed_groups(timeline: Timeline, step: Step) -> list[TrainedRow]:
+    batches = filter(None, map(timeline.batch, {row.rollout for row in step.rows}))
+    mixed = {(b.index, s.id) for b in batches for group in b.groups.values() if is_mixed(group) for s in group}
+    return [row for row in step.rows if (row.rollout, row.sample) in mixed]
+
+
+def signal_rows(timeline: Timeline, step: Step) -> list[TrainedRow]:
+    """Rows of mixed groups with a nonzero advantage on a token that the loss keeps."""
+    return [row for row in rows_of_mixed_groups(timeline, step) if row.trained and _has_advantage(timeline, row)]
+
+
+def mixed_reward_groups(case: Case) -> None:
+    groups = [group for batch in case.continuous.batches for group in batch.groups.values()]
+    if not groups:
+        raise Unmeasured("no rollout was recorded")
+    mixed = sum(map(is_mixed, groups))
+    case.measured.update(groups=len(groups), mixed=mixed, mixed_required=1)
+    if not mixed:
+        raise case.never_seen(*_explain_flat_groups(groups))
+
+
+def nonzero_masked_advantages(case: Case) -> None:
+    timeline = case.continuous
+    if not any(step.rows for step in timeline.steps):
+        raise Unmeasured("no trained batch was recorded")
+    mixed = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
+    if mixed and all(advantage_of(row, timeline.sample_of(row)) is None for row in mixed):
+        raise Unmeasured("no advantage was recorded")
+    signals = {step.index: signal_rows(timeline, step) for step in timeline.steps}
+    tokens = sum(len(row.trained) for rows in signals.values() for row in rows)
+    case.measured.update(updates=[index for index, rows in signals.items() if rows], tokens=tokens, tokens_required=1)
+    if tokens:
+        return
+    with_advantage = [row for row in mixed if _has_advantage(timeline, row)]
+    if not mixed:
+        raise case.never_seen("no mixed group was trained on", "Check which rows reach the loss, or run more updates.")
+    if not with_advantage:
+        raise case.never_seen(
+            f"all {len(mixed)} rows of mixed groups have a zero or non-finite advantage",
+            "Check that baselines are taken over each prompt's group, from the rewards as scored.",
+        )
+    cause = f"no unmasked token has an advantage: the loss mask drops all {len(with_advantage)} rows that have one"
+    samples = filter(None, map(timeline.sample_of, with_advantage))
+    if case.declared.objective.mask_truncated or all(sample.finish == "length" for sample in samples):
+        raise case.never_seen(
+            f"{cause}; they are all marked truncated, and truncated rows are masked",
+            "Raise sampling.max_new_tokens, and check that the trainer knows every stop token that the sampler uses.",
+        )
+    raise case.never_seen(cause, "Check how the loss mask is built.")
+
+
+def finite_gradients(case: Case) -> None:
+    _require_finite(case)
+    timeline = case.continuous
+    starts = [worker.start for worker in case.arm.continuous.workers if worker.start]
+    if any(start.settings.get("model.trainable_parameters") == 0 for start in starts):
+        raise case.never_seen(
+            "the model has no trainable parameters, so there is no gradient and Adam's state stays empty",
+            "Load the model or adapter for training (PEFT: is_trainable=True).",
+        )
+    if not any(share.tensors for step in timeline.steps for share in step.shares):
+        raise Unmeasured("no gradient was recorded")
+    with_signal = [step for step in timeline.steps if signal_rows(timeline, step)]
+    with_gradient = [step for step in timeline.steps if step.gradient_norm]
+    case.measured["gradient_norms"] = [step.gradient_norm for step in timeline.steps]
+    if not with_signal:
+        raise Unmeasured("no update is known to have a nonzero advantage on a kept token")
+    pulls = {step.index: reward_term_pulls(timeline, step, case.declared) for step in with_signal if step.gradient_norm}
+    case.measured["updates_with_all_three_signals"] = [index for index, pull in pulls.items() if pull]
+    if any(pulls.values()):
+        return
+    if None in pulls.values():
+        raise Unmeasured(
+            "the gradient is finite, but a KL or entropy term alone could have made it; record the tensor of "
+            "log-probabilities that the loss is computed from"
+        )
+    advice = "Look for a detach, a no_grad or a zero factor between the log-probabilities and the policy loss."
+    if pulls:
+        cause = (
+            f"in update {some(pulls)} the gradient comes from the KL or entropy term alone; the reward term adds none"
+        )
+        raise case.never_seen(cause, advice)
+    cause = f"the gradient is zero in every update with a reward signal (update {some(s.index for s in with_signal)})"
+    if with_gradient:
+        cause += (
+            f", and nonzero only in update {some(s.index for s in with_gradient)}: the signals lie in different updates"
+        )
+    raise case.never_seen(cause, advice)
+
+
+def _require_finite(case: Case) -> None:
+    for timeline in case.arm.timelines:
+        problems = [*_nonfinite_rewards(timeline), *_nonfinite_gradients(timeline)]
+        if problems:
+            raise min(problems, key=lambda problem: problem.place.update or 0)
+
+
+def _nonfinite_rewards(timeline: Timeline) -> list[Failed]:
+    return [
+        Failed(
+            batch,
+            f"group {sample.group}, sample {sample.id} has the non-finite {what} {value}",
+            "Return a finite reward, or None for a completion that cannot be scored, and keep an epsilon in the divisor.",
+        )
+        for batch in timeline.batches
+        for what in ("reward", "raw_reward", "advantage")
+        for sample in batch.samples
+        if (value := getattr(sample, what)) is not None and not math.isfinite(value)
+    ]
+
+
+def _nonfinite_gradients(timeline: Timeline) -> list[Failed]:
+    problems = []
+    for step in timeline.steps:
+        tensors = (tensor for share in step.shares for tensor in share.tensors)
+        bad = list(dict.fromkeys(t.name for t in tensors if t.nonfinite or not math.isfinite(t.gradient_norm or 0)))
+        if bad and step.rows and not any(row.trained for row in step.rows):
+            cause = "the gradient is non-finite at a step with no loss tokens, as when the loss divides 0 by 0"
+            problems.append(Failed(step, cause, "Floor the token count in the loss's denominator at 1."))
+        elif bad:
+            advice = "Look for 0 times infinity under the mask, an overflowing ratio or KL term, or too high a rate."
+            problems.append(Failed(step, f"the gradient is non-finite in {some(bad, 2)}", advice))
+    return problems
+
+
+def _has_advantage(timeline: Timeline, row: TrainedRow) -> bool:
+    advantage = advantage_of(row, timeline.sample_of(row))
+    return bool(advantage and math.isfinite(advantage))
+
+
+def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
+    samples = [sample for group in groups for sample in group]
+    values = {sample.reward for sample in samples}
+    kinds = Counter(map(_flat_kind, groups))
+    cause = f"no group has reward spread; of {len(groups)} groups, " + ", ".join(
+        f"{n} {kind}" for kind, n in kinds.most_common()
+    )
+    if len(values) == 1 and (only := values.pop()) is not None:
+        cause += f"; all rewards are {only:g}"
+    truncated = sum(sample.finish == "length" for sample in samples)
+    cause += (
+        f"; {'all ' if truncated == len(samples) else f'{truncated} of '}{len(samples)} samples were truncated"
+        * bool(truncated)
+    )
+
+    if all(len(group) < 2 for group in groups):
+        return f"{cause}; each group holds one sample", "Set sampling.samples_per_prompt to 2 or more."
+    if all(len({(tuple(s.tokens), s.text) for s in group}) == 1 for group in groups):
+        advice = "Raise sampling.temperature, loosen top_p and top_k, and give each sample its own random stream."
+        return f"{cause}; every group consists of identical samples", advice
+    if 2 * truncated > len(samples) and set(kinds) == {"all wrong"}:
+        return cause, "Raise sampling.max_new_tokens, so that responses reach an answer."
+    advice = {
+        "all wrong": "Use easier prompts or a stronger model, and check that the reward can read the model's answers.",
+        "all right": "Use harder prompts: the model already solves these.",
+        "non-finite": "Return a finite reward, or None for a completion that cannot be scored.",
+    }
+    return cause, advice.get(kinds.most_common(1)[0][0], "Check that the reward depends on the completion.")
+
+
+def _flat_kind(group: list[Sample]) -> str:
+    rewards = [sample.reward for sample in group if sample.reward is not None]
+    if not rewards:
+        return "unscored"
+    if not all(map(math.isfinite, rewards)):
+        return "non-finite"
+    return "all wrong" if rewards[0] <= 0 else "all right" if rewards[0] >= 1 else "flat at partial credit"

@@ -1,0 +1,1 @@
+"""The replay gates: does each stage follow from its inputs, as declared?"""

@@ -1,0 +1,145 @@
+"""data-ledger: the right prompts, in the right order, each sampled independently and trained on as often as declared."""
+
+from collections import Counter, defaultdict
+from itertools import combinations
+
+from rlqual.evidence.records import Sample
+from rlqual.evidence.views import Batch, Timeline
+from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.chain.signal import is_mixed
+from rlqual.gates.divergence import prompts_of
+from rlqual.gates.objective import trainable_tokens
+from rlqual.gates.replay.order import check_order
+from rlqual.gates.wording import some
+
+_IMPOSSIBLE = -30.0  # the log-probability of a coincidence that chance does not explain
+_OWN_STREAMS = "Seed each sample's stream by its place in the whole batch, or each worker's by its rank."
+
+
+def data_ledger(case: Case) -> None:
+    if not case.continuous.batches:
+        raise Unmeasured("no rollout was recorded")
+    for timeline in case.arm.timelines:
+        streams: dict[int, tuple[int, int]] = {}
+        for batch in timeline.batches:
+            _check_groups(case, batch)
+            _check_streams(batch, streams)
+            _check_coincidences(batch)
+        _check_pairing(timeline)
+        check_order(case, timeline)
+        _check_use(case, timeline)
+    _check_restart(case)
+    if len(case.arm.continuous.workers) == 1:
+        case.skip("several workers")
+
+
+def _check_groups(case: Case, batch: Batch) -> None:
+    repeated = [sample for sample, times in Counter(sample.id for sample in batch.samples).items() if times > 1]
+    if repeated:
+        raise Failed(batch, f"sample {some(repeated)} was drawn more than once", "Give each worker its own share.")
+    size = case.declared.sampling.samples_per_prompt
+    for number, group in batch.groups.items():
+        prompts = list(dict.fromkeys(sample.prompt_id for sample in group))
+        if len(prompts) > 1:
+            cause = f"group {number} holds several prompts ({some(prompts)})"
+            raise Failed(batch, cause, "Repeat each prompt in place (a, a, b, b), or group by prompt id.")
+        if size is not None and len(group) != size:
+            cause = f"group {number} (prompt {prompts[0]}) has {len(group)} samples, and {size} are declared"
+            raise Failed(batch, cause, "Check that no sample is lost when the batch is divided among workers.")
+        case.count("groups")
+
+
+def _check_streams(batch: Batch, streams: dict[int, tuple[int, int]]) -> None:
+    for rank, share in enumerate(batch.shares):
+        for sample in share.samples:
+            if sample.stream in streams:
+                rollout, other_rank = streams[sample.stream]
+                cause = f"sample {sample.id} uses a random stream that rollout {rollout} already used"
+                if rollout == batch.index and other_rank != rank:
+                    cause = (
+                        f"workers {other_rank} and {rank} share a sampling stream, so they produce identical rollouts"
+                    )
+                raise Failed(batch, cause, _OWN_STREAMS)
+            if sample.stream is not None:
+                streams[sample.stream] = batch.index, rank
+
+
+def _check_coincidences(batch: Batch) -> None:
+    """Two workers' n-th samples of one prompt may agree, but not so often that chance is ruled out."""
+    drawn: list[dict[tuple[str, int], Sample]] = []
+    for share in batch.shares:
+        by_prompt = defaultdict(list)
+        for sample in share.samples:
+            by_prompt[sample.prompt_id].append(sample)
+        drawn.append({(prompt, n): sample for prompt, own in by_prompt.items() for n, sample in enumerate(own)})
+    for (rank, one), (other_rank, other) in combinations(enumerate(drawn), 2):
+        shared = [key for key in one if key in other]
+        if shared and all(one[key].tokens == other[key].tokens for key in shared):
+            # Each match has at most the chance of a completion's own probability, or 1/k if k others were seen.
+            varied = len({(key[0], tuple(one[key].tokens)) for key in shared}) - len({key[0] for key in shared})
+            if sum(sum(one[key].logprobs or []) for key in shared) < _IMPOSSIBLE or varied >= 10:
+                cause = (
+                    f"workers {rank} and {other_rank} produced identical rollouts in all {len(shared)} paired samples"
+                )
+                raise Failed(batch, cause, _OWN_STREAMS)
+
+
+def _check_pairing(timeline: Timeline) -> None:
+    known = {tuple(sample.prompt_tokens): sample.prompt_id for batch in timeline.batches for sample in batch.samples}
+    for step in timeline.steps:
+        for row in step.rows:
+            sample = timeline.sample_of(row)
+            if sample is None or row.tokens[: len(sample.prompt_tokens)] == sample.prompt_tokens:
+                continue
+            trained = known.get(tuple(row.tokens[: len(row.tokens) - len(sample.tokens)]))
+            if trained not in (None, sample.prompt_id):
+                raise Failed(
+                    step,
+                    f"the trained prompt differs from the sampled prompt: sample {sample.id} was drawn for prompt "
+                    f"{sample.prompt_id}, and is trained under prompt {trained}",
+                    "Carry each prompt's tokens along with its completion; do not look them up again by index.",
+                )
+
+
+def _check_use(case: Case, timeline: Timeline) -> None:
+    data, uses = case.declared.data, Counter[tuple[int, int]]()
+    advice = "Check how a rollout batch is divided into updates, workers and micro-batches."
+    for step in timeline.steps:
+        for row in step.rows:
+            uses[row.rollout, row.sample] += 1
+            if timeline.sample_of(row) is None:
+                raise Failed(
+                    step, f"it trains on sample {row.sample} of rollout {row.rollout}, which was not drawn", advice
+                )
+            if uses[row.rollout, row.sample] > data.passes:
+                times = uses[row.rollout, row.sample]
+                cause = f"sample {row.sample} of rollout {row.rollout} is trained on {times} times; declared is {data.passes}"
+                raise Failed(step, cause, advice)
+    for batch in timeline.batches:
+        later = [step for step in timeline.steps if step.index > batch.after_update and step.rows]
+        own = [step for step in later if any(row.rollout == batch.index for row in step.rows)]
+        passed_over = any(row.rollout > batch.index for step in later for row in step.rows)
+        if len(own) < data.updates_per_rollout and not passed_over:
+            continue
+        groups = [group for group in batch.groups.values() if is_mixed(group) or not data.drops_flat_groups]
+        unused = [
+            sample.id
+            for group in groups
+            for sample in group
+            if uses[batch.index, sample.id] < data.passes and trainable_tokens(sample, case.declared)
+        ]
+        if unused:
+            cause = f"{len(unused)} of its {len(batch.samples)} samples are trained on less often than declared ({some(unused)})"
+            raise Failed(own[-1] if own else batch, cause, advice)
+
+
+def _check_restart(case: Case) -> None:
+    for batch, again in zip(case.continuous.batches, case.restarted.batches, strict=False):
+        if prompts_of(batch) != prompts_of(again):
+            if again.phase != "resume":
+                case.skip("the order across the restart: it differs from run to run")
+                return
+            cause = f"after the restart it draws {some(prompts_of(again))} in place of {some(prompts_of(batch))}"
+            raise Failed(again, cause, "Save and restore the data cursor and the shuffling generator.", "restart")
+    if not case.arm.resume.batches:
+        case.skip("the order across the restart")

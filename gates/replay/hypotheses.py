@@ -1,0 +1,264 @@
+"""Known wrong objectives, and which of them reproduce an update's gradient."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlqual.evidence.arrays import Floats
+from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.gates.objective import TrainedBatch
+from rlqual.gates.wording import some
+from rlqual.reference import token_loss, tolerances
+from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
+from rlqual.reference.slopes import NoReference
+
+_DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
+_DECLARE = "Follow the setting to the loss, or declare the formula that you mean."
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    name: str
+    advice: str
+    weights: Floats  # [row]
+    objective: DeclaredObjective
+
+
+@dataclass(frozen=True)
+class Fit:
+    residual: float  # relative
+    scale: float  # the factor that brings the prediction nearest
+    scaled_residual: float
+    tolerance: float
+
+    @property
+    def exact(self) -> bool:
+        return self.residual <= self.tolerance
+
+    @property
+    def proportional(self) -> bool:
+        return self.scaled_residual <= self.tolerance
+
+
+def fit_gradient(batch: TrainedBatch, hypothesis: Hypothesis, rank: int) -> Fit:
+    if batch.witnessed is None:
+        raise NoReference("the update was not witnessed")
+    rows = batch.row_gradients(hypothesis.weights, hypothesis.objective)
+    # Rows may cancel, and their rounding errors do not.
+    size = max(np.linalg.norm(rows.sum(axis=0)), np.linalg.norm(rows))
+    slopes = np.linalg.norm(batch.expected_slopes(hypothesis.weights, hypothesis.objective, 1))
+    rounding = batch.slope_rounding(hypothesis.weights) / slopes if slopes else 0.0
+    return _fit(
+        batch.witnessed.observed[rank], rows.sum(axis=0), float(size), batch.witnessed.tolerance + float(rounding)
+    )
+
+
+def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
+    """Their scale says nothing: a loss may be multiplied before the backward pass, and divided after it."""
+    recorded = batch.recorded_slopes
+    if recorded is None or batch.loss_epsilon > tolerances.SLOPE:
+        return None
+    loops = batch.declared.model.loops if hypothesis.objective.name == "rltt" else len(recorded)
+    expected = batch.expected_slopes(hypothesis.weights, hypothesis.objective, max(loops, len(recorded)))
+    if len(expected) == 1:
+        recorded = recorded.sum(axis=0, keepdims=True)
+    recorded = np.pad(recorded, ((len(expected) - len(recorded), 0), (0, 0)))
+    size, rounding = float(np.linalg.norm(expected)), batch.slope_rounding(hypothesis.weights)
+    if size <= 10 * rounding and np.linalg.norm(recorded) <= 1e3 * rounding:
+        return None
+    return _fit(recorded.ravel(), expected.ravel(), size, tolerances.SLOPE + (rounding / size if size else 0.0))
+
+
+def _fit(observed: Floats, expected: Floats, size: float, tolerance: float) -> Fit:
+    if not expected.any() or not observed.any():
+        residual = float(np.linalg.norm(observed - expected) / size) if size else float(observed.any())
+        return Fit(residual, 0.0, 1.0 if observed.any() or expected.any() else 0.0, tolerance)
+    scale = float(observed @ expected / (expected @ expected))
+    scaled = np.linalg.norm(observed - scale * expected) / max(abs(scale) * size, float(np.linalg.norm(observed)))
+    return Fit(
+        float(np.linalg.norm(observed - expected) / (size or np.linalg.norm(expected))), scale, float(scaled), tolerance
+    )
+
+
+def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
+    """Other weightings of the same token losses."""
+    objective, shape = batch.declared.objective, batch.shape
+    for name in ("token_mean", "sample_mean", "prompt_mean", "constant", "microbatch_token_mean"):
+        weights = row_weights(name, shape)
+        if name != objective.aggregation and weights is not None:
+            per = " (the loss normalised per micro-batch)" * (name == "microbatch_token_mean")
+            yield Hypothesis(f"`{name}`{per}", _DIVIDE if per else _DECLARE, weights, objective)
+    if len(batch.step.workers) > 1:
+        per_worker = (shape.lengths > 0) / mean_of_means_divisor(shape.lengths, batch.ranks)
+        yield Hypothesis("a token mean normalised per worker", _DIVIDE, per_worker, objective)
+    if objective.kl_beta and batch.weights is not None:
+        advice = "Compute the KL term from the log-probabilities that carry the gradient."
+        yield Hypothesis(
+            "beta = 0 (no gradient from the KL term)",
+            advice,
+            batch.weights,
+            dataclasses.replace(objective, kl_beta=0.0),
+        )
+
+
+def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
+    """Other token losses under the same weighting. Only slopes can test these."""
+    objective = declared.objective
+    changes: list[dict[str, Any]] = [
+        *({"name": name} for name in token_loss.OBJECTIVES),
+        *({"kl_estimator": name} for name in token_loss.KL_ESTIMATORS),
+        *({"importance": mode} for mode in token_loss.IMPORTANCE_MODES),
+        *({"loop_weights": name} for name in ("uniform", "progressive", "last")),
+        *({"score_centering": name} for name in ("none", "tis", "mis")),
+        {"kl_times_ratio": not objective.kl_times_ratio},
+        {"client_weighting": not objective.client_weighting},
+        {"kl_beta": -(objective.kl_beta or 0.0)},
+        {"clip_low": np.inf, "clip_high": np.inf},
+        {"clip_low": objective.clip_high, "clip_high": objective.clip_low},
+        {"clip_high": objective.clip_low},
+        {"dual_clip": None},
+    ]
+    for change in changes:
+        changed = dataclasses.replace(objective, **change)
+        if changed != objective:
+            name = ", ".join(f"{key} {value} (declared: {getattr(objective, key)})" for key, value in change.items())
+            yield Hypothesis(name, _DECLARE, declared.weights, changed)
+
+
+def _partial_sums(batch: TrainedBatch, declared: Hypothesis, rank: int) -> Iterator[Hypothesis]:
+    """The right loss, of which only a part reached the gradient."""
+    numbers = np.array([row.micro_batch for row in batch.step.rows])
+    last = np.array([numbers[batch.ranks == own].max() for own in batch.ranks])
+    clear = "Clear the gradient once an update, before its first micro-batch."
+    parts = [
+        ("the last micro-batch only", clear, numbers == last),
+        ("the first micro-batch only", "Call backward on every micro-batch.", numbers == 0),
+        ("all but the last micro-batch", "Call backward on every micro-batch.", numbers != last),
+    ]
+    differ = "; the replicas differ" * bool(batch.witnessed and np.ptp(batch.witnessed.observed, axis=0).any())
+    for own in dict.fromkeys([rank, *range(len(batch.step.workers))]):
+        advice = "Reduce the gradients over all workers; run the forward pass through the data-parallel wrapper."
+        parts.append((f"one worker's share (worker {own}'s{differ})", advice, batch.ranks == own))
+    for name, advice, kept in parts:
+        if declared.weights[kept].any() and declared.weights[~kept].any():
+            yield Hypothesis(name, advice, declared.weights * kept, declared.objective)
+
+
+def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple[str, str]:
+    """For a loss whose slopes by the log-probabilities are not the declared ones."""
+    if fit.proportional and fit.scale < 0:
+        return _opposite()
+    numbers = (
+        f"the loss's slopes are {fit.scaled_residual:.2g} from the declared objective's (tolerance {fit.tolerance:.2g})"
+    )
+    if batch.recorded_slopes is not None and not batch.recorded_slopes.any():
+        return "the loss has no slope by any log-probability", "Look for a zero factor or an empty mask in the loss."
+    reweightings = [other for other in normalisers(batch) if _slopes_fit(batch, other)]
+    if batch.witnessed is not None:  # slopes have no scale; the gradient has
+        reweightings = [other for other in reweightings if fit_gradient(batch, other, 0).exact] or reweightings
+    matches = reweightings + [other for other in _token_losses(declared) if _slopes_fit(batch, other)]
+    if matches:
+        return f"{_names(batch, [other.name for other in matches])}; {numbers}", matches[0].advice
+    return _fitted_beta(batch, declared, numbers) or (f"{numbers}, and no known formula reproduces them", _DECLARE)
+
+
+def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int, odd: list[str]) -> tuple[str, str]:
+    numbers = f"residual {fit.residual:.2g}, tolerance {fit.tolerance:.2g}"
+    if batch.witnessed is None or not batch.witnessed.observed[rank].any():
+        return (
+            f"the gradient is zero, and the declared objective's is not ({numbers})",
+            "Look for a detach or an early zero_grad.",
+        )
+    if fit.proportional and fit.scale < 0:
+        return _opposite()
+    others = [other for other in normalisers(batch) if batch.recorded_slopes is None or _slopes_fit(batch, other, True)]
+    fits = [(other, fit_gradient(batch, other, rank)) for other in [*others, *_partial_sums(batch, declared, rank)]]
+    exact = [other for other, found in fits if found.exact]
+    if fit.proportional:
+        cause = f"the gradient has the right direction and {fit.scale:.3g} times the size: a wrong denominator"
+        known = [other.name for other in exact] + _known_factors(batch, fit)
+        return f"{cause}{' that matches ' + ' or '.join(known) if known else ''} ({numbers})", _DIVIDE
+    if exact:
+        return f"{_names(batch, [other.name for other in exact])} ({numbers})", exact[0].advice
+    if scaled := [(other, found) for other, found in fits if found.proportional and found.scale > 0]:
+        names = [f"{other.name}, times {found.scale:.3g}" for other, found in scaled]
+        return f"{_names(batch, names)} ({numbers})", scaled[0][0].advice
+    if _holds_previous_gradient(batch, declared, fit, rank):
+        return f"the gradient still holds the previous update's ({numbers})", "Clear the gradient after every step."
+    tensors = len(set(batch.witnessed.tensor_of_column.tolist()))
+    where = f"; the error lies in {some(odd, 3)}" if 0 < 2 * len(odd) <= tensors else ""
+    return (
+        f"the gradient is not the declared objective's ({numbers}), and no known formula reproduces it{where}",
+        "Mend any earlier gate first; then look for an undeclared loss term, a detach, or clipping between micro-batches.",
+    )
+
+
+def _slopes_fit(batch: TrainedBatch, hypothesis: Hypothesis, untestable: bool = False) -> bool:
+    try:
+        fit = fit_slopes(batch, hypothesis)
+    except NoReference:
+        return False
+    return untestable if fit is None else fit.proportional and fit.scale > 0
+
+
+def _fitted_beta(batch: TrainedBatch, declared: Hypothesis, numbers: str) -> tuple[str, str] | None:
+    recorded, beta = batch.recorded_slopes, declared.objective.kl_beta
+    if recorded is None or not beta:
+        return None
+    both = batch.expected_slopes(declared.weights, declared.objective, 1)[0]
+    reward = batch.expected_slopes(declared.weights, dataclasses.replace(declared.objective, kl_beta=0.0), 1)[0]
+    terms, observed = np.stack([reward, (both - reward) / beta], axis=1), recorded.sum(axis=0)
+    if not (np.isfinite(terms).all() and np.isfinite(observed).all()):
+        return None
+    factors = np.linalg.lstsq(terms, observed)[0]
+    if np.linalg.norm(observed - terms @ factors) > 10 * tolerances.SLOPE * np.linalg.norm(observed):
+        return None
+    if abs(factors[0]) * np.linalg.norm(reward) <= 10 * tolerances.SLOPE * np.linalg.norm(observed):
+        return f"the gradient is the KL term's alone; {numbers}", "Look for a detach in the policy loss."
+    if factors[0] < 0:
+        return _opposite()
+    return f"the gradient matches beta = {factors[1] / factors[0]:.3g}, and {beta:g} is declared; {numbers}", _DECLARE
+
+
+def _known_factors(batch: TrainedBatch, fit: Fit) -> list[str]:
+    tokens, workers = float(batch.shape.lengths.sum()), len(batch.step.workers)
+    micro_batches = max(row.micro_batch for row in batch.step.rows) + 1
+    factors = {
+        f"dividing by the whole rollout batch's {batch.rollout_tokens} tokens, not this update's {tokens:g}": tokens
+        / max(batch.rollout_tokens, 1),
+        f"a sum where a mean over the {workers} workers belongs": workers,
+        f"a mean where a sum over the {workers} workers belongs": 1 / workers,
+        f"dividing once more by the {micro_batches} micro-batches": 1 / micro_batches,
+        f"not dividing by the {micro_batches} micro-batches": micro_batches,
+        "no denominator at all": tokens,
+    }
+    return [
+        name
+        for name, factor in factors.items()
+        if factor not in (0, 1) and abs(fit.scale / factor - 1) <= fit.tolerance
+    ]
+
+
+def _holds_previous_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int) -> bool:
+    worker, witnessed = batch.step.workers[rank], batch.witnessed
+    earlier, now = worker.probes.get(batch.step.index - 1), worker.probes[batch.step.index]
+    if earlier is None or witnessed is None:
+        return False
+    keys, earlier_keys = ((probes.tensor.astype(np.int64) << 40) + probes.index for probes in (now, earlier))
+    _, here, there = np.intersect1d(keys[witnessed.columns], earlier_keys, return_indices=True)
+    excess = (witnessed.observed[rank] - batch.row_gradients(declared.weights, declared.objective).sum(axis=0))[here]
+    found = _fit(excess, earlier.clipped[there].astype(float), 0.0, fit.tolerance)
+    return bool(excess.any()) and found.scale > 0 and found.scaled_residual < 0.5
+
+
+def _names(batch: TrainedBatch, names: list[str]) -> str:
+    tie = " (a tie: this batch cannot tell them apart)" * (len(names) > 1)
+    objective = batch.declared.objective
+    return f"the gradient matches {' or '.join(names)}{tie}, and declared is `{objective.aggregation}` with beta = {objective.kl_beta:g}"
+
+
+def _opposite() -> tuple[str, str]:
+    return "the gradient points the opposite way, so updates lower the reward", "Negate the objective exactly once."

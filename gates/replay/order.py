@@ -1,0 +1,94 @@
+"""The part of data-ledger that follows the declared order of prompts through the epochs."""
+
+import math
+from collections import Counter
+
+from rlqual.evidence.declaration import DeclaredData
+from rlqual.evidence.views import Batch, Timeline
+from rlqual.gates.case import Case, Failed
+from rlqual.gates.divergence import prompts_of
+from rlqual.gates.wording import some
+
+_COINCIDENCE = 1e-7  # that a fair shuffle repeats an order
+_CURSOR = "Check how the data cursor advances, above all at the end of an epoch."
+
+
+def check_order(case: Case, timeline: Timeline) -> None:
+    data = case.declared.data
+    if not data.prompt_ids:
+        case.skip("the order of prompts: the training rows are not declared")
+        return
+    epochs = _Epochs(data.prompt_ids, data)
+    for batch in timeline.batches:
+        epochs.consume(batch)
+    case.measured["epochs"] = max(case.measured.get("epochs", 0), len(epochs.orders))
+    if case.measured["epochs"] == 1:
+        case.skip("an epoch wrap")
+
+
+class _Epochs:
+    def __init__(self, rows: list[str], data: DeclaredData) -> None:
+        self.rows, self.data = rows, data
+        self.orders: list[list[str]] = [[]]
+        self.left = Counter(rows)
+
+    def consume(self, batch: Batch) -> None:
+        prompts, size = prompts_of(batch), self.data.prompts_per_rollout
+        if size and self.data.epoch_end == "drop" and self._remaining < size:
+            self._next_epoch()
+        if size and self.data.epoch_end == "short":
+            size = min(size, self._remaining or len(self.rows))
+        if size and len(prompts) != size:
+            raise Failed(batch, self._wrong_size(len(prompts), size), _CURSOR)
+        for prompt in prompts:
+            if not self._remaining:
+                self._next_epoch()
+            self._take(batch, prompt)
+        self._require_shuffled(batch)
+
+    @property
+    def _remaining(self) -> int:
+        return len(self.rows) - len(self.orders[-1])
+
+    def _next_epoch(self) -> None:
+        self.orders.append([])
+        self.left = Counter(self.rows)
+
+    def _take(self, batch: Batch, prompt: str) -> None:
+        epoch, position = len(self.orders), len(self.orders[-1])
+        if prompt not in self.left:
+            raise Failed(batch, f"prompt {prompt} is not among the training rows", "Train on the declared rows only.")
+        if self.data.shuffle is False and prompt != self.rows[position]:
+            cause = f"prompt {prompt} comes where the declared order has {self.rows[position]} (epoch {epoch}, row {position + 1})"
+            raise Failed(batch, cause, _CURSOR, "order")
+        if not self.left[prompt]:
+            waiting = some(+self.left)
+            raise Failed(
+                batch, f"prompt {prompt} comes again in epoch {epoch}, before {waiting} came at all", _CURSOR, "order"
+            )
+        self.left[prompt] -= 1
+        self.orders[-1].append(prompt)
+
+    def _wrong_size(self, found: int, size: int) -> str:
+        cause = f"the batch has {found} prompts for the declared {size}"
+        if found > size or not 0 < self._remaining < size:
+            return cause
+        position = len(self.orders[-1])
+        missing = some(self.rows[(position + n) % len(self.rows)] for n in range(found, size))
+        return f"a short batch at the epoch wrap: {cause}; missing: {missing if self.data.shuffle is False else 'the first of the next epoch'}"
+
+    def _require_shuffled(self, batch: Batch) -> None:
+        if not self.data.shuffle or len(self.left) < len(self.rows):
+            return
+        for epoch, order in list(enumerate(self.orders, 1))[-2:]:
+            if math.perm(len(self.rows), min(len(order), 16)) * _COINCIDENCE < 1:
+                continue
+            earlier = {"the stored order": self.rows} | {
+                f"the order of epoch {n}": o for n, o in enumerate(self.orders[: epoch - 1], 1)
+            }
+            for name, other in earlier.items():
+                if order == other[: len(order)]:
+                    cause = f"shuffling is declared, but epoch {epoch} replays {name}"
+                    raise Failed(
+                        batch, cause, "Shuffle anew in each epoch, from a generator that is checkpointed.", "order"
+                    )

@@ -1,0 +1,132 @@
+"""reward-replay: the reward function gives each completion its recorded reward again."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlqual.evidence.records import Sample
+from rlqual.evidence.views import Batch, PhaseEvidence
+from rlqual.gates.case import Case, Failed, Unmeasured
+
+TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
+
+Rewards = Sequence[float | None]
+
+
+@dataclass(frozen=True)
+class _Replayed:
+    samples: list[Sample]
+    first: Rewards
+    second: Rewards
+    shaped: Rewards
+    with_prompt: Rewards
+
+
+def reward_replay(case: Case) -> None:
+    if case.declared.reward.random:
+        raise Unmeasured("the reward is declared random, so a second score need not equal the first")
+    replays = [(batch, _replayed(phase, batch)) for phase in case.arm.phases for batch in phase.batches]
+    case.measured["tolerance"] = TOLERANCE
+    for batch, replayed in replays:
+        if replayed:
+            _check(batch, replayed)
+            case.count("completions", len(replayed.samples))
+    if not case.measured.get("completions"):
+        raise Unmeasured("the rewards were not scored again; that needs the reward function, and a phase that ends")
+    recorded = {sample.reward for _, replayed in replays if replayed for sample in replayed.samples} - {None}
+    if not all(math.isfinite(reward or 0) for reward in recorded):
+        raise Unmeasured("a reward is not finite")
+    if len(recorded) < 2:
+        case.skip("rewards on the wrong rows: all are equal")
+
+
+def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed | None:
+    found = [
+        r
+        for w in phase.workers
+        if w.witnessed_rewards
+        for r in w.witnessed_rewards.rollouts
+        if r.rollout == batch.index
+    ]
+    if len(found) != len(batch.shares):
+        return None
+    for rescored in found:
+        if rescored.error:
+            cause = f"scored again, the reward raises an error that the trainer did not report ({rescored.error[:300]})"
+            raise Failed(batch, cause, "Let a reward's errors surface, or return None; never turn them into 0.")
+    return _Replayed(
+        samples=[sample for share in batch.shares for sample in share.samples],
+        first=[reward for rescored in found for reward in rescored.first],
+        second=[reward for rescored in found for reward in rescored.second],
+        shaped=[reward for rescored in found for reward in rescored.shaped],
+        with_prompt=[reward for rescored in found for reward in rescored.with_prompt or rescored.first],
+    )
+
+
+def _check(batch: Batch, replayed: _Replayed) -> None:
+    samples = replayed.samples
+    if unstable := _mismatches(replayed.first, replayed.second):
+        at = unstable[0]
+        raise Failed(
+            batch,
+            f"the reward is not repeatable: in two calls with the rows reordered, sample {samples[at].id} got "
+            f"{replayed.first[at]} and {replayed.second[at]}",
+            "Make it depend on the completion and its row alone, or declare it random "
+            "(scoring.random: true, or `rlqual check --random-reward`).",
+            "random",
+        )
+    recorded = [sample.reward for sample in samples]
+    raw = [sample.reward if sample.raw_reward is None else sample.raw_reward for sample in samples]
+    if wrong := _mismatches(recorded, replayed.shaped):
+        at = wrong[0]
+        cause, advice = _explain(replayed, recorded, raw, wrong)
+        numbers = f"{len(wrong)} of {len(samples)} differ; sample {samples[at].id} has {recorded[at]} for {replayed.shaped[at]}"
+        raise Failed(batch, f"{cause} ({numbers})", advice)
+
+
+def _explain(replayed: _Replayed, recorded: Rewards, raw: Rewards, wrong: list[int]) -> tuple[str, str]:
+    def holds(values: Rewards, others: Rewards) -> bool:
+        return not set(wrong) & set(_mismatches(values, others))
+
+    if holds(recorded, replayed.first):
+        return (
+            "the rewards are unshaped: the length shaping was not applied",
+            "Hand the shaping to every worker that scores.",
+        )
+    if len(wrong) > 1 and not _mismatches(_sorted(recorded), _sorted(replayed.shaped)):
+        return (
+            "the rewards are permuted, and belong to other rows",
+            "Reorder the rewards whenever the rows are reordered.",
+        )
+    if holds(raw, replayed.first) and any(sample.raw_reward is not None for sample in replayed.samples):
+        return (
+            "the unshaped rewards are right, but the shaping is not the declared one",
+            "Apply it once, on token counts.",
+        )
+    if holds(raw, replayed.with_prompt):
+        cause = "the recorded reward is that of prompt and completion together, not of the completion alone"
+        return cause, "Decode only the generated tokens for the reward."
+    if all(recorded[at] == 0 and replayed.shaped[at] is None for at in wrong):
+        return (
+            "an unscored row is counted as reward 0",
+            "Keep None as None, and leave it out of its group's statistics.",
+        )
+    if all(recorded[at] == 0 for at in wrong):
+        return "rewards were recorded as 0", "Look for a catch-all that turns the scorer's errors or timeouts into 0."
+    return (
+        "the recorded rewards are not what the reward function gives",
+        "Check which text and row fields it is handed.",
+    )
+
+
+def _mismatches(some: Rewards, others: Rewards) -> list[int]:
+    allowed = TOLERANCE * max((abs(value) for value in others if value and math.isfinite(value)), default=0.0)
+    return [
+        at
+        for at, (a, b) in enumerate(zip(some, others, strict=True))
+        if repr(a) != repr(b) and (a is None or b is None or not abs(a - b) <= allowed)
+    ]
+
+
+def _sorted(rewards: Rewards) -> Rewards:
+    return sorted(rewards, key=lambda reward: -math.inf if reward is None else reward)
