@@ -1,1 +1,1 @@
-"""Stages of a qualification, and the Dagster definitions that wrap them."""
+"""The stages of a qualification, and the Dagster definitions that wrap them."""

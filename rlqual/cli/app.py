@@ -5,12 +5,16 @@ from typing import Annotated
 import typer
 
 from rlqual import __version__
+from rlqual.cli.audit import audit
 from rlqual.cli.compare import compare
 from rlqual.cli.freeze import freeze
 from rlqual.cli.keygen import keygen
+from rlqual.cli.run import run
 from rlqual.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run)
+app.command()(audit)
 app.command()(verify)
 app.command()(keygen)
 app.command()(freeze)

@@ -76,7 +76,7 @@ def _find(entry: Entry, holding: str) -> Path | None:
             folder = (base / Path(entry.value).expanduser()).resolve()
             if (folder / holding).is_file():
                 return folder
-        except (OSError, RuntimeError):
+        except (OSError, ValueError, RuntimeError):
             continue
     return None
 

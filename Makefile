@@ -1,0 +1,41 @@
+# Each target first installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+RECIPE ?= smoke
+OUT ?= runs/$(shell date -u +%Y%m%d-%H%M%S)-$(basename $(notdir $(RECIPE)))
+# Read the clock once.
+OUT := $(OUT)
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.rlqual-installed
+# The public half of the key that `rlqual run` makes and signs with.
+PUB ?= $(shell $(BIN)/python -c 'import platformdirs; print(platformdirs.user_config_path("rlqual") / "rlqual.pub")')
+
+.PHONY: run test test-long lint install
+
+## Qualify RECIPE, then verify its receipt. ARGS go to `rlqual run`.
+run: $(INSTALLED)
+	$(BIN)/rlqual run $(RECIPE) --out $(OUT) $(ARGS)
+	$(BIN)/rlqual verify $(OUT) --key "$(PUB)"
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+## Real models, a cluster, fresh installs and random kills.
+test-long: $(INSTALLED)
+	$(BIN)/python -m pytest -m long $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+# torch goes first, at the tested version: left to itself, pip takes the newest.
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,110 @@
+"""Whether a phase should run, and recording how it ended. This holds for any trainer."""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from rlqual.errors import InputError
+from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.reading import read_arm
+from rlqual.evidence.records import PHASES, Outcome
+from rlqual.evidence.views import PhaseEvidence
+from rlqual.gates.judging import judge_arm
+from rlqual.gates.result import Status
+from rlqual.pipelines import folders
+from rlqual.receipts import RECEIPT, SUMS
+from rlqual.workers.redaction import redact
+from rlqual.workers.worker import DISK_FULL, explain
+
+_NEARLY_FULL_BYTES = 2**20
+
+
+def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Outcome]) -> Outcome:
+    """Calls `run`, unless the phase has finished already or cannot tell anything. A breakage is saved, not raised.
+
+    What an earlier attempt left is moved under attempts/, and so is a receipt for it.
+    """
+    with folders.exclusively(folder, arm):
+        earlier = saved_outcome(folder, arm, phase)
+        if earlier and earlier.status == "finished":
+            return earlier
+        reason = _why_skip(folder, arm, phase)
+        if reason and earlier and earlier.status == "skipped":
+            return earlier
+        started = time.monotonic()
+        reopen(folder)
+        _set_aside(folder, arm, phase)
+        if reason:
+            return save_outcome(folder, arm, phase, Outcome("skipped", reason))
+        try:
+            folders.mark_unfinished(folder)
+            outcome = run()
+        except Exception as error:
+            outcome = Outcome("broken", explain(error), time.monotonic() - started)
+        except KeyboardInterrupt as interrupt:
+            save_outcome(folder, arm, phase, Outcome("broken", interruption(interrupt), time.monotonic() - started))
+            raise
+        return save_outcome(folder, arm, phase, outcome)
+
+
+def interruption(interrupt: KeyboardInterrupt) -> str:
+    return f"interrupted by {str(interrupt) or 'Ctrl-C'}."
+
+
+def saved_outcome(folder: RunFolder, arm: str, phase: str) -> Outcome | None:
+    with suppress(DamagedEvidence):
+        return read_record(folder.outcome(arm, phase), Outcome)
+    return None
+
+
+def save_outcome(folder: RunFolder, arm: str, phase: str, outcome: Outcome) -> Outcome:
+    outcome = replace(outcome, reason=redact(outcome.reason))
+    if outcome.status == "broken" and DISK_FULL not in outcome.reason and _nearly_full(folder):
+        outcome = replace(outcome, reason=f"{DISK_FULL}, and then {outcome.reason}")
+    if DISK_FULL in outcome.reason or _nearly_full(folder):
+        folders.release_reserve(folder)
+    write_record(folder.outcome(arm, phase), outcome)
+    return outcome
+
+
+def reopen(folder: RunFolder) -> None:
+    """Moves the receipt of a run that broke off, and its reports, under attempts/."""
+    if not (folder.path / RECEIPT).exists():
+        return
+    folders.mark_unfinished(folder)
+    aside = folders.unused(folder.path / folders.ATTEMPTS, "receipt")
+    aside.mkdir()
+    for name in (RECEIPT, SUMS, "gates.json", "report.html", "junit.xml", "summary.md"):
+        with suppress(FileNotFoundError):
+            (folder.path / name).rename(aside / name)
+
+
+def _why_skip(folder: RunFolder, arm: str, phase: str) -> str:
+    for before in PHASES[: PHASES.index(phase)]:
+        outcome = saved_outcome(folder, arm, before)
+        if outcome is None:
+            raise InputError(f"{folder.path}: the {before} phase of `{arm}` has not ended, so {phase} cannot run.")
+        if outcome.status != "finished":
+            return outcome.reason if outcome.status == "skipped" else f"the {before} phase broke off"
+    if phase == "resume":
+        return ""
+    evidence = read_arm(folder, arm)
+    for later in PHASES[PHASES.index(phase) :]:  # an earlier attempt at this phase is no reason to skip it
+        setattr(evidence, later, PhaseEvidence(later))
+    failed = [result.gate for result in judge_arm(evidence) if result.required and result.status is Status.FAIL]
+    when = "before training" if phase == "continuous" else "in the continuous phase"
+    return f"{failed[0]} failed {when}" if failed else ""
+
+
+def _set_aside(folder: RunFolder, arm: str, phase: str) -> None:
+    if folder.phase(arm, phase).exists():
+        folder.phase(arm, phase).rename(folders.unused(folder.path / folders.ATTEMPTS / arm, phase))
+    if phase == "split" and folder.checkpoints(arm).exists():
+        folder.checkpoints(arm).rename(folders.unused(folder.checkpoints(f".{folders.ATTEMPTS}"), arm))
+
+
+def _nearly_full(folder: RunFolder) -> bool:
+    return shutil.disk_usage(folder.path).free < _NEARLY_FULL_BYTES

@@ -1,0 +1,107 @@
+"""What a receipt says about a run, beside the digests of its files."""
+
+import os
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlqual import __version__
+from rlqual.evidence.codec import DamagedEvidence, read_record, to_json
+from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
+from rlqual.files import sha256_file
+from rlqual.gates.result import Judgement
+from rlqual.pipelines import folders
+from rlqual.pipelines.inputs import ModelFiles
+
+_PACKAGES = "torch transformers tokenizers safetensors peft numpy ray dagster trl accelerate math-verify"
+
+
+def build_predicate(folder: RunFolder, run: RunEvidence, judgement: Judgement) -> dict[str, Any]:
+    return {
+        **judgement.to_json(),
+        "name": run.header.name,
+        "started": run.header.started,
+        "finished": folders.now(),
+        "recipe": run.header.recipe,
+        "command": run.header.command,
+        "digests": {arm.name: _digests(arm) for arm in run.arms},
+        "model_files": {arm: _model_files(folder, arm) for arm in run.header.arms},
+        "checkpoints": _checkpoint_digests(folder, run.header.arms),
+        "phases": {arm.name: {phase.name: _phase(phase) for phase in arm.phases} for arm in run.arms},
+        "packages": package_versions(),
+        "hardware": _hardware(),
+    }
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"rlqual": __version__, "python": platform.python_version()}
+    for name in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _digests(arm: ArmEvidence) -> dict[str, str]:
+    """The driver's own; for a script, which the driver does not load, those of its first worker too."""
+    start = next((worker.start for phase in arm.phases for worker in phase.workers if worker.start), None)
+    return {**(start.inputs.hashes if start else {}), **arm.plan.inputs.hashes}
+
+
+def _model_files(folder: RunFolder, arm: str) -> dict[str, str]:
+    with suppress(DamagedEvidence):  # a script's run has none
+        return read_record(folders.model_files_record(folder, arm), ModelFiles).sha256
+    return {}
+
+
+def _checkpoint_digests(folder: RunFolder, arms: list[str]) -> dict[str, str]:
+    files = sorted(path for arm in arms for path in folder.checkpoints(arm).rglob("*") if path.is_file())
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return {
+            file.relative_to(folder.path).as_posix(): digest
+            for file, digest in zip(files, pool.map(sha256_file, files), strict=True)
+        }
+
+
+def _phase(phase: PhaseEvidence) -> dict[str, Any]:
+    outcome = to_json(phase.outcome) if phase.outcome else {"status": "missing"}
+    return {**outcome, "workers": [_worker(worker) for worker in phase.workers]}
+
+
+def _worker(worker: WorkerEvidence) -> dict[str, Any]:
+    place = {**to_json(worker.start.process), "device": worker.start.device} if worker.start else {}
+    return {"rank": worker.rank, **place, "usage": worker.done.usage if worker.done else {}}
+
+
+def _hardware() -> dict[str, Any]:
+    """Of the driver's machine. Each worker's device stands with its phase."""
+    torch = sys.modules.get("torch")
+    return {
+        "host": platform.node(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "processor": _processor(),
+        "cores": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpus": _gpus(torch) if torch else [],
+    }
+
+
+def _gpus(torch: Any) -> list[str]:
+    try:
+        return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    except RuntimeError:  # a broken GPU must not cost the receipt that reports it
+        return []
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()

@@ -1,0 +1,84 @@
+"""`rlqual run`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rlqual.cli.audit import conclude
+from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, print_json
+from rlqual.text import printable
+
+if TYPE_CHECKING:
+    from rlqual.evidence.layout import RunFolder
+    from rlqual.gates.result import Judgement
+    from rlqual.recipe.schema import Recipe
+
+
+def run(
+    recipe: Annotated[str, typer.Argument(help="A YAML file, or a shipped name.", metavar="[RECIPE]")] = "smoke",
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. By default, a new one under runs/.", metavar="DIR")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", help="Override a key in every arm, or arms.NAME.KEY in one.", metavar="KEY=VALUE"),
+    ] = None,
+    key: Annotated[Path | None, typer.Option(help="The private key that signs the receipt.", metavar="FILE")] = None,
+    plan: Annotated[
+        bool, typer.Option("--plan", help="Check the inputs and print phases, memory and disk. Train nothing.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Qualify a recipe: train briefly, restart, judge the evidence and sign a receipt.
+
+    Shipped recipes: smoke, tiny, converge, ouro-1.4b, ouro-1.4b-converge.
+    """
+    from rlqual.pipelines.interrupts import Interrupts
+    from rlqual.recipe.loading import load_recipe
+
+    try:
+        with Interrupts():
+            loaded = load_recipe(recipe, overrides or [])
+            if plan:
+                _print_plan(loaded, out, as_json)
+                return
+            folder, judgement = _qualify(loaded, out, key)
+    except KeyboardInterrupt:
+        print("rlqual: interrupted before training began; nothing was qualified.", file=sys.stderr)
+        raise typer.Exit(EXIT_INCONCLUSIVE) from None
+    conclude(judgement, folder.path, as_json)
+
+
+def _qualify(recipe: "Recipe", out: Path | None, key_file: Path | None) -> "tuple[RunFolder, Judgement]":
+    from rlqual.cli.progress import ProgressDisplay
+    from rlqual.pipelines.folders import check_free
+    from rlqual.pipelines.qualify import Interrupted, qualify
+    from rlqual.receipts import signing_key
+    from rlqual.workers import RayLauncher
+
+    check_free(out)
+    key = signing_key(key_file)
+    if key.created:
+        print(printable(f"Made a signing key: {key.path}. Verify with {key.public_path}."), file=sys.stderr)
+    with redirect_stdout(sys.stderr), ProgressDisplay() as display, RayLauncher(recipe) as launcher:
+        if address := next(iter(recipe.arms.values())).workers.address:
+            display.update(f"asking the cluster at {address} for workers")
+            launcher.check_cluster()
+        try:
+            return qualify(recipe, out, launcher=launcher, key=key, progress=display.update, ended=display.ended)
+        except Interrupted as interrupted:
+            return interrupted.folder, interrupted.judgement
+
+
+def _print_plan(recipe: "Recipe", out: Path | None, as_json: bool) -> None:
+    from rlqual.pipelines.estimates import describe, estimate
+
+    with redirect_stdout(sys.stderr):
+        plan = estimate(recipe, out)
+    if as_json:
+        print_json(plan)
+    else:
+        print(printable(describe(plan)))

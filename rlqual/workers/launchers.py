@@ -1,0 +1,148 @@
+"""The driver's side of running a phase."""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, Self
+
+from rlqual.errors import InputError
+from rlqual.evidence.records import PHASES, Outcome
+from rlqual.recipe.schema import Arm, Recipe
+from rlqual.trainer.job import Job
+from rlqual.workers import logs, ray_environment, worker
+from rlqual.workers.messages import Assignment, Failure, RaySettings, Reservation
+from rlqual.workers.redaction import redact
+from rlqual.workers.resources import local_device, process_count, threads_per_worker
+from rlqual.workers.supervisor import Supervisor
+
+
+class Launcher(Protocol):
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def run_phase(self, job: Job, progress: Callable[[str], None]) -> Outcome:
+        """Runs the job in fresh processes. None of them is left when this returns or raises."""
+
+
+class _SupervisedLauncher:
+    """Keeps one supervisor for all phases, and starts another if that one is lost."""
+
+    def __init__(self) -> None:
+        self._supervisor: Supervisor | None = None
+        self._one_at_a_time = threading.Lock()
+
+    def _start(self, arm: Arm) -> Supervisor:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._supervisor is not None:
+            self._supervisor.stop()
+            self._supervisor.remove()
+            self._supervisor = None
+
+    def run_phase(self, job: Job, progress: Callable[[str], None] = lambda text: None) -> Outcome:
+        with self._one_at_a_time:
+            started = time.monotonic()
+            failure = self._run(job, logs.ProgressReader(job.phase_folder, progress))
+            seconds = round(time.monotonic() - started, 3)
+        return Outcome("broken", redact(failure.reason), seconds) if failure else Outcome("finished", "", seconds)
+
+    def _run(self, job: Job, progress: logs.ProgressReader) -> Failure | None:
+        supervisor = self._supervisor = self._supervisor or self._start(job.arm)
+        job.phase_folder.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=supervisor.scratch))
+        failure, usable = None, False
+        try:
+            failure = supervisor.ask(_assignment(job, scratch), progress.relay)
+            usable = not (failure and failure.fatal)
+        except ChildProcessError as error:
+            failure = Failure(f"the workers' supervisor {error}. See {logs.OUTPUT}.")
+        finally:
+            if not usable:
+                supervisor.stop()
+            raw_logs = [*sorted(scratch.glob("*.log")), *([] if usable else supervisor.scratch.glob("*.log"))]
+            logs.keep_output(job.phase_folder, raw_logs, failure.detail if failure else "")
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not usable:
+                supervisor.remove()
+                self._supervisor = None
+        progress.relay()
+        return failure
+
+
+class ForkLauncher(_SupervisedLauncher):
+    """Forks workers from a process that has done their imports, for tests and the fault catalogue.
+
+    It runs on this machine only, and a lagged sampler runs inside its worker.
+    """
+
+    def __enter__(self) -> Self:
+        self._supervisor = self._supervisor or self._start(Arm())
+        return self
+
+    def _start(self, arm: Arm) -> Supervisor:
+        no_threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+        return Supervisor("rlqual.workers.fork_server", None, {**_environment(), **no_threads})
+
+
+class RayLauncher(_SupervisedLauncher):
+    """Runs workers as Ray actors: on a private Ray that it starts, or on the cluster at `workers.address`.
+
+    Given the recipe, it starts Ray as it is entered, and each phase's processes while the one before runs.
+    """
+
+    def __init__(self, recipe: Recipe | None = None) -> None:
+        super().__init__()
+        self._arms = list(recipe.arms.values()) if recipe else []
+
+    def __enter__(self) -> Self:
+        if self._arms:
+            self._supervisor = self._supervisor or self._start(self._arms[0])
+        return self
+
+    def check_cluster(self) -> None:
+        """Raises InputError unless the recipe's cluster, if it has one, can hold each arm in time."""
+        for arm in self._arms:
+            if arm.workers.address is not None:
+                self._supervisor = self._supervisor or self._start(arm)
+                try:
+                    failure = self._supervisor.ask(Reservation(arm), lambda: None)
+                except ChildProcessError as error:
+                    failure = Failure(f"workers.address: the process that joins {arm.workers.address} {error}.")
+                if failure:
+                    raise InputError(redact(failure.reason))
+
+    def _start(self, arm: Arm) -> Supervisor:
+        workers = arm.workers
+        expected = [process_count(each) for each in self._arms for _ in PHASES]
+        rewards = sorted({each.reward for each in (arm, *self._arms)})
+        settings = RaySettings(workers.address, workers.wait_seconds, expected, rewards)
+        environment = ray_environment.for_supervisor(_environment(), embedded=workers.address is None)
+        # A cluster's actors are out of this machine's reach, so the supervisor gets time to have them killed.
+        return Supervisor("rlqual.workers.ray_supervisor", settings, environment, 15 if workers.address else 0)
+
+
+def _assignment(job: Job, scratch: Path) -> Assignment:
+    workers = job.arm.workers
+    return Assignment(
+        job,
+        workers.device if workers.address else local_device(workers),
+        threads_per_worker(workers),
+        scratch,
+        _environment(),
+        str(Path.cwd()),
+        [str(Path(entry).absolute()) for entry in sys.path],
+    )
+
+
+def _environment() -> dict[str, str]:
+    return {**worker.SETTINGS, **os.environ}

@@ -1,0 +1,123 @@
+"""A supervisor that is Ray's driver. Ray's signal handlers, environment and fatal errors stay in this process."""
+
+import os
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from rlqual.errors import RlqualError
+from rlqual.workers.messages import PEER_GRACE_SECONDS, Assignment, Failure, RaySettings, Reservation, root_cause
+from rlqual.workers.ray_actors import describe_loss
+from rlqual.workers.ray_hosts import Cluster, Embedded
+from rlqual.workers.supervisor import POLL_SECONDS, abandon, supervising
+from rlqual.workers.worker import explain
+
+_SHORTEST_JOIN_SECONDS = 20.0
+
+
+def main() -> None:
+    parent = os.getppid()
+    with supervising() as (driver, scratch):
+        settings: RaySettings = driver.recv()
+        started = threading.Event()
+        threading.Thread(target=_watch, args=[parent, driver, scratch, settings, started], daemon=True).start()
+        try:
+            host = (
+                Cluster(settings, scratch, lambda: _check(driver)) if settings.address else Embedded(settings, scratch)
+            )
+        except Exception as error:
+            started.set()
+            reason = _unreachable(settings) if settings.address else "Ray did not start."
+            driver.send(Failure(f"{reason} {explain(error)}", traceback.format_exc(), fatal=True))
+            while True:
+                driver.recv()
+        started.set()
+        try:
+            while True:
+                driver.send(_answer(host, driver.recv(), driver))
+        finally:
+            if settings.address:
+                ray.shutdown()
+
+
+def _answer(host: Embedded | Cluster, request: Assignment | Reservation, driver: Connection) -> Failure | None:
+    try:
+        if isinstance(request, Assignment):
+            return _run(host, request, driver)
+        if isinstance(host, Cluster):
+            host.try_reserving(request.arm)
+    except RlqualError as error:
+        return Failure(str(error))
+    except ray.exceptions.RayError as error:
+        return Failure(f"Ray failed: {explain(error)}", traceback.format_exc(), fatal=True)
+    return None
+
+
+def _run(host: Embedded | Cluster, assignment: Assignment, driver: Connection) -> Failure | None:
+    count = assignment.job.arm.workers.count
+    with host.crew(assignment) as (assignment, actors):
+        roles = [("worker" if index < count else "sampler", index % count) for index in range(len(actors))]
+        settling = {
+            actor.settle.remote(assignment, role, rank): f"{role} {rank}"
+            for actor, (role, rank) in zip(actors, roles, strict=True)
+        }
+        if failure := _await(settling, driver):
+            return failure
+        meeting = ray.get(actors[0].open_store.remote()) if isinstance(host, Cluster) and count > 1 else None
+        samplers = actors[count:] or [None] * count
+        training = {
+            actors[rank].train.remote(assignment, rank, meeting, samplers[rank]): f"worker {rank}"
+            for rank in range(count)
+        }
+        return _await(training, driver)
+
+
+def _await(calls: dict[Any, str], driver: Connection) -> Failure | None:
+    failures: list[Failure] = []
+    pending, give_up = list(calls), float("inf")
+    while pending and all(failure.secondary for failure in failures) and time.monotonic() < give_up:
+        _check(driver)
+        ready, pending = ray.wait(pending, timeout=POLL_SECONDS)
+        for call in ready:
+            try:
+                failure = ray.get(call)
+            except ray.exceptions.RayError as error:
+                failure = Failure(f"{calls[call]} died: {describe_loss(error)}", str(error))
+            if failure:
+                failures.append(failure)
+                give_up = min(give_up, time.monotonic() + PEER_GRACE_SECONDS)
+    return root_cause(failures) if failures else None
+
+
+def _check(driver: Connection) -> None:
+    """The driver sends nothing while it waits, so anything to read is its hanging up."""
+    if driver.poll():
+        raise EOFError
+
+
+def _watch(parent: int, driver: Connection, scratch: Path, settings: RaySettings, started: threading.Event) -> None:
+    """Ray's own calls can block for many minutes, so the time limit on joining and the driver's life are kept here."""
+    deadline = time.monotonic() + max(settings.wait_seconds, _SHORTEST_JOIN_SECONDS)
+    while os.getppid() == parent:
+        if settings.address and not started.is_set() and time.monotonic() > deadline:
+            driver.send(Failure(_unreachable(settings), fatal=True))
+            abandon(None)
+        time.sleep(0.2)
+    time.sleep(10 if settings.address and started.is_set() else 0)  # for the main thread to dismiss the actors
+    abandon(scratch)
+
+
+def _unreachable(settings: RaySettings) -> str:
+    return (
+        f"workers.address: could not join a Ray cluster at {settings.address}. "
+        "Run rlqual on one of its nodes, with the same versions of Ray and Python."
+    )
+
+
+if __name__ == "__main__":
+    main()

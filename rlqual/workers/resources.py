@@ -1,0 +1,55 @@
+"""What this machine offers a run's workers."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from rlqual.errors import InputError
+from rlqual.recipe.schema import Arm, Workers
+
+
+def local_device(workers: Workers) -> str:
+    """`cpu` or `cuda`. Refuses GPUs that are not there, which Ray would wait for without end."""
+    if workers.device == "cpu":
+        return "cpu"
+    import torch
+
+    found = torch.cuda.device_count()
+    if workers.device == "auto" and not found:
+        return "cpu"
+    if not found:
+        raise InputError(
+            f"workers.device is `cuda`, but torch {torch.__version__} finds no GPU here. "
+            "Use `--set workers.device=cpu`, or join a cluster with `workers.address`."
+        )
+    if found < workers.count:
+        raise InputError(
+            f"workers.count is {workers.count} and each worker needs a GPU of its own, but this machine has {found}. "
+            "Lower the count, or use `--set workers.device=cpu`."
+        )
+    return "cuda"
+
+
+def threads_per_worker(workers: Workers) -> int:
+    """The same in every phase, as the number of threads changes how sums round."""
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    available = int(wanted) if wanted.isdecimal() else _usable_cores()
+    return max(1, available // workers.count)
+
+
+def process_count(arm: Arm) -> int:
+    """Trainers, and with lag a sampler for each."""
+    return arm.workers.count * (2 if arm.sampling.lag else 1)
+
+
+def _usable_cores() -> int:
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    try:  # a container's quota
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(int(quota) // int(period))
+    except (OSError, ValueError):
+        pass
+    return max(1, min(limits))

@@ -1,0 +1,131 @@
+"""The process that stands between a driver and its workers.
+
+It leads a session of its own. So Ctrl-C reaches the driver alone, whatever the workers start can be found and ended,
+and when either the driver or the supervisor is killed, the other cleans up.
+"""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from rlqual.workers.messages import Failure
+
+POLL_SECONDS = 0.05
+_LONGEST_SCRATCH = 39  # bytes; Ray's socket paths must fit in 107
+
+
+class Supervisor:
+    """The driver's end."""
+
+    def __init__(self, module: str, settings: object, environment: dict[str, str], grace_seconds: float = 0) -> None:
+        self.scratch = _make_scratch()
+        self._grace_seconds = grace_seconds
+        self._connection, theirs = multiprocessing.Pipe()
+        import_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with theirs, (self.scratch / "supervisor.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(self.scratch)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.scratch,
+                env={**environment, "PYTHONPATH": import_path},
+                start_new_session=True,
+            )
+        self._connection.send(settings)
+
+    def ask(self, request: object, while_waiting: Callable[[], None]) -> Failure | None:
+        """Raises ChildProcessError if the supervisor has gone."""
+        with self._or_gone():
+            self._connection.send(request)
+        while not self._connection.poll(POLL_SECONDS):
+            while_waiting()
+        with self._or_gone():
+            answer: Failure | None = self._connection.recv()
+        return answer
+
+    def stop(self) -> None:
+        """Returns when no process of the session is left. Its scratch folder stays until `remove`."""
+        self._connection.close()
+        if self._grace_seconds:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(self._grace_seconds)
+        end_session(self._process.pid)
+        self._process.wait()
+
+    def remove(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    @contextmanager
+    def _or_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            self.stop()
+            raise ChildProcessError(describe_exit(self._process.returncode)) from None
+
+
+@contextmanager
+def supervising() -> Iterator[tuple[Connection, Path]]:
+    """The supervisor's end. The block ends when the driver hangs up, which its death does too."""
+    connection, scratch = Connection(int(sys.argv[1])), Path(sys.argv[2])
+    os.set_inheritable(connection.fileno(), False)
+    status = 0
+    try:
+        yield connection, scratch
+    except (EOFError, BrokenPipeError, ConnectionResetError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    abandon(scratch if status == 0 else None, status)
+
+
+def abandon(scratch: Path | None, status: int = 0) -> None:
+    """Ends this supervisor and everything that it started."""
+    end_session(os.getpid())
+    if scratch is not None:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)
+
+
+def end_session(leader: int) -> None:
+    """Kills every process, but for this one, in the session that `leader` began."""
+    deadline = time.monotonic() + 30
+    while (members := [pid for pid in psutil.pids() if _lives_in(pid, leader)]) and time.monotonic() < deadline:
+        for pid in members:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
+
+
+def _lives_in(pid: int, session: int) -> bool:
+    try:
+        return pid != os.getpid() and os.getsid(pid) == session and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+def _make_scratch() -> Path:
+    fits = len(os.fsencode(tempfile.gettempdir())) + len("/rlqual-12345678") <= _LONGEST_SCRATCH
+    return Path(tempfile.mkdtemp(prefix="rlqual-", dir=None if fits else "/tmp"))
