@@ -23,7 +23,6 @@ from rlqual.pipelines.predicate import build_predicate
 from rlqual.receipts import RECEIPT, SigningKey, seal
 from rlqual.recipe.loading import recipe_from_json
 from rlqual.recipe.schema import Recipe
-from rlqual.report.files import write_reports
 from rlqual.trainer.job import Job
 from rlqual.workers import Launcher
 
@@ -102,6 +101,8 @@ def sign(folder: RunFolder, judgement: Judgement, key: SigningKey) -> Path:
         gates = {"format": "rlqual.gates", "version": 1, **to_json(judgement.to_json())}
         write_atomically(folder.path / "gates.json", json.dumps(gates, indent=2).encode() + b"\n")
         try:
+            from rlqual.report.files import write_reports
+
             write_reports(folder.path, run, judgement)
         except Exception:  # the receipt matters more than its reports
             logging.getLogger(__name__).exception("The reports of %s could not be written.", folder.path)
