@@ -1,0 +1,27 @@
+"""The reports that lie in a run folder, under its receipt."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from rlqual.evidence.views import RunEvidence
+from rlqual.files import write_atomically
+from rlqual.gates.result import Judgement
+from rlqual.report.junit import junit
+from rlqual.report.markdown import summary
+from rlqual.report.page import page
+from rlqual.report.wording import line
+
+
+def write_reports(folder: Path, run: RunEvidence, judgement: Judgement) -> None:
+    """Smallest first, for a disk that is nearly full. A report that fails costs neither another nor the receipt."""
+    reports: dict[str, Callable[[], bytes]] = {
+        "summary.md": lambda: summary(run.header.name, judgement).encode(),
+        "junit.xml": lambda: junit(run.header.name, judgement),
+        "report.html": lambda: page(run, judgement).encode(),
+    }
+    for name, render in reports.items():
+        try:
+            write_atomically(folder / name, render())
+        except Exception as error:
+            logging.getLogger(__name__).warning("%s was not written: %s", line(folder / name), line(repr(error), 300))

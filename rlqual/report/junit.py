@@ -1,0 +1,46 @@
+"""A judgement as JUnit XML: a suite for each arm, and a case for each gate. It is green only if the run qualified."""
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from rlqual.gates.result import GateResult, Judgement, Status, Verdict
+from rlqual.report.outline import outline
+from rlqual.report.wording import line, shown
+
+_COUNTED = {"tests": ".//testcase", "failures": ".//failure", "errors": ".//error", "skipped": ".//skipped"}
+
+
+def junit(name: str, judgement: Judgement) -> bytes:
+    name = line(name, 200)
+    root = Element("testsuites", name=f"rlqual {name}")
+    for arm in dict.fromkeys(result.arm for result in judgement.results):
+        suite = SubElement(root, "testsuite", name=f"{name}.{line(arm, 64)}")
+        for result in judgement.results:
+            if result.arm == arm:
+                _add_gate(suite, result, judgement.verdict)
+    _add_completion(SubElement(root, "testsuite", name=name), judgement)
+    for element in (root, *root):
+        element.attrib |= {count: str(len(element.findall(path))) for count, path in _COUNTED.items()}
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _add_gate(suite: Element, result: GateResult, verdict: Verdict) -> None:
+    case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=line(result.gate, 64))
+    cause = line(result.cause)
+    if result.status is Status.FAIL:
+        SubElement(case, "failure", message=cause).text = f"{cause}\n{line(result.advice)}".strip()
+    elif result.status is not Status.PASS:
+        withholds_the_verdict = result.required and verdict is Verdict.INCONCLUSIVE
+        SubElement(case, "error" if withholds_the_verdict else "skipped", message=f"{result.status.value}: {cause}")
+    details = [f"{line(key, 80)}: {line(shown(value))}" for key, value in result.measured.items()]
+    details += [f"not exercised: {line(check)}" for check in result.not_exercised]
+    if details:
+        SubElement(case, "system-out").text = "\n".join(details)
+
+
+def _add_completion(suite: Element, judgement: Judgement) -> None:
+    case = SubElement(suite, "testcase", classname=suite.attrib["name"], name="run-completed")
+    if judgement.broke_off or not judgement.results:
+        problems = outline(judgement).broke_off or ["No gate could be judged."]
+        SubElement(case, "error", message=problems[0]).text = "\n".join(problems)

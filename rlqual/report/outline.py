@@ -1,0 +1,122 @@
+"""What every report says, in the order that it says it. All text here is printable, on one line and bounded."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rlqual.gates.result import GateResult, Judgement, Status, Verdict
+from rlqual.report.figures import figure
+from rlqual.report.wording import LONGEST_TEXT, capped, counted, line, listed
+
+_MOST_ENTRIES = 40
+
+
+@dataclass(frozen=True)
+class Cell:
+    status: str
+    figure: str
+
+
+@dataclass(frozen=True)
+class Row:
+    gate: str
+    required: bool
+    cells: list[Cell]  # by arm
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Something said of one or more gates."""
+
+    subject: str
+    text: str
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Outline:
+    verdict: str
+    headline: str
+    arms: list[str]
+    rows: list[Row]
+    failures: list[Entry]  # the likely root first
+    broke_off: list[str]
+    not_measured: list[Entry]
+    not_exercised: list[Entry]
+    notes: list[str]
+
+
+def outline(judgement: Judgement) -> Outline:
+    results = judgement.results
+    arms = list(dict.fromkeys(result.arm for result in results))
+    open_results = [result for result in results if result.status in (Status.UNMEASURED, Status.BLOCKED)]
+    open_results.sort(key=lambda result: not result.required)
+    unexercised = [result for result in results if result.not_exercised and result.status is Status.PASS]
+    return Outline(
+        verdict=judgement.verdict.value,
+        headline=_headline(judgement),
+        arms=[line(arm, 64) for arm in arms],
+        rows=_rows(results, arms),
+        failures=_failures(judgement.failures),
+        broke_off=capped(list(map(line, judgement.broke_off)), _MOST_ENTRIES),
+        not_measured=_grouped(((result, result.cause) for result in open_results), arms),
+        not_exercised=_grouped(((r, listed(r.not_exercised, separator="; ")) for r in unexercised), arms),
+        notes=capped(list(map(line, judgement.notes)), _MOST_ENTRIES),
+    )
+
+
+def _headline(judgement: Judgement) -> str:
+    counts = Counter(result.status for result in judgement.results)
+    words = {Status.FAIL: "failed", Status.PASS: "passed", Status.BLOCKED: "blocked", Status.UNMEASURED: "unmeasured"}
+    tally = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
+    tally = f"Of {counted(len(judgement.results), 'check')}, {tally}." if tally else "No gate could be judged."
+    if judgement.verdict is not Verdict.INCONCLUSIVE:
+        return tally
+    if judgement.broke_off:
+        return f"The run broke off. {tally}"
+    lacking = dict.fromkeys(r.gate for r in judgement.results if r.required and r.status is not Status.PASS)
+    return f"Required, and not measured: {line(listed(lacking, 4))}. {tally}" if lacking else tally
+
+
+def _rows(results: list[GateResult], arms: list[str]) -> list[Row]:
+    by_gate: dict[str, dict[str, GateResult]] = defaultdict(dict)
+    for result in results:
+        by_gate[result.gate][result.arm] = result
+    return [
+        Row(
+            line(gate, 64),
+            any(result.required for result in found.values()),
+            [Cell(found[arm].status.value, figure(found[arm])) if arm in found else Cell("", "") for arm in arms],
+        )
+        for gate, found in by_gate.items()
+    ]
+
+
+def _failures(failures: list[GateResult]) -> list[Entry]:
+    """A failure that reads the same in several arms is told once."""
+    alike: dict[tuple[str, str, str], list[GateResult]] = defaultdict(list)
+    for failure in failures:
+        alike[failure.gate, failure.cause.removeprefix(f"Arm {failure.arm}"), failure.advice].append(failure)
+    entries = []
+    for first, *others in alike.values():
+        also = f" The same in {listed(other.arm for other in others)}." if others else ""
+        entries.append(
+            Entry(line(first.gate, 64), line(line(first.cause) + also, 2 * LONGEST_TEXT), line(first.advice))
+        )
+    return _bounded(entries)
+
+
+def _grouped(statements: Iterable[tuple[GateResult, str]], arms: list[str]) -> list[Entry]:
+    """One entry for all gates of which the same is said in the same arms."""
+    arms_of: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for result, text in statements:
+        arms_of[result.gate, text].append(result.arm)
+    gates_of: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for (gate, text), where in arms_of.items():
+        gates_of["" if len(where) == len(arms) else f" ({listed(where)})", text].append(gate)
+    return _bounded([Entry(line(", ".join(gates) + where), line(text)) for (where, text), gates in gates_of.items()])
+
+
+def _bounded(entries: list[Entry]) -> list[Entry]:
+    more = len(entries) - _MOST_ENTRIES
+    return entries if more <= 0 else [*entries[:_MOST_ENTRIES], Entry(f"and {more:,} more", "See gates.json.")]

@@ -1,0 +1,95 @@
+"""report.html: one page that loads nothing and runs nothing."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any, TypeVar
+
+import jinja2
+from markupsafe import Markup
+
+from rlqual import __version__
+from rlqual.evidence.views import ArmEvidence, RunEvidence
+from rlqual.gates.result import GateResult, Judgement
+from rlqual.report import plots, restart, samples, wording
+from rlqual.report.outline import outline
+from rlqual.text import printable
+
+_MOST_ARMS = 8  # shown in detail, those with a failure first; the table of gates has them all
+_LONGEST_RECIPE = 8000
+
+Part = TypeVar("Part")
+
+
+@dataclass
+class _Detail:
+    arm: ArmEvidence
+    results: list[GateResult]
+    undrawn: list[str] = field(default_factory=list)
+
+    def attempt(self, what: str, draw: Callable[[ArmEvidence], Part]) -> Part | None:
+        """Records that contradict each other cost their own section, and the page says so."""
+        try:
+            return draw(self.arm)
+        except (ValueError, LookupError, ArithmeticError, TypeError) as error:
+            self.undrawn.append(f"The {what} cannot be drawn from this evidence ({wording.line(error, 200)}).")
+            return None
+
+
+def page(run: RunEvidence, judgement: Judgement) -> str:
+    files = resources.files("rlqual.report")
+    style = files.joinpath("report.css").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rlqual.report", "templates"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": wording.number, "shown": wording.shown, "line": wording.line}
+    failing = {failure.arm for failure in judgement.failures}
+    detailed = sorted(run.arms, key=lambda arm: arm.name not in failing)[:_MOST_ARMS]
+    return environment.get_template("page.html.jinja").render(
+        header=run.header,
+        report=outline(judgement),
+        arms=[_arm(run, arm, judgement) for arm in detailed],
+        arms_left_out=len(run.arms) - len(detailed),
+        frame=plots,
+        style=Markup(style),
+        style_sha256=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        version=__version__,
+    )
+
+
+def _arm(run: RunEvidence, arm: ArmEvidence, judgement: Judgement) -> dict[str, Any]:
+    detail = _Detail(arm, [result for result in judgement.results if result.arm == arm.name])
+    failure = next((failure for failure in judgement.failures if failure.arm == arm.name), None)
+    return {
+        "name": arm.name,
+        "trainer": arm.declared.trainer if arm.declared else None,
+        "phases": arm.phases,
+        "results": detail.results,
+        "plots": detail.attempt("curves", plots.plots),
+        "pairs": detail.attempt("comparison with the resumed run", restart.pairs),
+        "heldout": detail.attempt("held-out comparison", restart.heldout_agreement),
+        "rollouts": detail.attempt("samples", lambda arm: samples.shown_rollouts(arm, failure)),
+        "recipe": _recipe(run, arm.name),
+        "undrawn": detail.undrawn,
+    }
+
+
+def _recipe(run: RunEvidence, arm: str) -> str:
+    arms = (run.header.recipe or {}).get("arms")
+    keys = arms.get(arm) if isinstance(arms, dict) else None
+    if not isinstance(keys, dict):
+        return ""
+    lines = (f"{key}: {json.dumps(value, ensure_ascii=False, default=str)}" for key, value in keys.items())
+    return "\n".join(lines)[:_LONGEST_RECIPE]
+
+
+def _printable(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
