@@ -53,7 +53,7 @@ def sections(comparison: Comparison) -> Iterator[Section]:
     if len(comparison.runs) == 1 and (run := comparison.runs[0]).launch.config:
         cells = {key: Cell(State(s.origin.value), s.value, (s.line,)) for key, s in run.launch.config.items()}
         lines = [line for key, cell in cells.items() for line in _lines(Row(key, Kind.SETTING, {run: cell}))]
-        yield Section("Settings", ("key", "value", "where"), lines)
+        yield Section("Settings", ("key", "value", "where"), sorted(lines))
     if (curves := _curves(comparison)).rows:
         yield curves
     summaries = comparison.summaries.items()

@@ -153,5 +153,6 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
 
 RECORDS = [
     Record("with overrides: ", re.compile(r"Error executing job with overrides: (\[.*)"), _hydra_error),
-    *(Record(needle, re.compile(_LAUNCHER), _command) for needle in (" -m ", ".py ", ".sh ")),
+    Record(" -m ", re.compile(_LAUNCHER), _command),
+    Record(re.compile(r"\.(?:py|sh) (?!in |line )"), re.compile(_LAUNCHER), _command),
 ]

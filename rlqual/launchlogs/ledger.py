@@ -28,6 +28,7 @@ class Block(ABC):
     size: int = field(default=0, init=False)
     patience: ClassVar[int] = 100_000  # lines of other text that may interrupt it
     is_prelude: ClassVar[bool] = False  # it is over once a launch begins
+    by_cue: ClassVar[bool] = False  # each of its lines holds a cue, so the others need no reading
 
     def is_stale(self, line: int) -> bool:
         return line - self.lines[-1][0] > self.patience

@@ -33,7 +33,7 @@ def from_mapping(mapping: Mapping[str, Any]) -> Metrics:
 def from_pairs(text: str) -> Metrics:
     """`name:0.5 - name:0.5`, where a name may hold colons."""
     bare = text
-    if "np.float" in text:
+    if "(" in text and "np.float" in text:
         bare = text.replace("np.float64(", "").replace("np.float32(", "").replace(") - ", " - ").removesuffix(")")
     parts = bare.replace(" - ", ":").split(":")
     if len(parts) == 2 * bare.count(" - ") + 2:

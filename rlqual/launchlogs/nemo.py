@@ -9,11 +9,13 @@ from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _BULLET = re.compile(rf" *• ([^:]{{1,100}}): ({NUMBER})(?![\d.])", re.ASCII)
-_SECTIONS = {"Training Results": "", "Validation Results": "validation/", "Timing": None, "Performance Metrics": None}
+_SECTIONS = {"Training Results": "", "Validation Results": "validation/", "Timing": None}
 
 
 @dataclass
 class _Step(Block):
+    by_cue = True
+
     number: int
     section: str | None = ""  # None where the bullets are timings
     found: dict[str, float] = field(default_factory=dict)
@@ -43,4 +45,5 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
     ledger.open(_Step(ledger, writer, [(line, found.string)], number=int(found[1])))
 
 
-RECORDS = [Record("=== Step ", re.compile(r"=== Step (\d{1,12})(?:/\d+)? ==="), _step)]
+_HEADING = re.compile(r"=== Step (\d{1,12})(?:/\d+)? ===")
+RECORDS = [Record(cue, _HEADING, _step) for cue in ("=== Step ", "•", " Results:", "Timing:")]

@@ -13,6 +13,7 @@ from rlqual.launchlogs.training_args import read_training_args
 
 _LARGEST_YAML = 4 << 20
 _LARGEST_JSON = 128 << 20
+_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 _LOG_LIKE = re.compile(r"pid=\d|Traceback \(most recent|\d\d:\d\d:\d\d|\b(?:INFO|WARNING|ERROR)\b")
 
 
@@ -23,6 +24,8 @@ def read_log(path: Path) -> Log:
     stream = Stream(path)
     pieces = iter(stream)
     start = _take(pieces, _LARGEST_YAML)
+    if start and start[0].startswith("```"):  # copied from a Markdown page
+        start = [_FENCE.sub("", piece) for piece in start]
     opening = "".join(start[:2])
     notes: list[str] = []
     if trl.is_trainer_state(opening):

@@ -26,6 +26,7 @@ _RECORDS = [
     Record("Started a local Ray instance", re.compile("Started a local Ray instance"), _banner),
     Record("Connected to Ray cluster", re.compile("Connected to Ray cluster"), _banner),
 ]
+_BY_CUE = {record.cue: [other for other in _RECORDS if other.cue == record.cue] for record in _RECORDS}
 
 
 class Scanner:
@@ -40,12 +41,12 @@ class Scanner:
         if self._inside_line and len(text) < LONGEST_LINE:
             self.ledger.unfinished_line = self._line + text.count("\n")
         candidates: dict[int, list[Record]] = {}
-        for record in _RECORDS:
-            for start in _lines_with(record, text):
-                candidates.setdefault(start, []).append(record)
+        for cue, records in _BY_CUE.items():
+            for start in _lines_with(cue, text):
+                candidates.setdefault(start, []).extend(records)
         at, line = 0, self._line
         for start in [*sorted(candidates), len(text)]:
-            while blocks and at < start:
+            while blocks and at < start and self._reads_every_line():
                 at, line = self._read_line(text, at, line, []), line + 1
                 if line % 64 == 0:
                     self._give_up_on_stale_blocks(line)
@@ -60,6 +61,9 @@ class Scanner:
     @property
     def last_line(self) -> int:
         return max(1, self._line - (not self._inside_line))
+
+    def _reads_every_line(self) -> bool:
+        return not all(block.by_cue for block in self.ledger.blocks.values())
 
     def _read_line(self, text: str, start: int, line: int, records: list[Record]) -> int:
         ledger = self.ledger
@@ -85,18 +89,12 @@ class Scanner:
                 self.ledger.close(writer)
 
 
-def _lines_with(record: Record, text: str) -> Iterator[int]:
-    at = text.find(record.needle)
-    if at >= 0 and record.sieve:
-        at = _search(record.sieve, text, text.rfind("\n", 0, at) + 1)
-    while at >= 0:
+def _lines_with(cue: str | re.Pattern[str], text: str) -> Iterator[int]:
+    """Where each starts."""
+    end = 0
+    while end >= 0:
+        at = text.find(cue, end) if isinstance(cue, str) else found.start() if (found := cue.search(text, end)) else -1
+        if at < 0:
+            return
         yield text.rfind("\n", 0, at) + 1
         end = text.find("\n", at)
-        if end < 0:
-            return
-        at = _search(record.sieve, text, end) if record.sieve else text.find(record.needle, end)
-
-
-def _search(pattern: re.Pattern[str], text: str, start: int) -> int:
-    found = pattern.search(text, start)
-    return found.start() if found else -1

@@ -11,6 +11,7 @@ from rlqual.launchlogs.records import Record, fact
 from rlqual.launchlogs.writers import Writer
 
 _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
+_CUE = re.compile(r"\| INFO *\| \S+ - (?:Step \d|[a-z_]\w*:)")
 _ANY_RECORD = re.compile(_HEADER)
 _TOP_LEVEL = re.compile(r"(?!(?:WARNING|INFO|ERROR|\w+(?:Warning|Error)):|wandb: \w)[\w.\-]+:(?: |$)|- ")
 _ENTRY = re.compile(r""" *(?:- |[\w.\-/'"]+:(?: |$))""")
@@ -103,13 +104,8 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
 
 
 RECORDS = [
-    Record(" - Step ", re.compile(_HEADER + r"Step (\d{1,12}): *(\{.*)?$"), _step),
-    Record(
-        " | INFO ",
-        re.compile(_HEADER + r"([a-z_]\w*:(?: .*)?)$"),
-        _config,
-        re.compile(r"\| INFO +\| \S+ - [a-z_]\w*:"),
-    ),
+    Record(_CUE, re.compile(_HEADER + r"Step (\d{1,12}): *(\{.*)?$"), _step),
+    Record(_CUE, re.compile(_HEADER + r"([a-z_]\w*:(?: .*)?)$"), _config),
     fact("Length of train_dataloader: ", "train_dataloader_length"),
     fact("Number of steps per epoch: ", "steps_per_epoch"),
 ]

@@ -7,7 +7,7 @@ from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify, slime_fork
 from rlqual.launchlogs.ledger import Block, Ledger
 from rlqual.launchlogs.literals import value_or_text
 from rlqual.launchlogs.model import Config, Launch
-from rlqual.launchlogs.records import Record
+from rlqual.launchlogs.records import DICT_CUE, Record
 from rlqual.launchlogs.writers import Writer
 
 _ROW = re.compile(r"  (\w+) \.+(?: (.*))?$|  (\w{48,}) {1,2}(.*)$")
@@ -68,5 +68,5 @@ def _one_step_per_rollout(launch: Launch) -> bool:
 RECORDS = [
     Record("--- arguments ---", re.compile(r"--- arguments ---"), _table),
     Record(" " + "." * 16, re.compile(r"^  \w+ \.{16,} "), _table),  # the rest of a table whose start is lost
-    Record(": {'", _STEP, _step, re.compile(r"- [a-z]{4,8} \d+: \{'")),
+    Record(DICT_CUE, _STEP, _step),
 ]

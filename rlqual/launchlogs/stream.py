@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlqual.errors import InputError
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18  # small enough to stay in cache while it is searched for every cue
 LONGEST_LINE = 4 << 20
 
 _GZIP = b"\x1f\x8b"
@@ -43,16 +43,16 @@ class Stream:
             first, blocks = _peek(self._unzipped(blocks))
         if encoding := _wide_encoding(first):
             blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "ignore"))
-        rest = b""
+        rest, has_lines = b"", False
         for block in blocks:
             rest += block
-            end = rest.rfind(b"\n") + 1
+            end = rest.rfind(b"\n", len(rest) - len(block)) + 1
             if not end and len(rest) > LONGEST_LINE:
                 end = rest.rfind(b"\r") + 1 or len(rest)
             if end:
                 yield _clean(rest[:end])
-                rest = rest[end:]
-        if last := _clean(rest):
+                rest, has_lines = rest[end:], True
+        if last := _clean(rest if has_lines else rest.replace(b"\r", b"\n")):  # CR ends lines only if LF never does
             yield last
 
     def _stored(self) -> Iterator[bytes]:

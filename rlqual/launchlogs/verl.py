@@ -6,7 +6,7 @@ import re
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.ledger import Block, Ledger
 from rlqual.launchlogs.literals import Unreadable, read_value
-from rlqual.launchlogs.records import Record, fact
+from rlqual.launchlogs.records import DICT_CUE, Record, fact
 from rlqual.launchlogs.writers import Writer
 
 _THREE_DECIMALS = re.compile(r":-?\d+\.\d{3}$")
@@ -65,13 +65,8 @@ def _validation(ledger: Ledger, writer: Writer, line: int, found: re.Match[str])
 
 
 RECORDS = [
-    Record(
-        "step:",
-        re.compile(r"(?<![\w/])step:(\d{1,12}) - "),
-        _step,
-        re.compile(r"step:\d+ - "),
-    ),
-    Record('{"step":', re.compile(r'^\{"step": ?(\d{1,12}), ?"data":'), _json_step),
+    Record(re.compile(r"p:(?<=step:)\d+ - "), re.compile(r"(?<![\w/])step:(\d{1,12}) - "), _step),
+    Record(DICT_CUE, re.compile(r'^\{"step": ?(\d{1,12}), ?"data":'), _json_step),
     Record("Initial validation metrics: ", re.compile(r"""^\(?["']Initial validation metrics: """), _validation),
     fact("Size of train dataloader: ", "train_dataloader_length"),
     fact("Total training steps: ", "total_training_steps"),

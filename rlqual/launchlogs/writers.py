@@ -16,6 +16,7 @@ PREFIX = re.compile(
     r"\((?:(?:[^()\r\n]{0,200} )?pid=(\d{1,10})(?:, ip=([^(),\s]{1,64}))?"
     r"|(?:raylet|autoscaler|gcs_server)(?:[ ,][^()\r\n]{0,80})?)\) ?"
 )
+_MAYBE_PREFIX = re.compile(r"\((?:[^()]*?pid=|raylet|autoscaler|gcs_server)")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
 _BAR = re.compile(r"[^|'{]{0,200}?\d%\|[^|]{0,400}\|(?: *[\w.?]{1,20}/[\w.?]{1,20}(?: \[[^\]]{0,400}\])?)?")
 _COLLECTOR = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) |\[rank\d+\]: ?")
@@ -27,7 +28,7 @@ def split_by_writer(line: str) -> list[tuple[Writer, str]]:
         line = line[stamp.end() :]
     line = line.rstrip("\r")
     first = PREFIX.match(line)
-    if first and line.find("pid=", first.end()) < 0 and line.find("(ra", 1) < 0 and line.find("(au", 1) < 0:
+    if first and not _MAYBE_PREFIX.search(line, first.end()):
         return _pieces(_writer(first), line[first.end() :])
     found: list[tuple[Writer, str]] = []
     writer, start = DRIVER, 0
@@ -43,9 +44,9 @@ def _writer(prefix: re.Match[str]) -> Writer:
 
 
 def _pieces(writer: Writer, text: str) -> list[tuple[Writer, str]]:
-    if "x across cluster]" in text:
+    if "]" in text:
         text = _REPEATED.sub("", text)
-    if "\r" not in text and "%|" not in text:
+    if "\r" not in text and "%" not in text:
         return [(writer, text)]
     redraws = (piece[bar.end() :] if (bar := _BAR.match(piece)) else piece for piece in text.split("\r"))
     return [(writer, piece) for piece in redraws if piece.strip()]

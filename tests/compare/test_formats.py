@@ -154,6 +154,13 @@ def test_encodings_and_gzip_change_nothing(tmp_path, name, form):
     assert content(log.launches[0]) == content(only_launch(tmp_path, logs.EVERY_FORMAT[name]))
 
 
+@pytest.mark.parametrize("name", logs.EVERY_FORMAT)
+def test_a_markdown_fence_and_bare_cr_line_ends_change_nothing(tmp_path, name):
+    lines = logs.EVERY_FORMAT[name]
+    for other in (["```text", *lines, "```"], "".join(f"{line}\r" for line in lines).encode()):
+        assert content(only_launch(tmp_path, other)) == content(only_launch(tmp_path, lines))
+
+
 def test_a_broken_gzip_is_read_as_far_as_it_goes(tmp_path):
     lines = logs.verl(curve=[(n, n / 7, n / 9) for n in range(500)])
     zipped = gzip.compress(save(tmp_path, lines).read_bytes())
