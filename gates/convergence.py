@@ -46,7 +46,7 @@ def convergence(case: Case) -> None:
 
 
 def _mean_rewards(evaluations: Iterable[Evaluation | None]) -> dict[str, float]:
-    pooled = defaultdict(list)
+    pooled: dict[str, list[float]] = defaultdict(list)
     for evaluation in filter(None, evaluations):
         for prompt, rewards in evaluation.rewards.items():
             pooled[prompt] += [reward for reward in rewards if reward is not None]

@@ -1,5 +1,6 @@
 """The first stage at which two ways through the same updates part."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.wording import short, some
 
 GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
+_PARTS = {"cursor": "the data cursor", "pending": "the unfinished rollout batch"}
+_DIGEST = re.compile("[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,9 @@ def state_differences(saved: State, held: State) -> Iterator[tuple[str, str]]:
     if saved.reference != held.reference:
         yield "reference", "the KL reference model changed"
     for name in _changed(saved.parts, held.parts):
-        what = f"the RNG state ({name})" if name.startswith("rng") else f"the {name}"
+        what = f"the RNG state ({name})" if name.startswith("rng") else _PARTS.get(name, f"the {name}")
         values = f": {short(held.parts.get(name))} for {short(saved.parts.get(name))}"
-        yield name, f"{what} differs{'' if 'sha256:' in saved.parts.get(name, '') else values}"
+        yield name, f"{what} differs{'' if _DIGEST.search(saved.parts.get(name, '')) else values}"
 
 
 def prompts_of(batch: Batch) -> list[str]:

@@ -12,6 +12,7 @@ from rlqual.gates import convergence
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.names import CHAIN, GATE_NAMES
+from rlqual.gates.partial import PARTIAL_GATES
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import GateResult, Judgement, Status
 from rlqual.gates.wording import some
@@ -74,7 +75,7 @@ def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
         if name in case.declared.absent:
             raise Unmeasured(case.declared.absent[name])
         with np.errstate(all="ignore"):  # NaN fails every comparison that a pass needs
-            GATES[name](case)
+            _run_gate(name, case)
         if arm.damage:
             raise Unmeasured(f"the evidence is damaged ({some(arm.damage, 1)})")
     except Failed as failure:
@@ -88,6 +89,17 @@ def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
         cause = f"{_INCONSISTENT} ({type(error).__name__}: {error})."
         return dataclasses.replace(result, status=Status.UNMEASURED, cause=cause)
     return result
+
+
+def _run_gate(name: str, case: Case) -> None:
+    """Evidence that no recorder wrote, such as another trainer's dumps, may support a weaker form of a gate."""
+    try:
+        GATES[name](case)
+    except Unmeasured:
+        recorded = any(worker.start for phase in case.arm.phases for worker in phase.workers)
+        if recorded or name not in PARTIAL_GATES:
+            raise
+        PARTIAL_GATES[name](case)
 
 
 def _failed(result: GateResult, failure: Failed, declared: Declaration) -> GateResult:

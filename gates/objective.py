@@ -82,7 +82,7 @@ class TrainedBatch:
     def loss_epsilon(self) -> float:
         """Of the dtype that the loss was computed in, as the bits of its log-probabilities show it."""
         values = np.array([value for row in self.step.rows for value in row.logprobs or []], np.float32)
-        return tolerances.epsilon("float32" if (values.view(np.uint32) & 0x1FFF).any() else "bfloat16")
+        return tolerances.epsilon("bfloat16" if tolerances.fits_16_bits(values) else "float32")
 
     def regulariser_weights(self, weights: Floats, objective: DeclaredObjective) -> Floats:
         """A client can weight only the advantages that it sends; its server sums the other terms."""

@@ -8,6 +8,10 @@ def some(items: Iterable[object], limit: int = 4) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
+def number(value: float | None) -> str:
+    return "None" if value is None else f"{value:.7g}"
+
+
 def short(value: object) -> str:
     """A digest by its first digits; anything else as it is."""
     text = str(value).removeprefix("sha256:")

@@ -26,6 +26,9 @@ def adam_state_change(case: Case) -> None:
                 f"the optimizer is {str(name).upper()}, not of the Adam family, so there is no Adam state to qualify"
             )
             raise Failed(step, cause, "Use AdamW (optimizer.name: adamw), as the real job will.")
+        if not all(np.isfinite(tensor.after).all() for tensor in _tensors(step)):
+            cause = "the step leaves non-finite weights or moments"
+            raise Failed(step, cause, "Lower the rate, keep epsilon above 0, and keep the moments in float32.")
     _require_counting(case, steps)
 
     taught = [s for s in steps if s.gradient_norm and signal_rows(timeline, s)]
@@ -113,8 +116,8 @@ def _moved(tensor: ProbedTensor, what: str, decoupled: bool) -> np.ndarray:
     settings = AdamSettings(record.lr, record.betas, record.eps or 0.0, decay, record.step_after or 1, decoupled)
     idle = adam_step(before, np.zeros_like(before.weight), settings)
     if what == "moments":
-        rounding = 1e-4 + 4 * epsilon(record.dtype)
-        first = abs(after.first - idle.first) > rounding * abs(idle.first)
+        relative = 1e-4 + 4 * epsilon(record.dtype)
+        first = abs(after.first - idle.first) > relative * abs(idle.first)
         return np.asarray(first & (after.first != before.first) & (after.second > idle.second))
     resting = idle.weight if what == "weights" else before.weight * (1 - record.lr * decay)
     rounding = ROUNDING_ULPS * tensor.ulp + 1e-4 * abs(resting - before.weight)

@@ -84,6 +84,8 @@ def _require_faithful(case: Case, place: Place, export: Export) -> None:
         cause = f"the reloaded export differs from the live model by {gap:.2g} nats (tolerance {tolerance:.2g})"
         if export.initial and _gap(export.reloaded, export.initial) <= tolerance:
             cause += ", and matches the base model that training started from"
+        elif 0 < gap < 1:
+            cause += "; a gap of this size may come from rounding the weights to 16 bits on the way"
         raise Failed(
             place, cause, "Export the trained weights, with any adapter merged or saved beside them.", "export"
         )

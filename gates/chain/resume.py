@@ -14,6 +14,7 @@ _ADVICE = {
     "cursor": "Save the epoch and the position in it together, and restore both as they were.",
     "prompts": "Save the data order's position and its shuffling generator, and restore both.",
     "resampling": "Save the unfinished rollout batch with the checkpoint, or checkpoint only between rollout batches.",
+    "pending": "Save the samples that wait to be trained on, with their old log-probabilities.",
     "scheduler": "Save the scheduler's state, and keep the schedule's length as it was.",
     "schedule": "Save the scheduler's state, and keep the schedule's length as it was.",
     "rewards": "The reward keeps state of its own; save it with the checkpoint.",

@@ -119,7 +119,8 @@ def _nonfinite_rewards(timeline: Timeline) -> list[Failed]:
         Failed(
             batch,
             f"group {sample.group}, sample {sample.id} has the non-finite {what} {value}",
-            "Return a finite reward, or None for a completion that cannot be scored, and keep an epsilon in the divisor.",
+            "Return a finite reward, or None for a completion that cannot be scored, and keep an epsilon in "
+            "the divisor.",
         )
         for batch in timeline.batches
         for what in ("reward", "raw_reward", "advantage")
@@ -169,12 +170,12 @@ def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
         return f"{cause}; every group consists of identical samples", advice
     if 2 * truncated > len(samples) and set(kinds) == {"all wrong"}:
         return cause, "Raise sampling.max_new_tokens, so that responses reach an answer."
-    advice = {
+    by_kind = {
         "all wrong": "Use easier prompts or a stronger model, and check that the reward can read the model's answers.",
         "all right": "Use harder prompts: the model already solves these.",
         "non-finite": "Return a finite reward, or None for a completion that cannot be scored.",
     }
-    return cause, advice.get(kinds.most_common(1)[0][0], "Check that the reward depends on the completion.")
+    return cause, by_kind.get(kinds.most_common(1)[0][0], "Check that the reward depends on the completion.")
 
 
 def _flat_kind(group: list[Sample]) -> str:

@@ -25,9 +25,12 @@ class _Estimate:
     baseline: str
     std: str
     eps: float
+    eps_inside_root: bool = False
 
     def values_and_tolerances(self) -> tuple[Floats, Floats]:
         centred, divisors = centred_and_divisors(self.rewards, self.groups, self.baseline, self.std, self.eps)
+        if self.eps_inside_root:
+            divisors = np.sqrt((divisors - self.eps) ** 2 + self.eps)
         largest = dict.fromkeys(self.groups, 0.0)
         for group, reward in zip(self.groups, self.rewards, strict=True):
             largest[group] = max(largest[group], abs(reward or 0.0))
@@ -63,7 +66,10 @@ def advantage_replay(case: Case) -> None:
             if sample is None or sample.advantage is None or row.advantage is None:
                 continue
             if not math.isclose(row.advantage, sample.advantage, rel_tol=ROUNDING, abs_tol=1e-30):
-                cause = f"sample {sample.id} reaches the loss with the advantage {row.advantage:.6g}, and its own is {sample.advantage:.6g}"
+                cause = (
+                    f"sample {sample.id} reaches the loss with the advantage {row.advantage:.6g}, and its own "
+                    f"is {sample.advantage:.6g}"
+                )
                 raise Failed(step, cause, "Keep advantages in float32, unchanged, and reorder them with their rows.")
     if not case.measured["nonzero"]:
         case.skip("the estimator's formula: every advantage is 0")
@@ -134,6 +140,7 @@ def _alternatives(batch: Batch, declared: _Estimate) -> Iterator[tuple[str, str,
                 advice,
                 replace(declared, baseline=baseline, std=std),
             )
+    yield "epsilon is added to the variance, inside the root", advice, replace(declared, eps_inside_root=True)
     for eps in (0.0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2):
         yield (
             f"the deviation's epsilon is {eps:g} for the declared {declared.eps:g}",

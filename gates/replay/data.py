@@ -1,4 +1,4 @@
-"""data-ledger: the right prompts, in the right order, each sampled independently and trained on as often as declared."""
+"""data-ledger: the declared prompts in their order, sampled independently and trained on as often as declared."""
 
 from collections import Counter, defaultdict
 from itertools import combinations
@@ -113,7 +113,10 @@ def _check_use(case: Case, timeline: Timeline) -> None:
                 )
             if uses[row.rollout, row.sample] > data.passes:
                 times = uses[row.rollout, row.sample]
-                cause = f"sample {row.sample} of rollout {row.rollout} is trained on {times} times; declared is {data.passes}"
+                cause = (
+                    f"sample {row.sample} of rollout {row.rollout} is trained on {times} times; declared is "
+                    f"{data.passes}"
+                )
                 raise Failed(step, cause, advice)
     for batch in timeline.batches:
         later = [step for step in timeline.steps if step.index > batch.after_update and step.rows]
@@ -129,7 +132,10 @@ def _check_use(case: Case, timeline: Timeline) -> None:
             if uses[batch.index, sample.id] < data.passes and trainable_tokens(sample, case.declared)
         ]
         if unused:
-            cause = f"{len(unused)} of its {len(batch.samples)} samples are trained on less often than declared ({some(unused)})"
+            cause = (
+                f"{len(unused)} of its {len(batch.samples)} samples are trained on less often than declared "
+                f"({some(unused)})"
+            )
             raise Failed(own[-1] if own else batch, cause, advice)
 
 

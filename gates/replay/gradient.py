@@ -62,7 +62,9 @@ def _replay(case: Case, batch: TrainedBatch, declared: Hypothesis) -> bool:
             raise Failed(batch.step, *explain_slopes(batch, declared, slopes))
     if witnessed is None:
         return False
-    if not (np.isfinite(witnessed.terms).all() and witnessed.tolerance < USELESS_TOLERANCE):
+    if not (np.isfinite(witnessed.terms).all() and np.isfinite(witnessed.noise)):
+        raise Unmeasured(f"the witness's gradient of update {batch.step.index} is not finite")
+    if witnessed.tolerance > USELESS_TOLERANCE:
         raise NoReference("rounding alone moves this model's gradient too far to judge it; try float32")
     case.largest("noise", witnessed.noise)
     for rank, fit in enumerate(fits):

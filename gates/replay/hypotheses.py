@@ -10,7 +10,6 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.gates.objective import TrainedBatch
-from rlqual.gates.wording import some
 from rlqual.reference import token_loss, tolerances
 from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
 from rlqual.reference.slopes import NoReference
@@ -189,10 +188,21 @@ def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: 
     if _holds_previous_gradient(batch, declared, fit, rank):
         return f"the gradient still holds the previous update's ({numbers})", "Clear the gradient after every step."
     tensors = len(set(batch.witnessed.tensor_of_column.tolist()))
-    where = f"; the error lies in {some(odd, 3)}" if 0 < 2 * len(odd) <= tensors else ""
+    where = f"; it is off in {len(odd)} of {tensors} tensors, from {odd[0]} to {odd[-1]}" if odd else ""
+    if batch.witnessed.tolerance < 2**-9 and tolerances.fits_16_bits(batch.witnessed.observed[rank]):
+        cause = (
+            "the gradient was rounded to 16 bits (bfloat16 or float16), which is not the declared precision "
+            f"({numbers})"
+        )
+        return cause, "Accumulate and reduce gradients in float32."
+    if fit_slopes(batch, declared) is not None:
+        where += (
+            "; the loss's own slopes are right, so the fault lies in the model's forward or backward pass, or after it"
+        )
     return (
         f"the gradient is not the declared objective's ({numbers}), and no known formula reproduces it{where}",
-        "Mend any earlier gate first; then look for an undeclared loss term, a detach, or clipping between micro-batches.",
+        "Mend any earlier gate first; then look for an undeclared loss term, a detach, or clipping between "
+        "micro-batches.",
     )
 
 
@@ -256,8 +266,9 @@ def _holds_previous_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit
 
 def _names(batch: TrainedBatch, names: list[str]) -> str:
     tie = " (a tie: this batch cannot tell them apart)" * (len(names) > 1)
-    objective = batch.declared.objective
-    return f"the gradient matches {' or '.join(names)}{tie}, and declared is `{objective.aggregation}` with beta = {objective.kl_beta:g}"
+    objective, matches = batch.declared.objective, " or ".join(names)
+    declared = f"`{objective.aggregation}` over the whole batch, with beta = {objective.kl_beta:g}"
+    return f"the gradient matches {matches}{tie}" + ("" if "declared" in matches else f"; declared is {declared}")
 
 
 def _opposite() -> tuple[str, str]:

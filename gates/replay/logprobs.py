@@ -11,11 +11,17 @@ from rlqual.evidence.views import Batch, Step
 from rlqual.evidence.witnessed import WitnessedRow, WitnessedSample
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.objective import forward_dtype
+from rlqual.reference.filters import jointly_inside
 from rlqual.reference.slopes import completion_offsets
 from rlqual.reference.tolerances import logprob_tolerance
 
 USELESS_TOLERANCE = 3.0  # nats
 UNFAIR_DRAWS = 6.0  # standard deviations; fair draws go beyond it less than once in ten million runs
+HIDDEN_FILTER = math.log(1e-8)
+
+_DEFAULTS = (
+    "Look for a default of the library or of the model's generation_config that overrides the declared sampling."
+)
 
 
 def logprob_agreement(case: Case) -> None:
@@ -186,6 +192,16 @@ def _check_draws(case: Case) -> None:
     if not len(ranks) or not np.isfinite(ranks).all():
         case.skip("whether tokens are drawn as often as their probabilities say")
         return
+    inside = jointly_inside([seen.inside for _, seen in pairs])
+    if inside and min(inside.values()) < HIDDEN_FILTER:
+        narrowest = min(inside, key=lambda name: inside[name])
+        raise Failed(
+            Place("continuous", 1),
+            f"the sampler draws as if with {narrowest}, which is not declared: all {len(ranks)} tokens lie inside "
+            f"it, at a chance of 1e{inside[narrowest] / math.log(10):.0f}",
+            _DEFAULTS,
+            "draws",
+        )
     # A filter's edge may lie anywhere within the bounds, and the ranks shift with it.
     edge = np.mean(
         -np.expm1(_joined([s.filtered_low for _, s in pairs]) - _joined([s.filtered_high for _, s in pairs]))
@@ -197,7 +213,7 @@ def _check_draws(case: Case) -> None:
             Place("continuous", 1),
             f"the sampler draws {'likelier' if ranks.mean() < 0.5 else 'rarer'} tokens than the declared temperature "
             f"and filter give ({score:.1f} standard deviations over {len(ranks)} tokens)",
-            "Look for a temperature, top-k or greedy default that overrides the declared sampling.",
+            _DEFAULTS,
             "draws",
         )
 
@@ -225,7 +241,10 @@ def _check_on_policy(case: Case, tolerance: float) -> None:
             ):
                 gap = _worst(row.logprobs - np.take(sample.logprobs, offsets))
                 if not gap <= tolerance:
-                    cause = f"on sample {sample.id} sampler and trainer differ by {gap:.2g} nats (tolerance {tolerance:.2g})"
+                    cause = (
+                        f"on sample {sample.id} sampler and trainer differ by {gap:.2g} nats (tolerance "
+                        f"{tolerance:.2g})"
+                    )
                     raise Failed(step, cause, "Check that both run the same weights, positions and temperature.")
 
 

@@ -59,7 +59,10 @@ class _Epochs:
         if prompt not in self.left:
             raise Failed(batch, f"prompt {prompt} is not among the training rows", "Train on the declared rows only.")
         if self.data.shuffle is False and prompt != self.rows[position]:
-            cause = f"prompt {prompt} comes where the declared order has {self.rows[position]} (epoch {epoch}, row {position + 1})"
+            cause = (
+                f"prompt {prompt} comes where the declared order has {self.rows[position]} (epoch {epoch}, row "
+                f"{position + 1})"
+            )
             raise Failed(batch, cause, _CURSOR, "order")
         if not self.left[prompt]:
             waiting = some(+self.left)
@@ -75,7 +78,10 @@ class _Epochs:
             return cause
         position = len(self.orders[-1])
         missing = some(self.rows[(position + n) % len(self.rows)] for n in range(found, size))
-        return f"a short batch at the epoch wrap: {cause}; missing: {missing if self.data.shuffle is False else 'the first of the next epoch'}"
+        return (
+            f"a short batch at the epoch wrap: {cause}; missing: "
+            f"{missing if self.data.shuffle is False else 'the first of the next epoch'}"
+        )
 
     def _require_shuffled(self, batch: Batch) -> None:
         if not self.data.shuffle or len(self.left) < len(self.rows):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, PhaseEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.wording import number
 
 TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
 
@@ -70,7 +71,7 @@ def _check(batch: Batch, replayed: _Replayed) -> None:
         raise Failed(
             batch,
             f"the reward is not repeatable: in two calls with the rows reordered, sample {samples[at].id} got "
-            f"{replayed.first[at]} and {replayed.second[at]}",
+            f"{number(replayed.first[at])} and {number(replayed.second[at])}",
             "Make it depend on the completion and its row alone, or declare it random "
             "(scoring.random: true, or `rlqual check --random-reward`).",
             "random",
@@ -80,7 +81,10 @@ def _check(batch: Batch, replayed: _Replayed) -> None:
     if wrong := _mismatches(recorded, replayed.shaped):
         at = wrong[0]
         cause, advice = _explain(replayed, recorded, raw, wrong)
-        numbers = f"{len(wrong)} of {len(samples)} differ; sample {samples[at].id} has {recorded[at]} for {replayed.shaped[at]}"
+        numbers = (
+            f"{len(wrong)} of {len(samples)} differ; sample {samples[at].id} has {number(recorded[at])} for "
+            f"{number(replayed.shaped[at])}"
+        )
         raise Failed(batch, f"{cause} ({numbers})", advice)
 
 

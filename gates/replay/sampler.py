@@ -40,7 +40,8 @@ def _check_replicas(case: Case, step: Step) -> None:
         if differing := [name for name in first if weights.get(name) != first[name]]:
             raise Failed(
                 Place(step.phase, step.index + 1, f"after update {step.index}"),
-                f"the replicas differ: workers 0 and {rank} disagree in {len(differing)} tensors ({some(differing, 1)})",
+                f"the replicas differ: workers 0 and {rank} disagree in {len(differing)} tensors "
+                f"({some(differing, 1)})",
                 "Reduce every gradient over all workers before clipping and stepping.",
             )
         case.count("replica_comparisons")
@@ -50,7 +51,10 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
     lag, per_rollout = case.declared.sampling.lag, case.declared.data.updates_per_rollout
     due = max(0, batch.index - 1 - lag) * per_rollout if lag else rollout.after_update
     if rollout.policy_version != due:
-        cause = f"the sampler claims the weights of step {rollout.policy_version}; at a lag of {lag} they must be of step {due}"
+        cause = (
+            f"the sampler claims the weights of step {rollout.policy_version}; at a lag of {lag} they must be "
+            f"of step {due}"
+        )
         raise Failed(batch, cause, _SYNC)
     versions = _versions(timeline, rank)
     if rollout.sampler is None or due not in versions or not rollout.samples:

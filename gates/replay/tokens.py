@@ -62,7 +62,8 @@ def _check_tokens(step: Step, row: TrainedRow, sample: Sample) -> None:
         trained_prompt = row.tokens[: -len(completion)] if ends_alike else row.tokens[: len(prompt)]
         raise Failed(
             step,
-            f"the sampler's and the trainer's prompts differ for {which}; the sampler's has: {token_difference(prompt, trained_prompt)}",
+            f"the sampler's and the trainer's prompts differ for {which}; the sampler's has: "
+            f"{token_difference(prompt, trained_prompt)}",
             "Tokenize each prompt once, and hand the same ids to the sampler and the trainer.",
         )
     # Tokens after the completion are harmless unless the mask keeps them, and the mask is judged next.

@@ -3,59 +3,30 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
 from rlqual.evidence.records import Update
 from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.probed import ProbedTensor, probed_tensors
+from rlqual.gates.replay.stepped import (
+    SIGNED_MEAN_ULPS,
+    WEIGHT_ULPS,
+    Stepped,
+    explain_moments,
+    explain_weights,
+    weight_errors,
+    weights_hold,
+)
 from rlqual.gates.wording import some
-from rlqual.reference.adamw import AdamSettings, adam_moments, adam_weight, clip_factor, scheduled_rate
-from rlqual.reference.tolerances import SMALLEST_NORMAL, epsilon
+from rlqual.reference.adamw import AdamSettings, adam_weight, clip_factor, scheduled_rate
+from rlqual.reference.tolerances import epsilon
 
-WEIGHT_ULPS = 2.0
-SIGNED_MEAN_ULPS = 0.85  # rounding the decay's factor to float32 alone can shift the mean by about 0.65
-ARITHMETIC = 1e-4  # relative; a kernel may round 1 - beta2 to float32
 NORM = 2e-3  # relative; a float32 norm over millions of values
 SWALLOWED = 0.5
 
 _UNTOUCHED = "Let nothing but the optimizer's one step an update change the weights and its state."
-
-
-@dataclass(frozen=True)
-class _Stepped:
-    tensor: ProbedTensor
-    settings: AdamSettings
-
-    def expected_weight(self) -> Floats:
-        return adam_weight(self.tensor.before.weight, self.tensor.after.first, self.tensor.after.second, self.settings)
-
-    def errors(self) -> tuple[Floats, Floats]:
-        """In units in the last place, positive away from zero; and how many of those the step's own rounding explains."""
-        tensor, expected = self.tensor, self.expected_weight()
-        own = (ARITHMETIC + 4 * epsilon(tensor.record.dtype)) * abs(expected - tensor.before.weight)
-        away = np.where(tensor.before.weight < 0, -1, 1)
-        return (tensor.after.weight - expected) * away / tensor.ulp, own / tensor.ulp
-
-    def moments_hold(self) -> bool:
-        tensor, (beta1, _) = self.tensor, self.settings.betas
-        first, second = adam_moments(tensor.before, tensor.clipped, self.settings)
-        relative = ARITHMETIC + 4 * epsilon(tensor.record.dtype)
-        underflow = SMALLEST_NORMAL.get(tensor.record.dtype, 2.0**-126)
-        fed = abs(tensor.clipped) + (
-            0 if self.settings.decoupled else self.settings.weight_decay * abs(tensor.before.weight)
-        )
-        first_holds = (
-            abs(tensor.after.first - first) <= relative * (abs(tensor.before.first) + (1 - beta1) * fed) + underflow
-        )
-        second_holds = (
-            abs(tensor.after.second - second)
-            <= relative * second + epsilon(tensor.record.dtype) * (fed**2 + tensor.before.second) + underflow
-        )
-        return bool((first_holds & second_holds).all())
 
 
 def update_replay(case: Case) -> None:
@@ -97,17 +68,17 @@ def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTens
         return
     for one in stepped:
         if not one.moments_hold():
-            raise Failed(step, *_explain_moments(one))
-    worst, signed_mean = _weight_errors(stepped)
+            raise Failed(step, *explain_moments(one))
+    worst, signed_mean = weight_errors(stepped)
     case.count("probes", sum(len(one.tensor.index) for one in stepped))
     case.largest("largest_error_ulps", worst)
     case.largest("signed_mean_ulps", abs(signed_mean))
-    if not _weights_hold(stepped):
-        raise Failed(step, *_explain_weights(stepped, worst, signed_mean))
+    if not weights_hold(stepped):
+        raise Failed(step, *explain_weights(stepped, worst, signed_mean))
     _check_not_swallowed(case, step, stepped)
 
 
-def _with_settings(case: Case, step: Step, update: Update, tensors: list[ProbedTensor]) -> Iterator[_Stepped]:
+def _with_settings(case: Case, step: Step, update: Update, tensors: list[ProbedTensor]) -> Iterator[Stepped]:
     declared, rate = case.declared.optimizer, scheduled_rate(case.declared, step.index)
     name, undecayed = declared.name or update.optimizer, set(declared.undecayed)
     if name not in ("adamw", "adam"):
@@ -134,12 +105,13 @@ def _with_settings(case: Case, step: Step, update: Update, tensors: list[ProbedT
         if not math.isclose(record.lr, lr, rel_tol=1e-6, abs_tol=1e-9 * (declared.lr or 0)):
             raise Failed(
                 step,
-                f"the learning rate used at step {step.index} is {record.lr:.6g}, and the declared schedule gives {lr:.6g}",
+                f"the learning rate used at step {step.index} is {record.lr:.6g}, and the declared schedule "
+                f"gives {lr:.6g}",
                 "Count the schedule in optimizer steps, and advance it once after each.",
                 "schedule",
             )
         count = (record.step_before or 0) + 1 if record.step_after is not None else step.index
-        yield _Stepped(tensor, AdamSettings(lr, betas, eps, decay, count, decoupled=name == "adamw"))
+        yield Stepped(tensor, AdamSettings(lr, betas, eps, decay, count, decoupled=name == "adamw"))
 
 
 def _check_clipping(case: Case, step: Step, tensors: list[ProbedTensor], norm: float) -> None:
@@ -151,7 +123,10 @@ def _check_clipping(case: Case, step: Step, tensors: list[ProbedTensor], norm: f
     expected, factor = clip_factor(norm, limit), float(clipped @ gradient / (gradient @ gradient))
     advice = "Clip once, by the global norm, after accumulation and reduction."
     if not (abs(clipped - factor * gradient) <= rounding * abs(factor * gradient) + 2.0**-120).all():
-        cause = "the gradient that the optimizer reads is not a multiple of the one computed, as after clipping by value or by tensor"
+        cause = (
+            "the gradient that the optimizer reads is not a multiple of the one computed, as after clipping "
+            "by value or by tensor"
+        )
         raise Failed(step, cause, advice)
     if not abs(factor / expected - 1) <= NORM + rounding:
         found = (
@@ -186,7 +161,7 @@ def _check_continuity(
             raise Failed(step, f"frozen tensors changed ({some(moved, 2)})", _UNTOUCHED)
 
 
-def _check_not_swallowed(case: Case, step: Step, stepped: list[_Stepped]) -> None:
+def _check_not_swallowed(case: Case, step: Step, stepped: list[Stepped]) -> None:
     """A warm-up may start below rounding, so the rate that counts is the declared peak."""
     unchanged, too_small = [], []
     for one in stepped:
@@ -203,62 +178,8 @@ def _check_not_swallowed(case: Case, step: Step, stepped: list[_Stepped]) -> Non
         dtype = max((one.tensor.record.dtype for one in stepped), key=epsilon)
         raise Failed(
             step,
-            f"the update is lost to {dtype} rounding: Adam's moments change, but {np.mean(unchanged):.0%} of the weights are unchanged",
+            f"the update is lost to {dtype} rounding: Adam's moments change, but {np.mean(unchanged):.0%} of "
+            "the weights are unchanged",
             "Raise the learning rate." if dtype == "float32" else "Let the optimizer step float32 master weights.",
             "rounding",
         )
-
-
-def _weight_errors(stepped: list[_Stepped]) -> tuple[float, float]:
-    errors, own = (np.concatenate(parts) for parts in zip(*(one.errors() for one in stepped), strict=True))
-    telling = errors[own < 0.25]  # where the step's own rounding cannot hide a bias
-    return float((abs(errors) - own).max(initial=0)), float(telling.mean()) if len(telling) >= 200 else 0.0
-
-
-def _weights_hold(stepped: list[_Stepped]) -> bool:
-    worst, signed_mean = _weight_errors(stepped)
-    return worst <= WEIGHT_ULPS and abs(signed_mean) <= SIGNED_MEAN_ULPS
-
-
-def _explain_moments(one: _Stepped) -> tuple[str, str]:
-    record, cause = one.tensor.record, f"the moments of {one.tensor.record.name} do not follow from its gradient"
-    coupled = dataclasses.replace(one.settings, decoupled=not one.settings.decoupled)
-    if _Stepped(one.tensor, coupled).moments_hold():
-        return (
-            f"{cause}; they match weight decay {'kept out of' if coupled.decoupled else 'added to'} the gradient",
-            "Use AdamW.",
-        )
-    if record.betas and _Stepped(one.tensor, dataclasses.replace(one.settings, betas=record.betas)).moments_hold():
-        return (
-            f"{cause}; they match the betas {record.betas}, and {one.settings.betas} are declared",
-            "Pass the betas on.",
-        )
-    return cause, "Check that the optimizer is plain AdamW, and keeps its moments in the weights' dtype."
-
-
-def _explain_weights(stepped: list[_Stepped], worst: float, signed_mean: float) -> tuple[str, str]:
-    off = [one for one in stepped if not _weights_hold([one])] or stepped
-    cause = (
-        f"the new weights are off by up to {worst:.3g} units in the last place, {signed_mean:+.2g} on average "
-        f"(allowed: {WEIGHT_ULPS:g} and {SIGNED_MEAN_ULPS:g}), in {some((one.tensor.record.name for one in off), 1)}"
-    )
-    if all((one.tensor.after.weight == one.tensor.before.weight).all() for one in off):
-        return f"{cause}; they did not move at all", "Check that the optimizer steps the tensors that the model runs."
-    live = off[0].tensor.record
-    guesses = {
-        "a step with no weight decay": dataclasses.replace(off[0].settings, weight_decay=0.0),
-        f"the live weight decay of {live.weight_decay}": dataclasses.replace(
-            off[0].settings, weight_decay=live.weight_decay or 0.0
-        ),
-        f"the live epsilon of {live.eps}": dataclasses.replace(off[0].settings, eps=live.eps or 0.0),
-        "a step with no bias correction": dataclasses.replace(off[0].settings, bias_correction=False),
-    }
-    fits = [
-        name
-        for name, settings in guesses.items()
-        if settings != off[0].settings and _weights_hold([_Stepped(off[0].tensor, settings)])
-    ]
-    return (
-        f"{cause}; {'they match ' + ' or '.join(fits) if fits else 'no known formula fits'}",
-        "Build AdamW with the declared settings.",
-    )

@@ -55,7 +55,7 @@ def read_arrays(path: Path, kind: type[Record]) -> Record:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata.get("format"), int(metadata.get("version", 0)))
-            return kind(**{name: file.get_tensor(name) for name in _field_types(kind)})
+            return kind(**{name: file.get_tensor(name) for name in typing.get_type_hints(kind)})
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise DamagedEvidence(f"{path}: {_reason(error)}") from error
 

@@ -1,6 +1,6 @@
 """What the witness saves: the model and the reward, run again plainly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class WitnessedSample:
     in_support: list[bool]
     ranks: list[float]  # the mass of likelier tokens plus half its own; fair draws average 0.5
     initial: list[float] | None = None  # as `logprobs`, under the initial weights
+    inside: dict[str, float] = field(default_factory=dict)  # narrower filters that keep every token: the log-chance
 
 
 @dataclass(frozen=True)

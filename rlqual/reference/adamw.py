@@ -18,7 +18,8 @@ class AdamSettings:
     weight_decay: float
     step: int  # from 1
     decoupled: bool = True
-    bias_correction: bool = True
+    bias_correction: bool = True  # this and the next are known mistakes, for diagnosis
+    eps_inside_root: bool = False
 
 
 class AdamState(NamedTuple):
@@ -59,7 +60,8 @@ def adam_weight(weight: Floats, first: Floats, second: Floats, settings: AdamSet
         first = first / (1 - settings.betas[0] ** settings.step)
         second = second / (1 - settings.betas[1] ** settings.step)
     decay = settings.weight_decay * weight if settings.decoupled else 0.0
-    return weight - settings.lr * (first / (np.sqrt(second) + settings.eps) + decay)
+    root = np.sqrt(second + settings.eps) if settings.eps_inside_root else np.sqrt(second) + settings.eps
+    return weight - settings.lr * (first / root + decay)
 
 
 def adam_step(before: AdamState, gradient: Floats, settings: AdamSettings) -> AdamState:

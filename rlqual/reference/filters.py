@@ -6,6 +6,9 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats
 
+COMMON_TOP_K = (1, 10, 20, 40, 50, 64, 100)
+COMMON_TOP_P = (0.8, 0.9, 0.95)
+
 
 class Filtered(NamedTuple):
     low: float  # bounds on the token's log-probability after the filter
@@ -38,3 +41,27 @@ def filter_token(logprobs: Floats, token: int, top_k: int, top_p: float, slack: 
     rank = min(1.0, (mass[place] + np.exp(own) / 2) / mass[exactly.sum()])
     low, high = own - np.log(mass[maybe.sum()]), own - np.log(smallest)
     return Filtered(float(low), float(high), bool(maybe[place]), float(rank))
+
+
+def narrower_filters(logprobs: Floats, token: int, top_k: int, top_p: float) -> dict[str, float]:
+    """Common default filters that would have let `token` through, each with the log of the mass that it keeps.
+
+    That is the chance that a fair draw under the declared filter also stays inside it.
+    """
+    mass = np.cumsum(np.exp(-np.sort(-logprobs)))
+    declared = mass[min(top_k or len(mass), len(mass)) - 1]
+
+    def nucleus(share: float) -> int:
+        return int(np.searchsorted(mass, share * declared)) + 1
+
+    kept = {f"top_k {k}": k for k in COMMON_TOP_K} | {f"top_p {p}": nucleus(p) for p in COMMON_TOP_P}
+    support = min(nucleus(top_p), top_k or len(mass), len(mass))
+    likelier = int((logprobs > logprobs[token]).sum())
+    return {
+        name: float(np.log(mass[min(n, support) - 1] / mass[support - 1])) for name, n in kept.items() if likelier < n
+    }
+
+
+def jointly_inside(draws: list[dict[str, float]]) -> dict[str, float]:
+    """The filters that all draws stayed inside, each with the log of the chance of that."""
+    return {name: sum(draw[name] for draw in draws) for name in draws[0] if all(name in draw for draw in draws)}

@@ -70,13 +70,14 @@ def centering_coefficients(trainer: Floats, sampler: Floats, objective: Declared
     tail_p, tail_q = (np.maximum(1 - head.sum(axis=1, keepdims=True), TAIL_FLOOR) for head in (p, q))
     tail_ratio = np.ones_like(tail_p) if filtered else tail_q / tail_p
     ratio = np.exp(np.where(used, trainer, 0.0) - np.where(used, sampler, 0.0))
-    return q * centering_weight(ratio, objective) - tail_ratio * centering_weight(1 / tail_ratio, objective) * p
+    tail_scale = tail_ratio * centering_weight(1 / tail_ratio, objective)
+    return np.asarray(q * centering_weight(ratio, objective) - tail_scale * p)
 
 
 def fixed_loop_weights(objective: DeclaredObjective, loops: int) -> Floats | None:
     """None where the model itself gives the weights."""
     if objective.name != "rltt" or objective.loop_weights == "last":
-        return np.eye(loops)[-1]
+        return (np.arange(1, loops + 1) == loops).astype(float)
     if objective.loop_weights not in ("uniform", "progressive"):
         return None
     rising = np.arange(1.0, loops + 1) ** (objective.loop_alpha if objective.loop_weights == "progressive" else 0)

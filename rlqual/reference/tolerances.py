@@ -30,3 +30,8 @@ def gradient_tolerance(dtype: str | None, noise: float) -> float:
 def unit_in_last_place(values: Floats, dtype: str) -> Floats:
     size = np.maximum(np.abs(values), SMALLEST_NORMAL.get(dtype, 2.0**-126))
     return np.asarray(epsilon(dtype) * 2.0 ** np.floor(np.log2(size)))
+
+
+def fits_16_bits(values: Floats) -> bool:
+    """Whether these float32 values lack the low bits that both 16-bit formats lack."""
+    return not (np.asarray(values, np.float32).view(np.uint32) & 0x1FFF).any()

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-SMALL_MODEL = 5_000_000  # parameters; below this the witness costs next to nothing
-SMALL_MODEL_VISITS = 8
-SAMPLES_OF_A_LARGE_MODEL = 6
+SMALL_MODEL = 5_000_000  # parameters; below this the witness is cheap, and attends more
+SMALL_MODEL_VISITS = 3
+SAMPLES_OF_A_SMALL_MODEL, SAMPLES_OF_A_LARGE_MODEL = 16, 6  # of one rollout on one worker
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Attendance:
         return any(firsts) or self._is_cheap(index)
 
     def sample_stride(self, samples: int) -> int:
-        return 1 if self.small_model else max(1, -(-samples // SAMPLES_OF_A_LARGE_MODEL))
+        return max(1, -(-samples // (SAMPLES_OF_A_SMALL_MODEL if self.small_model else SAMPLES_OF_A_LARGE_MODEL)))
 
     def _is_cheap(self, index: int) -> bool:
         return self.small_model and index <= SMALL_MODEL_VISITS

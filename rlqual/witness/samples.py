@@ -8,7 +8,7 @@ from torch import Tensor
 from rlqual.evidence.declaration import DeclaredSampling
 from rlqual.evidence.records import Sample
 from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
-from rlqual.reference.filters import filter_token
+from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import logprob_tolerance
 from rlqual.witness.plain import PlainModel, token_logprobs
 
@@ -52,12 +52,11 @@ def witness_samples(
     def one(place: int, sample: Sample) -> WitnessedSample:
         logits, tokens = plain.logits(*sequences[place]).cpu(), torch.tensor(sample.tokens)
         logprobs = token_logprobs(logits, tokens, temperature).tolist()
-        filtered = [
-            filter_token(
-                (row.double() / temperature).log_softmax(-1).numpy(), token, sampling.top_k, sampling.top_p, slack
-            )
-            for row, token in zip(logits, sample.tokens, strict=True)
-        ]
+        filtered, narrower = [], []
+        for row, token in zip(logits, sample.tokens, strict=True):
+            distribution = (row.double() / temperature).log_softmax(-1).numpy()
+            filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack))
+            narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p))
         return WitnessedSample(
             sample=sample.id,
             logprobs=logprobs,
@@ -67,6 +66,7 @@ def witness_samples(
             in_support=[token.in_support for token in filtered],
             ranks=[token.rank for token in filtered],
             initial=at_start[place] if at_start else None if initial is None else logprobs,
+            inside=jointly_inside(narrower),
         )
 
     return WitnessedRollout(noise, plain.run(lambda _: [one(*pair) for pair in enumerate(samples)]))

@@ -1,0 +1,104 @@
+"""The chain's logic, on a real run's evidence with one thing changed. Real faulty runs are in tests/faults."""
+
+from dataclasses import replace
+
+import pytest
+
+from rlqual.evidence.records import Heldout, Outcome
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence
+from rlqual.gates.judging import judge_arm, judge_gate
+from rlqual.gates.names import CHAIN
+from rlqual.gates.result import Status
+from tests.gates.editing import edit_samples, edit_update
+
+
+def statuses(arm):
+    return {result.gate: result.status for result in judge_arm(arm)}
+
+
+def test_a_healthy_run_passes_all_but_convergence(arm):
+    assert {gate for gate, status in statuses(arm).items() if status is not Status.PASS} == {"convergence"}
+
+
+def test_no_evidence_passes_nothing():
+    assert set(statuses(ArmEvidence("empty")).values()) == {Status.UNMEASURED}
+
+
+def test_mixed_rewards_and_kept_advantages_in_different_updates_do_not_pass(arm):
+    edit_update(arm.continuous, 1, rows=lambda row: {"trained": []})
+    for later in (2, 3):
+        edit_samples(arm.continuous, lambda sample: {"reward": 1.0}, only=later)
+    found = statuses(arm)
+    assert [found[gate] for gate in CHAIN] == ["pass", "pass", "fail", *["blocked"] * 4]
+
+
+def test_a_gradient_in_another_update_than_the_reward_signal_does_not_pass(arm):
+    edit_update(arm.continuous, 1, tensors=lambda tensor: {"gradient_norm": 0.0})
+    for later in (2, 3):
+        edit_samples(arm.continuous, lambda sample: {"reward": 1.0}, only=later)
+    found = statuses(arm)
+    assert [found[gate] for gate in CHAIN] == ["pass", "pass", "pass", "fail", *["blocked"] * 3]
+    assert "different updates" in judge_gate(arm, "finite-gradients").cause
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "advice"),
+    [
+        (lambda s: {"reward": float(s.group % 2)}, "3 all wrong, 3 all right", "easier"),
+        (lambda s: {"reward": 1.0}, "6 all right", "harder"),
+        (lambda s: {"reward": 0.0, "finish": "length"}, "all 24 samples were truncated", "max_new_tokens"),
+        (lambda s: {"reward": 0.0, "tokens": [5], "text": "a"}, "identical samples", "temperature"),
+        (lambda s: {"reward": None}, "6 unscored", "reward"),
+        (lambda s: {"reward": float("nan") if s.id % 2 else 0.0}, "6 non-finite", "finite reward"),
+    ],
+)
+def test_flat_rewards_are_told_apart(arm, change, cause, advice):
+    edit_samples(arm.continuous, change)
+    result = judge_gate(arm, "mixed-reward-groups")
+    assert result.status is Status.FAIL
+    assert cause in result.cause
+    assert advice in result.advice
+
+
+def test_a_run_that_broke_off_early_is_not_blamed_for_flat_rewards(arm):
+    worker = arm.continuous.workers[0]
+    worker.rollouts, worker.updates = {1: worker.rollouts[1]}, {1: worker.updates[1]}
+    arm.continuous.outcome, arm.split, arm.resume = Outcome("broken"), PhaseEvidence("split"), PhaseEvidence("resume")
+    edit_samples(arm.continuous, lambda sample: {"reward": 0.0})
+    assert judge_gate(arm, "mixed-reward-groups").status is Status.UNMEASURED
+    edit_update(arm.continuous, 1, tensors=lambda tensor: {"gradient_norm": float("inf"), "nonfinite": 1})
+    assert statuses(arm)["finite-gradients"] is Status.FAIL
+
+
+def make_unstable(arm):
+    for phase, index in ((arm.split, 1), (arm.resume, 3)):
+        edit_update(phase, index, tensors=lambda tensor: {"gradient_norm": tensor.gradient_norm * (1 + 1e-7)})
+
+
+def test_a_nondeterministic_stack_is_unmeasured_and_its_first_stage_named(arm):
+    make_unstable(arm)
+    result = judge_gate(arm, "resume-recovery")
+    assert result.status is Status.UNMEASURED
+    assert "update 1 of the split phase, the gradient differs" in result.cause
+    assert "use_deterministic_algorithms" in result.cause
+
+
+def test_a_declared_nondeterministic_stack_is_still_held_to_its_schedule(arm):
+    make_unstable(arm)
+    arm.plan = replace(arm.plan, declared=replace(arm.declared, deterministic=False))
+    assert [statuses(arm)[gate] for gate in CHAIN] == ["pass"] * 7
+    edit_update(arm.resume, 3, tensors=lambda tensor: {"lr": 0.5})
+    assert "the learning rate is 0.5" in judge_gate(arm, "resume-recovery").cause
+
+
+@pytest.mark.parametrize(("shift", "status"), [(5e-6, Status.PASS), (1e-3, Status.FAIL), (float("nan"), Status.FAIL)])
+def test_heldout_logprobs_must_agree_within_the_tolerance(arm, shift, status):
+    worker = arm.resume.workers[0]
+    worker.heldout = Heldout([replace(d, logprobs=[x + shift for x in d.logprobs]) for d in worker.heldout.decodes])
+    assert judge_gate(arm, "heldout-equality").status is status
+
+
+def test_a_heldout_prompt_trained_on_under_another_id_is_a_leak(arm):
+    leaked = arm.continuous.workers[0].heldout.decodes[0]
+    edit_samples(arm.continuous, lambda sample: {"prompt_tokens": leaked.prompt_tokens}, only=2)
+    assert f"{leaked.prompt_id} was trained on" in judge_gate(arm, "heldout-equality").cause

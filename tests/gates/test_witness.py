@@ -1,0 +1,37 @@
+"""The witness's cheap gradient against plain autograd, on architectures that use their weights in different ways."""
+
+import pytest
+import torch
+import transformers
+
+from rlqual.witness.plain import PlainModel, token_logprobs
+
+SIZES = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 3}
+CONFIGS = {
+    "tied, with a padding row": transformers.LlamaConfig(**SIZES, intermediate_size=8, tie_word_embeddings=True),
+    "no nn.Linear, and dropout": transformers.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0),
+    "scaled and soft-capped": transformers.Gemma2Config(
+        **SIZES, intermediate_size=8, num_key_value_heads=1, head_dim=8
+    ),
+}
+TOKENS = [1, 3, 7, 7, 3, 12, 5]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_tapped_gradients_equal_autograds_and_leave_no_trace(name):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).train()
+    coordinates = {key: torch.randperm(weight.numel())[:400] for key, weight in model.named_parameters()}
+    plain, rng = PlainModel(model, "float32"), torch.get_rng_state()
+
+    def total(logits):
+        return token_logprobs(logits, torch.tensor(TOKENS[2:]), 0.7).sum()
+
+    tapped = plain.run(lambda taps: taps.gradient(total(plain.logits(TOKENS, 2))), coordinates=coordinates)
+    assert model.training
+    assert torch.equal(rng, torch.get_rng_state())
+    assert all(weight.grad is None for weight in model.parameters())
+
+    total(model.eval()(torch.tensor([TOKENS])).logits[0, 1:-1]).backward()
+    dense = torch.cat([weight.grad.flatten()[coordinates[key]] for key, weight in model.named_parameters()])
+    torch.testing.assert_close(tapped, dense, atol=1e-5, rtol=1e-4)
