@@ -1,7 +1,19 @@
-"""Weaker forms of the gates, for evidence that a trainer saved by itself: no witness, probes or process ids."""
+"""Weaker forms of the gates, for files that a trainer saved by itself: no witness, probes or process ids."""
 
 from collections.abc import Callable
 
 from rlqual.gates.case import Case
+from rlqual.gates.partial import adam, advantages, logprobs, resume, signal, tokens
+from rlqual.gates.partial.saved import SavedArm
 
-PARTIAL_GATES: dict[str, Callable[[Case], None]] = {}
+__all__ = ["PARTIAL_GATES", "SavedArm"]
+
+PARTIAL_GATES: dict[str, Callable[[Case], None]] = {
+    "nonzero-masked-advantages": signal.nonzero_masked_advantages,
+    "finite-gradients": signal.finite_gradients,
+    "adam-state-change": adam.adam_state_change,
+    "resume-recovery": resume.resume_recovery,
+    "token-ledger": tokens.token_ledger,
+    "logprob-agreement": logprobs.logprob_agreement,
+    "advantage-replay": advantages.advantage_replay,
+}

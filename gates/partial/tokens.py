@@ -1,0 +1,61 @@
+"""token-ledger, where the rollout itself says which tokens to train on, as it does around a tool's output."""
+
+from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.views import Batch, Step
+from rlqual.gates.case import Case, Failed, Place
+from rlqual.gates.partial.saved import SavedSample, kept_offsets, saved, unrecorded
+from rlqual.gates.wording import some, token_difference
+
+_ALIGN = "Give every response token one mask entry and one log-probability, a tool's tokens too."
+
+
+def token_ledger(case: Case) -> None:
+    for _, batch in case.all_batches():
+        for sample in batch.samples:
+            _check_lengths(batch, sample)
+    for phase, update, problem in saved(case).misaligned:
+        raise Failed(Place(phase, update, f"update {update}"), problem, _ALIGN)
+    for timeline, step in case.all_steps():
+        for row in step.rows:
+            drawn = timeline.sample_of(row)
+            if isinstance(drawn, SavedSample) and drawn.from_sampler:
+                _check_row(case, step, row, drawn)
+    if not case.measured.get("trained_tokens"):
+        raise unrecorded(case, "token-ledger")
+    case.skip("where responses end: the stop tokens are not saved")
+
+
+def _check_lengths(batch: Batch, sample: Sample) -> None:
+    mask = sample.mask if isinstance(sample, SavedSample) else None
+    for what, values in (("mask entries", mask), ("log-probabilities", sample.logprobs)):
+        if values is not None and len(values) != len(sample.tokens):
+            cause = f"sample {sample.id} has {len(values)} {what} for {len(sample.tokens)} response tokens"
+            raise Failed(batch, cause, _ALIGN)
+
+
+def _check_row(case: Case, step: Step, row: TrainedRow, sample: SavedSample) -> None:
+    sampled = sample.prompt_tokens + sample.tokens
+    if row.tokens != sampled:
+        raise Failed(
+            step,
+            f"the trained ids differ from the sampled ids in sample {sample.id}, {token_difference(row.tokens, sampled)}",
+            "Train on the sampled ids themselves; decoding and encoding again need not give them back.",
+        )
+    meant, kept = kept_offsets(sample), [position - len(sample.prompt_tokens) for position in row.trained]
+    case.count("rows")
+    case.count("trained_tokens", len(kept))
+    if kept == meant:
+        return
+    if not kept and sample.finish != "stop":
+        case.skip("unfinished responses that the trainer masks whole")
+        return
+    extra, missing = sorted(set(kept) - set(meant)), sorted(set(meant) - set(kept))
+    if extra and extra[0] < 0:
+        cause = f"the mask keeps {sum(at < 0 for at in extra)} prompt tokens"
+    elif extra:
+        cause = f"the mask keeps response tokens that the rollout masks ({some(extra)})"
+    elif missing == [len(sample.tokens) - 1] and sample.finish == "stop":
+        cause = f"the end token (id {sample.tokens[-1]}) is outside the mask, so stopping is never trained"
+    else:
+        cause = f"the mask drops response tokens that the rollout keeps ({some(missing)})"
+    raise Failed(step, f"in sample {sample.id} {cause}", "Check what changes the mask between rollout and loss.")
