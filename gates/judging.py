@@ -12,7 +12,7 @@ from rlqual.gates import convergence
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.names import CHAIN, GATE_NAMES
-from rlqual.gates.partial import PARTIAL_GATES
+from rlqual.gates.partial import PARTIAL_GATES, SavedArm
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import GateResult, Judgement, Status
 from rlqual.gates.wording import some
@@ -72,8 +72,6 @@ def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
         not_exercised=case.not_exercised,
     )
     try:
-        if name in case.declared.absent:
-            raise Unmeasured(case.declared.absent[name])
         with np.errstate(all="ignore"):  # NaN fails every comparison that a pass needs
             _run_gate(name, case)
         if arm.damage:
@@ -94,10 +92,11 @@ def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
 def _run_gate(name: str, case: Case) -> None:
     """Evidence that no recorder wrote, such as another trainer's dumps, may support a weaker form of a gate."""
     try:
+        if name in case.declared.absent:
+            raise Unmeasured(case.declared.absent[name])
         GATES[name](case)
     except Unmeasured:
-        recorded = any(worker.start for phase in case.arm.phases for worker in phase.workers)
-        if recorded or name not in PARTIAL_GATES:
+        if not (isinstance(case.arm, SavedArm) and name in PARTIAL_GATES):
             raise
         PARTIAL_GATES[name](case)
 

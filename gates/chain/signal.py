@@ -79,7 +79,7 @@ def finite_gradients(case: Case) -> None:
         )
     if not any(share.tensors for step in timeline.steps for share in step.shares):
         raise Unmeasured("no gradient was recorded")
-    with_signal = [step for step in timeline.steps if signal_rows(timeline, step)]
+    with_signal = [step for step in timeline.steps if step.shares[0].tensors and signal_rows(timeline, step)]
     with_gradient = [step for step in timeline.steps if step.gradient_norm]
     case.measured["gradient_norms"] = [step.gradient_norm for step in timeline.steps]
     if not with_signal:

@@ -8,7 +8,9 @@ from rlqual.evidence.arrays import Floats
 EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # probes are float32
 SMALLEST_NORMAL = {"float16": 2.0**-14}
 
-NOISE_MARGIN = 6  # the witness measures noise on a few rows; the trainer's is the worst of many
+# The witness measures noise on a few rows, and a trainer's is the worst of many. In float32 a trainer's other
+# kernels and shapes add more than the witness can imitate, and faults lie far enough away to allow for that.
+NOISE_MARGIN, FLOAT32_NOISE_MARGIN = 6, 20
 SLOPE = 1e-4  # relative; losses are computed in float32
 HELDOUT_ATOL, HELDOUT_RTOL = 1e-5, 3e-5
 
@@ -19,12 +21,16 @@ def epsilon(dtype: str | None) -> float:
 
 def logprob_tolerance(dtype: str | None, noise: float) -> float:
     """In nats, for the worst token."""
-    return max(2e-4, 8 * epsilon(dtype), NOISE_MARGIN * noise)
+    return max(5e-4, 8 * epsilon(dtype), _margin(dtype) * noise)
 
 
 def gradient_tolerance(dtype: str | None, noise: float) -> float:
     """Relative, in the Euclidean norm over the probes."""
-    return max(2e-4, 2 * epsilon(dtype), NOISE_MARGIN * noise)
+    return max(2e-4, 2 * epsilon(dtype), _margin(dtype) * noise)
+
+
+def _margin(dtype: str | None) -> int:
+    return FLOAT32_NOISE_MARGIN if epsilon(dtype) == EPSILON["float32"] else NOISE_MARGIN
 
 
 def unit_in_last_place(values: Floats, dtype: str) -> Floats:

@@ -40,7 +40,7 @@ class PlainModel:
             weight = (weights or {}).get(name, own).detach().to(own.device)
             widen = weight.is_floating_point() and not noisy
             borrowed[name] = (weight.float() if widen else weight).requires_grad_(name in coordinates)
-        taps = Taps(borrowed, coordinates)
+        taps = Taps(borrowed, coordinates, quick=not noisy)  # so the two runs also differ in their kernels
         low = _LOW_PRECISION.get(self.dtype or "") if noisy else None
         with ExitStack() as stack:
             stack.enter_context(self._undisturbed(dropout))
@@ -48,7 +48,7 @@ class PlainModel:
             stack.enter_context(torch.autocast(self.device.type, dtype=low, enabled=low is not None))
             if not noisy:
                 stack.enter_context(_full_float32())
-            if coordinates:
+            if coordinates or not noisy:
                 stack.enter_context(taps)
             if noisy:
                 stack.enter_context(Jitter())

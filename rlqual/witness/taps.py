@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rlqual.witness import products
+
 
 class Taps(TorchFunctionMode):
     """Adds a zero to each wanted coordinate of a linear or embedding weight; that zero's gradient is the coordinate's.
@@ -15,8 +17,9 @@ class Taps(TorchFunctionMode):
     Any other use of a weight takes autograd's usual road, and the two add up, so this holds for any architecture.
     """
 
-    def __init__(self, weights: Mapping[str, Tensor], coordinates: Mapping[str, Tensor]) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], coordinates: Mapping[str, Tensor], quick: bool) -> None:
         super().__init__()
+        self._quick = quick
         self._weights = [weights[name] for name in coordinates]
         self._indices = [index.to(weights[name].device) for name, index in coordinates.items()]
         self._zeros = [torch.zeros(len(index), device=index.device, requires_grad=True) for index in self._indices]
@@ -40,13 +43,17 @@ class Taps(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (func is not F.linear and func is not F.embedding) or len(args) < 2 or id(args[1]) not in self._matrices:
+        if (func is not F.linear and func is not F.embedding) or len(args) < 2:
             return func(*args, **kwargs)
-        rows, columns, zero = self._matrices[id(args[1])]
-        output = func(args[0], args[1].detach(), *args[2:], **kwargs)
-        inputs = args[0].detach()
+        inputs, tap = args[0], self._matrices.get(id(args[1]))
+        weight = args[1] if tap is None else args[1].detach()
+        quick = func is F.linear and self._quick and products.suits(inputs, weight)
+        output = (products.linear if quick else func)(inputs, weight, *args[2:], **kwargs)
+        if tap is None:
+            return output
+        rows, columns, zero = tap
         if func is F.linear:
-            return output.index_add(-1, rows, (inputs.index_select(-1, columns) * zero).to(output.dtype))
+            return output.index_add(-1, rows, (inputs.detach().index_select(-1, columns) * zero).to(output.dtype))
         padding = kwargs.get("padding_idx")
         learning = rows != (-1 if padding is None else padding)
         return output.index_add(-1, columns, (((inputs[..., None] == rows) & learning) * zero).to(output.dtype))

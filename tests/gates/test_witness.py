@@ -9,6 +9,9 @@ from rlqual.witness.plain import PlainModel, token_logprobs
 SIZES = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 3}
 CONFIGS = {
     "tied, with a padding row": transformers.LlamaConfig(**SIZES, intermediate_size=8, tie_word_embeddings=True),
+    "wide, with biases": transformers.Qwen2Config(
+        **SIZES | {"hidden_size": 256}, intermediate_size=256, num_key_value_heads=2
+    ),
     "no nn.Linear, and dropout": transformers.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0),
     "scaled and soft-capped": transformers.Gemma2Config(
         **SIZES, intermediate_size=8, num_key_value_heads=1, head_dim=8
