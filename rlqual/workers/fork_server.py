@@ -1,6 +1,5 @@
 """A supervisor that imports torch and transformers once, and forks each worker. It starts no thread itself."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -18,10 +17,7 @@ from rlqual.workers.supervisor import describe_exit, supervising
 def main() -> None:
     with supervising() as (driver, _scratch):
         driver.recv()
-        gc.disable()
         worker.preload("peft")
-        gc.freeze()  # so that a fork's collections copy no pages
-        gc.enable()
         while True:
             driver.send(_run(driver.recv(), driver))
 

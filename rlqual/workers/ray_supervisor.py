@@ -33,7 +33,9 @@ def main() -> None:
         except Exception as error:
             started.set()
             reason = _unreachable(settings) if settings.address else "Ray did not start."
-            driver.send(Failure(f"{reason} {explain(error)}", traceback.format_exc(), fatal=True))
+            driver.send(
+                Failure(f"{reason} Ray says: {' '.join(str(error).split())[:600]}", traceback.format_exc(), fatal=True)
+            )
             while True:
                 driver.recv()
         started.set()
@@ -115,7 +117,7 @@ def _watch(parent: int, driver: Connection, scratch: Path, settings: RaySettings
 def _unreachable(settings: RaySettings) -> str:
     return (
         f"workers.address: could not join a Ray cluster at {settings.address}. "
-        "Run rlqual on one of its nodes, with the same versions of Ray and Python."
+        "Run rlqual on one of its nodes, with its versions of Ray and Python, and its RAY_AUTH_TOKEN if it has one."
     )
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import importlib
 import os
 import re
@@ -28,6 +29,12 @@ SETTINGS = {
     "TOKENIZERS_PARALLELISM": "false",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic matrix products
 }
+_PRELOADED = (
+    "rlqual.trainer.phases",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "torch._dynamo",  # optimizers import it
+)
 _PEER_GONE = re.compile(r"by peer|Connection (reset|closed|refused)|Broken pipe|remote process exited|ncclRemoteError")
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory", re.IGNORECASE)
 _NO_SPACE = re.compile(r"No space left|[Qq]uota exceeded")
@@ -36,16 +43,12 @@ DISK_FULL = "the disk is full"
 
 def preload(*extra: str) -> None:
     """Imports what every phase needs, before there is a phase to run."""
-    llama = "transformers.models.llama.modeling_llama"
-    for module in (
-        "rlqual.trainer.phases",
-        llama,
-        "transformers.models.auto.tokenization_auto",
-        "torch._dynamo",
-        *extra,
-    ):
+    gc.disable()  # imports make millions of objects and no garbage
+    for module in (*_PRELOADED, *extra):
         with suppress(Exception):  # the phase that needs it reports the error
             importlib.import_module(module)
+    gc.freeze()  # later collections pass over them, and so copy no pages of a fork
+    gc.enable()
 
 
 def move_in(assignment: Assignment, name: str) -> None:

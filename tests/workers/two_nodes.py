@@ -5,6 +5,7 @@ Such a cluster asks the DNS resolver, so this runs only where loopback is the on
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ if __name__ == "__main__":
         Path(scratch, "ray").mkdir()
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(RAY_TMPDIR=scratch, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         drivers = dict(os.environ)
         os.environ["HOME"] = scratch
 
