@@ -1,9 +1,10 @@
 """The command line. Commands are thin, and import what they need when they run."""
 
 import sys
+import traceback
 
 from rlqual.cli.app import app
-from rlqual.cli.output import EXIT_BAD_INPUT
+from rlqual.cli.output import EXIT_BAD_INPUT, EXIT_INCONCLUSIVE
 from rlqual.errors import RlqualError
 from rlqual.text import printable
 
@@ -14,3 +15,11 @@ def main() -> None:
     except RlqualError as error:
         print(f"rlqual: {printable(str(error))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
+    except Exception:  # Python's own status, 1, would read as "rejected"
+        print(
+            printable(traceback.format_exc()),
+            "rlqual: an unexpected error stopped the command.",
+            sep="",
+            file=sys.stderr,
+        )
+        sys.exit(EXIT_INCONCLUSIVE)
