@@ -53,7 +53,7 @@ class Scanner:
             if start < len(text):
                 line += text.count("\n", at, start)
                 at, line = self._read_line(text, start, line, candidates[start]), line + 1
-        self._line += text.count("\n")
+        self._line = line + text.count("\n", at) - (at > len(text))  # unless the last line read has no end
 
     def finish(self) -> list[Launch]:
         return self.ledger.finish(self.last_line)

@@ -120,6 +120,8 @@ def _wide_encoding(start: bytes) -> str | None:
 
 def _clean(raw: bytes) -> str:
     if b"\x1b" in raw:
-        # Ray's two codes are on every line, and `replace` is several times quicker than the pattern.
-        raw = _ESCAPE.sub(b"", raw.replace(b"\x1b[36m", b"").replace(b"\x1b[0m", b""))
+        # Ray's two codes are on every line. Blanking them in place is several times quicker than the pattern.
+        raw = raw.replace(b"\x1b[36m", bytes(5)).replace(b"\x1b[0m", bytes(4))
+    if b"\x1b" in raw:
+        raw = _ESCAPE.sub(b"", raw)
     return raw.translate(None, _CONTROL).decode(errors="ignore").replace("\ufeff", "")

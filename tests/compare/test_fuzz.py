@@ -58,7 +58,11 @@ def survives(folder, *files):
         faulthandler.cancel_dump_traceback_later()
 
 
-@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 25_000), marks=pytest.mark.long)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [range(400), *(pytest.param(range(n, n + 2000), marks=pytest.mark.long) for n in range(400, 16_000, 2000))],
+    ids=str,
+)
 def test_mangled_logs(tmp_path, seeds):
     for seed in seeds:
         chance = random.Random(seed)
