@@ -7,9 +7,11 @@ import typer
 from rlqual import __version__
 from rlqual.cli.audit import audit
 from rlqual.cli.compare import compare
+from rlqual.cli.faults import faults
 from rlqual.cli.freeze import freeze
 from rlqual.cli.keygen import keygen
 from rlqual.cli.run import run
+from rlqual.cli.ui import ui
 from rlqual.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +21,8 @@ app.command()(verify)
 app.command()(keygen)
 app.command()(freeze)
 app.command()(compare)
+app.command()(faults)
+app.command()(ui)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,147 @@
+"""packet, continuous, split, resume, gates, receipt and qualified. The work is in `steps`."""
+
+import warnings
+from collections.abc import Iterator
+
+import dagster as dg
+
+from rlqual.evidence.records import PHASES
+from rlqual.gates.names import CHAIN, GATE_NAMES
+from rlqual.pipelines import stages
+from rlqual.pipelines.standing import ledger, metadata, overrides
+from rlqual.pipelines.standing.steps import PACKET, Steps, explained
+from rlqual.receipts import RECEIPT
+from rlqual.report.markdown import escape
+from rlqual.report.wording import line, listed
+
+GROUP = "rlqual"
+GATES, SIGNED, QUALIFIED = (dg.AssetKey([GROUP, name]) for name in ("gates", "receipt", "qualified"))
+
+Results = Iterator[dg.MaterializeResult | dg.AssetCheckResult]  # type: ignore[type-arg]
+
+_PHASES = {
+    "continuous": "Every update without a stop, then the held-out prompts.",
+    "split": "The first updates again in new workers, then a checkpoint.",
+    "resume": "The other updates from that checkpoint, then the held-out prompts and an export.",
+}
+
+
+def qualification_assets(partitions: dg.StaticPartitionsDefinition, pool: str) -> list[dg.AssetsDefinition]:
+    with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):  # checks by partition
+        assets = [_packet(partitions)]
+        for phase in PHASES:
+            assets.append(_phase(phase, assets[-1].key, partitions, pool))
+        return [*assets, _gates(assets[-1].key, partitions), _receipt(partitions), _qualified(partitions)]
+
+
+def _packet(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
+    @dg.asset(key=PACKET, group_name=GROUP, partitions_def=partitions, config_schema=overrides.config_schema())
+    def packet(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
+        """A run folder with the checked recipe, its frozen packet and the digests of its inputs."""
+        with explained():
+            folder = rlqual_steps.begin(context, overrides.as_overrides(context.op_execution_context.op_config))
+        yield dg.MaterializeResult(metadata=metadata.of_packet(folder))
+
+    return packet
+
+
+def _phase(name: str, after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition, pool: str) -> dg.AssetsDefinition:
+    @dg.asset(
+        key=[GROUP, name],
+        deps=[after],
+        description=_PHASES[name],
+        group_name=GROUP,
+        partitions_def=partitions,
+        pool=pool,
+    )
+    def phase(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
+        with explained():
+            folder = rlqual_steps.folder(context)
+            broken = rlqual_steps.run_phase(context, folder, name)
+        yield dg.MaterializeResult(metadata=metadata.of_phase(folder, name))
+        if broken and _goes_on_after_a_failure(context):  # a retry "from failure" then starts here
+            raise dg.Failure(f"The {name} phase broke off. {listed(broken, separator=' ')}", allow_retries=False)
+
+    return phase
+
+
+def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
+    checks = [
+        dg.AssetCheckSpec(metadata.check_name(gate), asset=GATES, partitions_def=partitions, description=_about(gate))
+        for gate in GATE_NAMES
+    ]
+
+    @dg.asset(key=GATES, deps=[after], group_name=GROUP, partitions_def=partitions, check_specs=checks)
+    def gates(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
+        """Every gate's result from the saved evidence, each as a check over all arms."""
+        with explained():
+            folder = rlqual_steps.folder(context)
+            judgement = stages.audit(folder)
+        yield dg.MaterializeResult(
+            metadata=metadata.of_judgement(context.partition_key, judgement) | metadata.of_folder(folder),
+            check_results=[metadata.gate_check(GATES, gate, judgement) for gate in GATE_NAMES],
+        )
+
+    return gates
+
+
+def _receipt(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
+    about = "The signature is trusted, every file matches it, and the verdict is `qualified`."
+    check = dg.AssetCheckSpec("verified", asset=SIGNED, partitions_def=partitions, blocking=True, description=about)
+
+    @dg.asset(key=SIGNED, deps=[GATES], group_name=GROUP, partitions_def=partitions, check_specs=[check])
+    def receipt(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
+        """The reports and the signed receipt. Rejected and broken runs get them too."""
+        with explained():
+            folder = rlqual_steps.folder(context)
+            judgement = rlqual_steps.sign(context, folder)
+            verification = rlqual_steps.verify(folder)
+        verdict = judgement.verdict.value
+        cause = metadata.first_cause(judgement) or line(listed(verification.problems, 4, "; "))
+        files = {"receipt": folder.path / RECEIPT, "report": folder.path / "report.html", "run_dir": folder.path}
+        why = {"cause": cause} if cause else {}
+        if cause:
+            context.log.error(f"{verdict.capitalize()}. {cause}")
+        yield dg.MaterializeResult(
+            metadata={"verdict": verdict, **why, **{name: dg.MetadataValue.path(at) for name, at in files.items()}},
+            check_results=[
+                dg.AssetCheckResult(
+                    passed=verification.accepted,
+                    description=escape(cause) or f"{verification.files} files match the signature.",
+                    metadata={"verdict": verdict, **why, "key": verification.key_id or "not trusted"},
+                )
+            ],
+        )
+
+    return receipt
+
+
+def _qualified(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
+    @dg.asset(key=QUALIFIED, deps=[SIGNED], group_name=GROUP, partitions_def=partitions, output_required=False)
+    def qualified(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
+        """A verified receipt speaks for this partition as it is now. Let the real job depend on this asset."""
+        with explained():
+            folder = rlqual_steps.folder(context)
+            verification, origin = rlqual_steps.verify(folder), ledger.origin_of(folder)
+            if not verification.accepted or origin is None:
+                raise dg.Failure(line(f"Not qualified: {listed(verification.problems, 4, '; ')}"), allow_retries=False)
+            changes = rlqual_steps.changes_since(context.partition_key, origin, overrides=())
+        if changes and origin.overrides:
+            context.log.warning("The run qualified with overrides, so it does not speak for the partition itself.")
+        elif changes:
+            raise dg.Failure(f"Not qualified: changed since the run began: {listed(changes)}.", allow_retries=False)
+        else:
+            receipt = {"receipt": dg.MetadataValue.path(folder.path / RECEIPT), "key": verification.key_id}
+            yield dg.MaterializeResult(metadata=receipt | metadata.of_folder(folder))
+
+    return qualified
+
+
+def _about(gate: str) -> str:
+    return f"The gate `{gate}`. " + ("It must pass." if gate in CHAIN else "It must pass where the recipe requires it.")
+
+
+def _goes_on_after_a_failure(context: dg.AssetExecutionContext) -> bool:
+    """Whether the executor still runs the later steps, and so the receipt, if this one fails after its output."""
+    step = context.get_step_execution_context()
+    return not getattr(getattr(step, "step_dependency_config", None), "require_upstream_step_success", True)

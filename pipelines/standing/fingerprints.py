@@ -1,0 +1,112 @@
+"""Digests of everything that a qualification depends on. They follow content, never a file's date."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import rlqual
+from rlqual.errors import InputError, RlqualError
+from rlqual.evidence.codec import read_record, to_json, write_record
+from rlqual.files import sha256_file
+from rlqual.models.locating import TINY_MODELS, locate, weight_files
+from rlqual.packets.packet import MANIFEST, SPLITS
+from rlqual.pipelines.inputs import model_files
+from rlqual.pipelines.predicate import package_versions
+from rlqual.recipe.paths import packet_folder
+from rlqual.recipe.schema import Arm, Recipe
+from rlqual.rewards.neighbours import source_sha256
+
+Fingerprint = dict[str, str]  # by what it covers: recipe, packet, weights, reward, source, packages
+
+_LARGE_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class _Remembered:
+    identity: list[int]
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Hasher:
+    """Reads a large file again only after it was written, so that a sensor can watch weights every minute."""
+
+    memory: Path
+
+    def files(self, paths: Iterable[Path], root: Path) -> str:
+        return digest({os.path.relpath(path, root): self.file(path) for path in paths})
+
+    def file(self, path: Path) -> str:
+        try:
+            return self._file(path)
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+
+    def _file(self, path: Path) -> str:
+        status = path.stat()
+        if status.st_size < _LARGE_BYTES:
+            return sha256_file(path)
+        identity = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        note = self.memory / f"{digest(str(path.resolve()))}.json"
+        with suppress(RlqualError):
+            if (remembered := read_record(note, _Remembered)).identity == identity:
+                return remembered.sha256
+        sha256 = sha256_file(path)
+        with suppress(OSError):
+            write_record(note, _Remembered(identity, sha256))
+        return sha256
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def changed(before: Fingerprint, now: Fingerprint) -> list[str]:
+    return [part for part in {**now, **before} if before.get(part) != now.get(part)]
+
+
+def recipe_fingerprint(recipe: Recipe, hasher: Hasher) -> Fingerprint:
+    arms = [recipe.arms[name] for name in sorted(recipe.arms)]
+    return {
+        "recipe": digest(to_json(recipe)),
+        "packet": digest([_packet(arm, hasher) for arm in arms]),
+        "weights": digest([_model(arm, hasher) for arm in arms]),
+        "reward": digest([python_file(Path(arm.reward.rpartition(":")[0])) for arm in arms if ":" in arm.reward]),
+        **installation(hasher),
+    }
+
+
+def installation(hasher: Hasher) -> Fingerprint:
+    root = Path(rlqual.__file__).parent
+    found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
+    return {
+        "source": hasher.files((path for path in found if path.suffix == ".py" and path.is_file()), root),
+        "packages": digest(package_versions()),
+    }
+
+
+def python_file(path: Path) -> str:
+    """With the modules beside it that it imports. None of it is run."""
+    try:
+        return source_sha256(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+
+
+def _packet(arm: Arm, hasher: Hasher) -> str:
+    folder = packet_folder(arm)
+    return hasher.files((folder / name for name in (MANIFEST, *SPLITS)), folder)
+
+
+def _model(arm: Arm, hasher: Hasher) -> object:
+    adapter = Path(arm.model.lora.path) if arm.model.lora and arm.model.lora.path else None
+    adapted = hasher.files(filter(Path.is_file, adapter.glob("adapter_*")), adapter) if adapter else None
+    if arm.model.name in TINY_MODELS:  # built from the source
+        return adapted
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    folder = locate(arm.model.name, arm.model.revision)
+    return [hasher.files(weight_files(folder), folder), model_files(Arm(), folder), adapted]

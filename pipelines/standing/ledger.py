@@ -1,0 +1,94 @@
+"""Ties Dagster's runs to run folders."""
+
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import quote
+
+import dagster as dg
+import psutil
+
+from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.pipelines.standing.fingerprints import Fingerprint
+
+FOLDER_TAG = "rlqual/run_dir"
+FINGERPRINT_TAG = "rlqual/fingerprint"
+PARTITION_TAG = "dagster/partition"
+_PROCESS_TAG = ".dagster/rlqual_process"  # the UI hides tags that begin so
+RUNNING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """dagster.json in a run folder, under its receipt."""
+
+    partition: str
+    dagster_run: str
+    fingerprint: Fingerprint
+    overrides: list[str]
+
+
+def partition_folder(runs: Path, partition: str) -> Path:
+    return runs / quote(partition, safe="", errors="replace")[:200]
+
+
+def new_folder(runs: Path, partition: str, run_id: str) -> Path:
+    """Names sort by age."""
+    return partition_folder(runs, partition) / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{run_id[:8]}"
+
+
+def save_origin(folder: RunFolder, origin: Origin) -> None:
+    write_record(folder.path / "dagster.json", origin)
+
+
+def origin_of(folder: RunFolder) -> Origin | None:
+    try:
+        return read_record(folder.path / "dagster.json", Origin)
+    except DamagedEvidence:
+        return None
+
+
+def claim(instance: dg.DagsterInstance, run_id: str, folder: RunFolder | None) -> None:
+    """Records which process works on the run, and in which folder."""
+    process = f"{os.getpid()} {psutil.Process().create_time()}"
+    instance.add_run_tags(run_id, {_PROCESS_TAG: process, FOLDER_TAG: str(folder.path) if folder else ""})
+
+
+def folder_of(instance: dg.DagsterInstance, run_id: str | None) -> RunFolder | None:
+    """The folder of this run, or of the nearest run that it retries."""
+    while run_id and (run := instance.get_run_by_id(run_id)):
+        if FOLDER_TAG in run.tags:
+            return RunFolder(Path(run.tags[FOLDER_TAG])) if run.tags[FOLDER_TAG] else None
+        run_id = run.parent_run_id
+    return None
+
+
+def latest_folder(instance: dg.DagsterInstance, asset: dg.AssetKey, partition: str) -> RunFolder | None:
+    wanted = dg.AssetRecordsFilter(asset_key=asset, asset_partitions=[partition])
+    for record in instance.fetch_materializations(wanted, limit=1).records:
+        if record.asset_materialization and (path := record.asset_materialization.metadata.get("run_dir")):
+            return RunFolder(Path(str(path.value)))
+    return None
+
+
+def folders_in_use(instance: dg.DagsterInstance, but_for: str) -> set[Path]:
+    runs = instance.get_runs(dg.RunsFilter(statuses=RUNNING))
+    return {Path(run.tags[FOLDER_TAG]) for run in runs if run.run_id != but_for and run.tags.get(FOLDER_TAG)}
+
+
+def fail_abandoned_runs(instance: dg.DagsterInstance) -> None:
+    """While no server is up, nothing notices a run's death, and the run would hold its pool for ever."""
+    for run in instance.get_runs(dg.RunsFilter(statuses=RUNNING)):
+        if not _is_alive(run.tags.get(_PROCESS_TAG, "")):
+            instance.report_run_failed(run, "Its process died while the server was down. Re-execute it to go on.")
+
+
+def _is_alive(process: str) -> bool:
+    try:
+        pid, started = process.split()
+        found = psutil.Process(int(pid))
+        return bool(abs(found.create_time() - float(started)) < 2 and found.status() != psutil.STATUS_ZOMBIE)
+    except (ValueError, psutil.Error):
+        return False

@@ -1,0 +1,192 @@
+"""What each asset does: the command line's stages, on the run folder that belongs to the Dagster run."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+import dagster as dg
+
+from rlqual.errors import InputError, RlqualError
+from rlqual.evidence.codec import read_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.records import PHASES, Outcome, RunHeader
+from rlqual.gates.result import Judgement
+from rlqual.pipelines import stages
+from rlqual.pipelines.attempts import saved_outcome
+from rlqual.pipelines.interrupts import Interrupts
+from rlqual.pipelines.qualify import Interrupted, conduct
+from rlqual.pipelines.standing import ledger, pruning
+from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, changed, digest
+from rlqual.pipelines.standing.settings import Settings
+from rlqual.pipelines.standing.subjects import Subject
+from rlqual.receipts import RECEIPT, SigningKey, Verification, signing_key, verify
+from rlqual.recipe.schema import Recipe
+from rlqual.report.wording import line
+from rlqual.workers import Launcher
+from rlqual.workers.redaction import redact
+from rlqual.workers.worker import DISK_FULL, explain
+
+PACKET = dg.AssetKey(["rlqual", "packet"])
+
+
+def hasher(settings: Settings) -> Hasher:
+    return Hasher(settings.runs / ".digests")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Bad input fails the step with its message, and is not worth an automatic retry."""
+    try:
+        yield
+    except RlqualError as error:
+        raise dg.Failure(line(redact(str(error))), allow_retries=False) from None
+
+
+@dataclass
+class Steps:
+    """One process's part in one Dagster run. Its phases share one launcher, so Ray starts once."""
+
+    settings: Settings
+    subjects: dict[str, Subject]
+    _launcher: Launcher | None = None
+    _open: ExitStack = field(default_factory=ExitStack)
+
+    def begin(self, context: dg.AssetExecutionContext, overrides: Sequence[str]) -> RunFolder:
+        """A new run folder; or, for a retry of a run that broke off, that run's."""
+        run_id, partition = context.run.run_id, context.partition_key
+        ledger.claim(context.instance, run_id, None)
+        context.instance.add_run_tags(run_id, {ledger.FINGERPRINT_TAG: ""})  # a retry inherits its parent's tags
+        signing_key(self.settings.key)
+        fingerprint = self.subjects[partition].fingerprint(hasher(self.settings), overrides)
+        folder = ledger.folder_of(context.instance, context.run.parent_run_id)
+        if folder and _can_go_on(context, folder, fingerprint):
+            context.log.info(line(f"Going on with {folder.path}. Its finished phases stay."))
+        else:
+            out = ledger.new_folder(self.settings.runs, partition, run_id)
+            folder = self.subjects[partition].prepare(out, overrides, lambda text: context.log.info(line(text)))
+            ledger.save_origin(folder, ledger.Origin(partition, run_id, fingerprint, list(overrides)))
+        ledger.claim(context.instance, run_id, folder)
+        context.instance.add_run_tags(run_id, {ledger.FINGERPRINT_TAG: digest(fingerprint)[:16]})
+        return folder
+
+    def folder(self, context: dg.AssetExecutionContext) -> RunFolder:
+        """This run's; for assets materialized without `packet`, the one that `packet` made last."""
+        instance, run_id = context.instance, context.run.run_id
+        folder = ledger.folder_of(instance, run_id) or ledger.latest_folder(instance, PACKET, context.partition_key)
+        if folder is None or ledger.origin_of(folder) is None:
+            raise InputError(f"{context.partition_key} has no run folder. Materialize all assets, from `packet` on.")
+        if folder.path in ledger.folders_in_use(instance, but_for=run_id):
+            raise InputError(f"{folder.path}: another Dagster run is working there. Wait for it.")
+        ledger.claim(instance, run_id, folder)
+        return folder
+
+    def run_phase(self, context: dg.AssetExecutionContext, folder: RunFolder, phase: str) -> list[str]:
+        """Runs the phase in each arm that has not finished it, and returns what broke off."""
+        arms = read_record(folder.header, RunHeader).arms
+        self._require_unchanged(context, folder, phase, arms)
+        broken = []
+        try:
+            with Interrupts():
+                for arm in arms:
+                    outcome = self._run_arm(context, folder, arm, phase)
+                    if DISK_FULL in outcome.reason:
+                        raise RlqualError(f"{DISK_FULL}.")
+                    broken += [line(f"Arm {arm}: {outcome.reason}")] if outcome.status == "broken" else []
+        except KeyboardInterrupt as interrupt:
+            self.sign_off(folder, interrupt)
+            raise dg.DagsterExecutionInterruptedError from None
+        except Exception as error:
+            self.sign_off(folder, error)
+            raise RlqualError(f"The run stopped, and is signed as far as it got: {explain(error)}") from error
+        return broken
+
+    def sign(self, context: dg.AssetExecutionContext, folder: RunFolder) -> Judgement:
+        judgement = stages.audit(folder)
+        stages.sign(folder, judgement, signing_key(self.settings.key))
+        in_use = ledger.folders_in_use(context.instance, but_for=context.run.run_id)
+        in_use |= {folder.path} if judgement.broke_off else set()  # its retry needs the checkpoint
+        try:
+            for path in pruning.prune_checkpoints(folder.path.parent, self.settings.keep_checkpoints, in_use):
+                context.log.info(line(f"Deleted the checkpoints of {path}."))
+        except OSError as error:
+            context.log.warning(line(f"Old checkpoints could not be deleted: {error}"))
+        return judgement
+
+    def sign_off(self, folder: RunFolder, why: BaseException) -> None:
+        """Ends a run that will not reach `receipt` as the command line does: judged and signed."""
+
+        def stop(arm: str, phase: str) -> NoReturn:
+            raise why
+
+        with suppress(Interrupted):
+            conduct(folder, stop, signing_key(self.settings.key))
+
+    def verify(self, folder: RunFolder) -> Verification:
+        if self.settings.trusted_keys:
+            return verify(folder.path, [Path(key) for key in self.settings.trusted_keys])
+        with _public_half(signing_key(self.settings.key)) as key:
+            return verify(folder.path, [key])
+
+    def changes_since(self, partition: str, origin: ledger.Origin, overrides: Sequence[str]) -> list[str]:
+        return changed(origin.fingerprint, self.subjects[partition].fingerprint(hasher(self.settings), overrides))
+
+    def close(self, instance: dg.DagsterInstance, run_id: str) -> None:
+        """A run that is terminated between two steps, or while it waits for the pool, is signed here."""
+        self._open.close()
+        run = instance.get_run_by_id(run_id)
+        if run and run.status is dg.DagsterRunStatus.CANCELING and (folder := ledger.folder_of(instance, run_id)):
+            unsigned = folder.header.exists() and not (folder.path / RECEIPT).exists()
+            if unsigned and folder.path not in ledger.folders_in_use(instance, but_for=run_id):
+                self.sign_off(folder, KeyboardInterrupt("a request to terminate the Dagster run"))
+
+    def _run_arm(self, context: dg.AssetExecutionContext, folder: RunFolder, arm: str, phase: str) -> Outcome:
+        def progress(text: str) -> None:
+            context.log.info(line(f"{arm}: {text}"))
+
+        outcome = self.subjects[context.partition_key].run_phase(folder, arm, phase, self._launch, progress)
+        progress(": ".join(filter(None, [outcome.status, outcome.reason])))
+        return outcome
+
+    def _launch(self, recipe: Recipe) -> Launcher:
+        self._launcher = self._launcher or self._open.enter_context(self.settings.launcher(recipe))
+        return self._launcher
+
+    def _require_unchanged(
+        self, context: dg.AssetExecutionContext, folder: RunFolder, phase: str, arms: list[str]
+    ) -> None:
+        """Phases that ran on different inputs would be judged as one run."""
+        origin = ledger.origin_of(folder)
+        outcomes = [saved_outcome(folder, arm, phase) for arm in arms]
+        if not origin or origin.dagster_run == context.run.run_id or all(o and o.status != "broken" for o in outcomes):
+            return
+        stale = [f"{part} changed" for part in self.changes_since(origin.partition, origin, origin.overrides)]
+        stale += ["checkpoints pruned"] if pruning.was_pruned(folder) else []
+        if stale:
+            raise InputError(f"{folder.path} cannot go on ({', '.join(stale)}). Re-execute all steps for a new run.")
+
+
+def _can_go_on(context: dg.AssetExecutionContext, folder: RunFolder, fingerprint: Fingerprint) -> bool:
+    origin = ledger.origin_of(folder)
+    if origin is None or origin.fingerprint != fingerprint or pruning.was_pruned(folder):
+        return False
+    if folder.path in ledger.folders_in_use(context.instance, but_for=context.run.run_id):
+        return False
+    arms = read_record(folder.header, RunHeader).arms
+    outcomes = [saved_outcome(folder, arm, phase) for arm in arms for phase in PHASES]
+    return not (folder.path / RECEIPT).exists() or any(not o or o.status == "broken" for o in outcomes)
+
+
+@contextmanager
+def _public_half(key: SigningKey) -> Iterator[Path]:
+    """As a file, which a key from the environment does not have."""
+    from cryptography.hazmat.primitives import serialization as pem
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+    public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key.signer.public_key.keyval["public"]))
+    with tempfile.NamedTemporaryFile(suffix=".pub") as file:
+        file.write(public.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
+        file.flush()
+        yield Path(file.name)

@@ -1,0 +1,74 @@
+"""A deployment of the definitions in this process, on the tests' fork server."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import dagster as dg
+
+from rlqual.pipelines.standing import Settings, definitions
+from tests.support.runs import shared_key, shared_launcher
+
+JOB = "rlqual_qualify"
+RECIPE = """\
+model: {name: tiny}
+reward: letter-share
+sampling: {samples_per_prompt: 4, max_new_tokens: 12}
+optimizer: {lr: 1e-3}
+"""
+FAULTY = RECIPE.replace("lr: 1e-3", "name: sgd, lr: 1e-3")
+
+
+def fork_launcher(recipe):
+    return contextlib.nullcontext(shared_launcher())
+
+
+def settings_in(folder, files=(), **chosen):
+    recipes = folder / "recipes"
+    recipes.mkdir(parents=True, exist_ok=True)
+    for name, text in dict(files).items():
+        (recipes / name).write_text(text)
+    defaults = {"key": shared_key().path, "launcher": fork_launcher, "webhook_url": None}
+    return Settings(recipes=recipes, runs=folder / "runs", **defaults | chosen)
+
+
+def qualify(settings, instance, partition, overrides=None, only=None):
+    """The job's result, under Dagster's plain executor, as a team's own job would have."""
+    return (
+        definitions(settings)
+        .resolve_job_def(JOB)
+        .execute_in_process(
+            {"ops": {"rlqual__packet": {"config": overrides}}} if overrides else None,
+            instance=instance,
+            partition_key=partition,
+            raise_on_error=False,
+            asset_selection=[dg.AssetKey(["rlqual", name]) for name in only] if only else None,
+        )
+    )
+
+
+def made(result):
+    """Metadata by asset, of those that materialized."""
+    found = (event.event_specific_data.materialization for event in result.all_events if event.is_step_materialization)
+    return {one.asset_key.path[-1]: {name: item.value for name, item in one.metadata.items()} for one in found}
+
+
+def checks(result):
+    return {check.check_name: check for check in result.get_asset_check_evaluations()}
+
+
+def failures(result):
+    """The message by step."""
+    found = {event.step_key: event.step_failure_data for event in result.all_events if event.is_step_failure}
+    return {
+        step.removeprefix("rlqual__"): data.user_failure_data.description if data.user_failure_data else str(data.error)
+        for step, data in found.items()
+    }
+
+
+def folder_of(result):
+    return Path(made(result)["packet"]["run_dir"])
+
+
+def saved_gates(folder):
+    return json.loads((folder / "gates.json").read_text())

@@ -1,0 +1,142 @@
+import dataclasses
+import shutil
+
+import dagster as dg
+import pytest
+
+from rlqual.gates.names import GATE_NAMES
+from rlqual.pipelines.standing import definitions
+from rlqual.receipts import generate_keys, verify
+from tests.dagster_ui.support import (
+    FAULTY,
+    RECIPE,
+    checks,
+    failures,
+    folder_of,
+    made,
+    qualify,
+    saved_gates,
+    settings_in,
+)
+from tests.support.runs import run_tiny, shared_key
+
+ASSETS = ["packet", "continuous", "split", "resume", "gates", "receipt", "qualified"]
+
+
+def test_tiny_gets_the_same_gate_results_as_from_the_command_line(tmp_path, instance):
+    result = qualify(settings_in(tmp_path), instance, "tiny")
+    direct, _ = run_tiny(tmp_path / "direct")
+
+    assert result.success, failures(result)
+    assert list(made(result)) == ASSETS
+    assert saved_gates(folder_of(result)) == saved_gates(direct.path)
+    assert verify(folder_of(result), [shared_key().public_path]).accepted
+    found = checks(result)
+    assert set(found) == {gate.replace("-", "_") for gate in GATE_NAMES} | {"verified"}
+    for gate in saved_gates(direct.path)["gates"]:
+        check = found[gate["gate"].replace("-", "_")]
+        assert check.passed == (gate["status"] == "pass")
+        assert check.metadata[f"{gate['arm']}/status"].value == gate["status"]
+        for name, value in gate["measured"].items():
+            if isinstance(value, int | float):
+                assert check.metadata[f"{gate['arm']}/{name}"].value == value
+    assert found["convergence"].severity is dg.AssetCheckSeverity.WARN
+    assert made(result)["continuous"]["rltt/grad_norm"] > 0
+    assert made(result)["resume"]["grpo/updates"] == 1
+    assert "| resume-recovery | pass" in made(result)["gates"]["summary"]
+
+
+def test_a_rejected_run_gets_its_receipt_and_is_not_qualified(tmp_path, instance):
+    settings = settings_in(tmp_path, {"sgd.yaml": FAULTY})
+    result = qualify(settings, instance, "sgd.yaml")
+
+    assert not result.success
+    assert list(made(result)) == ASSETS[:-1]
+    assert made(result)["receipt"]["verdict"] == "rejected"
+    adam, resume, verified = (checks(result)[name] for name in ("adam_state_change", "resume_recovery", "verified"))
+    assert (adam.passed, adam.severity) == (False, dg.AssetCheckSeverity.ERROR)
+    assert "the optimizer is SGD" in adam.metadata["cause"].value
+    assert (resume.passed, resume.metadata["status"].value) == (False, "blocked")
+    assert not verified.passed
+    assert "adam-state-change" in verified.description
+    assert "rejected" in failures(qualify(settings, instance, "sgd.yaml", only=["qualified"]))["qualified"]
+
+
+def test_qualified_alone_needs_a_receipt_that_verifies_and_is_for_todays_recipe(tmp_path, instance):
+    settings = settings_in(tmp_path, {"mine.yaml": RECIPE})
+
+    def refusal(settings=settings):
+        result = qualify(settings, instance, "mine.yaml", only=["qualified"])
+        assert result.success == ("qualified" in made(result))
+        return failures(result).get("qualified")
+
+    assert "has no run folder" in refusal()
+    folder = folder_of(qualify(settings, instance, "mine.yaml"))
+    assert refusal() is None
+    stranger = generate_keys(tmp_path / "stranger").public_path
+    assert "Not qualified" in refusal(dataclasses.replace(settings, trusted_keys=[stranger]))
+    assert refusal(dataclasses.replace(settings, trusted_keys=[stranger, shared_key().public_path])) is None
+    (settings.recipes / "mine.yaml").write_text(FAULTY)
+    assert "changed since the run began: recipe" in refusal()
+    (settings.recipes / "mine.yaml").write_text(RECIPE)
+    (folder / "report.html").write_text("all is well")
+    assert "report.html" in refusal()
+    shutil.rmtree(folder)
+    assert "has no run folder" in refusal()
+
+
+def test_overrides_reach_the_run_but_do_not_qualify_the_file(tmp_path, instance):
+    settings = settings_in(tmp_path, {"sgd.yaml": FAULTY})
+    overrides = {"optimizer": {"name": "adamw", "clip_norm": None}, "set": ["training.seed=7"]}
+    result = qualify(settings, instance, "sgd.yaml", overrides)
+
+    assert result.success, failures(result)
+    assert list(made(result)) == ASSETS[:-1]
+    arm = verify(folder_of(result), [shared_key().public_path]).predicate["recipe"]["arms"]["grpo"]
+    assert (arm["optimizer"]["name"], arm["optimizer"]["clip_norm"], arm["training"]["seed"]) == ("adamw", None, 7)
+    assert arm["optimizer"]["lr"] == 1e-3
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"optimizer": {"name": "lion"}}, {"training": {"updates": "many"}}, {"optimiser": {"lr": 0.1}}]
+)
+def test_an_override_of_the_wrong_type_launches_nothing(tmp_path, instance, overrides):
+    with pytest.raises(dg.DagsterInvalidConfigError):
+        qualify(settings_in(tmp_path), instance, "tiny", overrides)
+
+
+def test_a_bad_recipe_fails_its_first_step_with_the_line_and_leaves_no_folder(tmp_path, instance):
+    settings = settings_in(tmp_path, {"typo.yaml": RECIPE + "trainnig: {updates: 3}\n"})
+    result = qualify(settings, instance, "typo.yaml")
+
+    assert "typo.yaml, line 5" in failures(result)["packet"]
+    assert not made(result)
+    assert not settings.runs.exists()
+
+
+def test_a_teams_own_asset_runs_only_behind_qualified(tmp_path, instance):
+    @dg.asset(deps=[["rlqual", "qualified"]])
+    def packet():  # a name of ours, outside our prefix
+        return "launched"
+
+    ours = definitions(settings_in(tmp_path, {"good.yaml": RECIPE, "bad.yaml": FAULTY}, keep_checkpoints=1))
+    theirs = dg.Definitions([packet], jobs=[dg.define_asset_job("all")], executor=dg.multiprocess_executor)
+    merged = dg.Definitions.merge(theirs, ours)
+    dg.Definitions.validate_loadable(merged)
+
+    def launched(partition):
+        job = merged.resolve_job_def("all")
+        result = job.execute_in_process(instance=instance, partition_key=partition, raise_on_error=False)
+        return any(event.step_key == "packet" and event.is_step_success for event in result.all_events)
+
+    assert launched("good.yaml")
+    assert not launched("bad.yaml")
+
+
+def test_the_served_definitions_load_with_every_phase_in_one_pool(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    from rlqual.pipelines.definitions import defs
+
+    dg.Definitions.validate_loadable(defs)
+    pools = {asset.key.path[-1]: asset.op.pool for asset in defs.assets}
+    assert pools == dict.fromkeys([*ASSETS, "comparison"]) | dict.fromkeys(ASSETS[1:4], "rlqual_device")
