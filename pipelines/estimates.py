@@ -107,8 +107,8 @@ def _activation_bytes(arm: Arm, planned: PlannedArm, loops: int, length: int) ->
     config = AutoConfig.from_pretrained(planned.model_folder).get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    first, last = arm.model.loop_layers or (0, 1)
-    passes = layers * loops if config.model_type == "ouro" else layers + (loops - 1) * (last - first + 3)
+    first, _ = arm.model.loop_layers or (layers - 4, layers - 3)
+    passes = layers * loops if config.model_type == "ouro" else layers + (loops - 1) * (layers - first)
     samples = arm.training.prompts_per_update * arm.sampling.samples_per_prompt
     rows = min(arm.training.micro_batch, math.ceil(samples / arm.workers.count))
     logits = arm.sampling.max_new_tokens * config.vocab_size * (2 + (loops if arm.objective.name == "rltt" else 1))

@@ -6,9 +6,10 @@ import itertools
 import os
 import re
 import secrets
+import shutil
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -78,13 +79,32 @@ def create(out: Path | None, header: RunHeader) -> RunFolder:
             raise InputError(
                 f"--out {folder.path}: already holds a run, begun a moment ago. Name a new folder."
             ) from None
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    with filling(folder):
         mark_unfinished(folder)
         write_record(folder.header, header)
-    except OSError as error:
-        raise InputError(f"{folder.path}: cannot be written: {error.strerror}. Choose another with --out.") from None
-    with suppress(OSError):  # kept back, so that a receipt still fits when the run has filled the disk
+        # Kept back, so that a receipt still fits when the run has filled the disk.
         (notes(folder) / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
     return folder
+
+
+@contextmanager
+def filling(folder: RunFolder) -> Iterator[None]:
+    """For the first writes to a claimed folder. If they fail or are interrupted, the folder is free again."""
+    try:
+        yield
+    except BaseException as error:
+        folder.header.unlink(missing_ok=True)
+        for name in ("evidence", "checkpoints"):
+            shutil.rmtree(folder.path / name, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise _unwritable(folder, error) from None
+        raise
+
+
+def _unwritable(folder: RunFolder, error: OSError) -> InputError:
+    return InputError(f"{folder.path}: cannot be written: {error.strerror}. Choose another with --out.")
 
 
 def release_reserve(folder: RunFolder) -> None:

@@ -1,18 +1,21 @@
-"""Turns the signals that ask a driver to stop into one KeyboardInterrupt, so that it can still sign."""
+"""Turns the signals that ask a driver to stop into a KeyboardInterrupt, so that it can still sign."""
 
+import math
 import signal
 import threading
+import time
 from typing import Any, Self
 
 _NAMES = {signal.SIGINT: "Ctrl-C (SIGINT)", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
+_QUIET_SECONDS = 5.0
 
 
 class Interrupts:
-    """The first signal raises, unless `hold` came first. Later ones are ignored: the clean-up is short."""
+    """A signal raises until `hold` is called. An impatient repeat does not, as it would break into the clean-up."""
 
     def __init__(self) -> None:
         self.received: str | None = None
-        self._held = False
+        self._quiet_until = -math.inf
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -28,10 +31,10 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def hold(self) -> None:
-        self._held = True
+        self._quiet_until = math.inf
 
     def _handle(self, number: int, frame: object) -> None:
-        if self.received is None:
-            self.received = _NAMES[signal.Signals(number)]
-            if not self._held:
-                raise KeyboardInterrupt(self.received)
+        self.received = self.received or _NAMES[signal.Signals(number)]
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            raise KeyboardInterrupt(self.received)

@@ -1,8 +1,10 @@
 """A whole qualification: every stage in order, and a receipt however it ends."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from rlqual.errors import RlqualError
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, Outcome, RunHeader
@@ -14,6 +16,7 @@ from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.recipe.schema import Recipe
 from rlqual.workers import Launcher
+from rlqual.workers.redaction import redact
 from rlqual.workers.worker import DISK_FULL, explain
 
 
@@ -63,20 +66,34 @@ def conduct(
                     break
             interrupts.hold()
         except KeyboardInterrupt as interrupt:
+            interrupts.hold()
             stopped, interrupted = interruption(interrupt), True
         except Exception as error:
             interrupts.hold()
+            if not isinstance(error, RlqualError | OSError):
+                logging.getLogger(__name__).exception("The run in %s stopped.", folder.path)
             stopped = explain(error)
         folders.release_reserve(folder)
-        if stopped:
-            _close_remaining(folder, schedule, stopped)
-        progress("judging the evidence")
-        judgement = stages.audit(folder)
-        progress("signing the receipt")
-        stages.sign(folder, judgement, key)
+        try:
+            if stopped:
+                _close_remaining(folder, schedule, stopped)
+            progress("judging the evidence")
+            judgement = _judge(folder)
+            progress("signing the receipt")
+            stages.sign(folder, judgement, key)
+        except OSError as error:
+            raise RlqualError(f"{folder.path}: no receipt could be written: {error.strerror}.") from error
     if interrupted or interrupts.received:
         raise Interrupted(folder, judgement)
     return judgement
+
+
+def _judge(folder: RunFolder) -> Judgement:
+    try:
+        return stages.audit(folder)
+    except Exception as error:  # the evidence is still worth signing, and can be audited again
+        logging.getLogger(__name__).exception("The gates could not be evaluated on %s.", folder.path)
+        return Judgement([], [], [redact(f"the gates could not be evaluated: {error!r}")], [])
 
 
 def _close_remaining(folder: RunFolder, schedule: list[tuple[str, str]], reason: str) -> None:

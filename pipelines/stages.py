@@ -47,7 +47,7 @@ def prepare(recipe: Recipe, out: Path | None = None, progress: Progress = silent
     folders.check_free(out)
     planned = plan_recipe(recipe, progress)
     folder = folders.create(out, RunHeader(recipe.name, list(recipe.arms), folders.now(), to_json(recipe)))
-    try:
+    with folders.filling(folder):
         for name, arm in planned.items():
             folders.packet_copy(folder, name).mkdir(parents=True)
             for file in (MANIFEST, *SPLITS):
@@ -57,9 +57,6 @@ def prepare(recipe: Recipe, out: Path | None = None, progress: Progress = silent
             write_record(folder.plan(name), arm.plan)
         models = _Models({name: str(arm.model_folder) for name, arm in planned.items()})
         write_record(folders.notes(folder) / "models.json", models)
-    except OSError as error:
-        folders.release_reserve(folder)
-        raise InputError(f"{folder.path}: cannot be written: {error.strerror}. Choose another with --out.") from None
     return folder
 
 

@@ -14,6 +14,7 @@ from rlqual.text import printable
 if TYPE_CHECKING:
     from rlqual.evidence.layout import RunFolder
     from rlqual.gates.result import Judgement
+    from rlqual.pipelines.interrupts import Interrupts
     from rlqual.recipe.schema import Recipe
 
 
@@ -40,19 +41,21 @@ def run(
     from rlqual.recipe.loading import load_recipe
 
     try:
-        with Interrupts():
+        with Interrupts() as interrupts:
             loaded = load_recipe(recipe, overrides or [])
             if plan:
                 _print_plan(loaded, out, as_json)
                 return
-            folder, judgement = _qualify(loaded, out, key)
+            folder, judgement = _qualify(loaded, out, key, interrupts)
     except KeyboardInterrupt:
         print("rlqual: interrupted before training began; nothing was qualified.", file=sys.stderr)
         raise typer.Exit(EXIT_INCONCLUSIVE) from None
     conclude(judgement, folder.path, as_json)
 
 
-def _qualify(recipe: "Recipe", out: Path | None, key_file: Path | None) -> "tuple[RunFolder, Judgement]":
+def _qualify(
+    recipe: "Recipe", out: Path | None, key_file: Path | None, interrupts: "Interrupts"
+) -> "tuple[RunFolder, Judgement]":
     from rlqual.cli.progress import ProgressDisplay
     from rlqual.pipelines.folders import check_free
     from rlqual.pipelines.qualify import Interrupted, qualify
@@ -71,6 +74,8 @@ def _qualify(recipe: "Recipe", out: Path | None, key_file: Path | None) -> "tupl
             return qualify(recipe, out, launcher=launcher, key=key, progress=display.update, ended=display.ended)
         except Interrupted as interrupted:
             return interrupted.folder, interrupted.judgement
+        finally:
+            interrupts.hold()  # only the workers are left to stop
 
 
 def _print_plan(recipe: "Recipe", out: Path | None, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -14,6 +15,7 @@ from rlqual.gates.result import Status, Verdict
 from rlqual.packets import load_packet
 from rlqual.pipelines import folders, stages
 from rlqual.pipelines.auditing import audit_saved
+from rlqual.pipelines.qualify import Interrupted, qualify
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
 from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_key, shared_launcher
@@ -110,3 +112,31 @@ def test_of_drivers_that_race_for_a_folder_one_wins(tmp_path, monkeypatch):
 def test_a_running_arm_cannot_be_retried(qualified):
     with folders.exclusively(qualified[0], "grpo"), pytest.raises(InputError, match="another process is running"):
         stages.run_phase(qualified[0], "grpo", "continuous", shared_launcher())
+
+
+def test_an_interrupt_while_the_folder_is_filled_frees_it(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(stages, "model_files", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        stages.prepare(load_recipe("tiny", [ONE_ARM]), tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_interrupt_between_phases_is_signed_and_passed_on(tmp_path):
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Interrupted) as stopped:
+        qualify(load_recipe("tiny", [ONE_ARM]), tmp_path, launcher=shared_launcher(), key=shared_key(), ended=interrupt)
+    assert statuses(stopped.value.folder) == ["finished", "broken", "skipped"]
+    assert "SIGTERM" in verify(tmp_path, [shared_key().public_path]).predicate["broke_off"][0]
+
+
+def test_gates_that_crash_cost_the_verdict_and_not_the_receipt(tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "audit", lambda folder: 1 / 0)
+    folder, _ = run_tiny(tmp_path, ONE_ARM, f"model.sha256={'0' * 64}")
+    predicate = verify(folder.path, [shared_key().public_path]).predicate
+    assert predicate["verdict"] == "inconclusive"
+    assert "ZeroDivisionError" in predicate["broke_off"][0]

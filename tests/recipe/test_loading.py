@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -224,3 +225,9 @@ def test_any_override_is_taken_or_explained(key, pieces):
 def test_loading_imports_no_torch():
     code = "import sys; from rlqual.recipe.loading import load_recipe as f; f('smoke'); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent) == b"False\n"
+
+
+def test_the_manual_names_every_key():
+    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    keys = [key.rpartition(".")[2] for key in dotted(to_json(Arm()))]
+    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)] == []
