@@ -43,8 +43,8 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
     "tiny-ouro": {"model_type": "ouro", "num_hidden_layers": 2, "total_ut_steps": 3, "tie_word_embeddings": False},
     "tiny-hrm": {"model_type": "hrm_text", "num_hidden_layers": 1, "L_cycles": 2, "embedding_scale": 1.0},
 }
-# About what channel 0 of the last hidden state comes to in each architecture.
-_STEADY_CHANNEL = {"tiny": 2.0, "tiny-ouro": 1.3, "tiny-hrm": 3.3}
+# A seed, and the divisor of the offsets with which most responses, but not all, end within 12 tokens.
+_DRAWS = {"tiny": (2, 2.4), "tiny-ouro": (0, 1.3), "tiny-hrm": (0, 3.3)}
 
 
 def tiny_folder(name: str) -> Path:
@@ -78,16 +78,16 @@ def build_tiny(name: str, folder: Path) -> None:
             **_ARCHITECTURES[name], **sizes, **special, vocab_size=len(_TOKENS), max_position_embeddings=2048
         )
         model = AutoModelForCausalLM.from_config(config)
-        _draw_weights(model, _STEADY_CHANNEL[name])
+        _draw_weights(model, *_DRAWS[name])
         model.save_pretrained(folder)
         generation = GenerationConfig(do_sample=True, temperature=0.1, pad_token_id=_TOKENS.index(EOS), **special)
         generation.save_pretrained(folder)
         _tokenizer().save_pretrained(folder)
 
 
-def _draw_weights(model: Any, steady: float) -> None:
+def _draw_weights(model: Any, seed: int, divisor: float) -> None:
     """No layer writes to channel 0, so the head's first column acts as a bias that makes some tokens likely."""
-    random = np.random.RandomState(0)  # its stream is the same in every NumPy release
+    random = np.random.RandomState(seed)  # its stream is the same in every NumPy release
     for name, weight in sorted(model.named_parameters(), key=lambda named: named[0]):
         drawn = torch.from_numpy(random.standard_normal(tuple(weight.shape)))
         if weight.ndim == 1:
@@ -101,8 +101,10 @@ def _draw_weights(model: Any, steady: float) -> None:
             weight[:, 0] = 0
             if writes:
                 weight[0] = 0
+    if model.config.tie_word_embeddings:  # or each token would mostly predict itself
+        model.model.norm.weight[1::2] *= -1
     for token, offset in _LOGIT_OFFSETS.items():
-        model.get_output_embeddings().weight[_TOKENS.index(token), 0] += offset / steady
+        model.get_output_embeddings().weight[_TOKENS.index(token), 0] += offset / divisor
 
 
 def _tokenizer() -> Any:

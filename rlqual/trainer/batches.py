@@ -71,6 +71,12 @@ def pad_samples(
     )
 
 
+def filler_batch(device: torch.device) -> MicroBatch:
+    """One row that any objective can compute, with nothing in its loss mask."""
+    sample = Sample(-1, -1, "", [0], [0], "length", logprobs=[0.0], candidate_ids=[[0]], candidate_logprobs=[[0.0]])
+    return pad_samples([[0]], [sample], pad=0, mask_truncated=True, device=device)
+
+
 def left_pad(rows: Sequence[Sequence[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Token ids and attention mask."""
     width = max(map(len, rows))

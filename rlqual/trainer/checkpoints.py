@@ -15,6 +15,7 @@ from rlqual.evidence.codec import from_json, to_json
 from rlqual.trainer import checkpoint_files
 from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.policy import copy_weights, trainable
+from rlqual.trainer.sharding import is_sharded, load_shards, save_shards
 
 if TYPE_CHECKING:
     from rlqual.trainer.worker import Worker
@@ -29,6 +30,7 @@ class Progress:
     rates: list[float]
     scheduler: dict[str, Any]
     pending: dict[str, Any]  # rollouts that are drawn and not yet trained on in full
+    sharded: list[str]  # the tensors that lie in the distributed checkpoint
 
 
 def checkpoint_path(worker: "Worker") -> Path:
@@ -38,14 +40,20 @@ def checkpoint_path(worker: "Worker") -> Path:
 def save(worker: "Worker", folder: Path) -> None:
     """Frozen tensors are left out: a resumed worker loads them from the model's folder."""
     rates = [group["lr"] for group in worker.optimizer.param_groups]
-    progress = Progress(worker.updates_done, worker.data.cursor, rates, worker.scheduler.state_dict(), worker.pending())
+    tensors = {name: weight.detach() for name, weight in trainable(worker.model).items()} | _optimizer_tensors(worker)
+    sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+    progress = Progress(
+        worker.updates_done, worker.data.cursor, rates, worker.scheduler.state_dict(), worker.pending(), list(sharded)
+    )
     random_state = global_random_state(worker.device) | {"sampling": worker.generator.get_state()}
     with checkpoint_files.writing(folder, worker.team) as partial:
         (partial / f"rank-{worker.team.rank}.json").write_text(json.dumps(to_json(progress)))
         save_file(random_state, partial / f"rank-{worker.team.rank}.safetensors")
         if worker.team.rank == 0:
-            save_file(_plain(dict(trainable(worker.model))), partial / "weights.safetensors")
-            save_file(_plain(_optimizer_tensors(worker)), partial / "optimizer.safetensors")
+            whole = {name: tensor.contiguous() for name, tensor in tensors.items() if name not in sharded}
+            save_file(whole, partial / "tensors.safetensors")
+        if sharded:
+            save_shards(sharded, partial / "shards")
 
 
 def restore(worker: "Worker", folder: Path) -> None:
@@ -53,11 +61,7 @@ def restore(worker: "Worker", folder: Path) -> None:
     try:
         progress = from_json(json.loads((folder / f"rank-{worker.team.rank}.json").read_bytes()), Progress)
         random_state = load_file(folder / f"rank-{worker.team.rank}.safetensors")
-        weights = load_file(folder / "weights.safetensors")
-        if _shapes(weights) != _shapes(dict(trainable(worker.model))):
-            raise ValueError("its tensors are not this model's")
-        copy_weights(worker.model, weights)
-        _set_optimizer_tensors(worker, load_file(folder / "optimizer.safetensors"))
+        _restore_tensors(worker, folder, progress.sharded)
         for group, rate in zip(worker.optimizer.param_groups, progress.rates, strict=True):
             group["lr"] = rate
         worker.scheduler.load_state_dict(progress.scheduler)
@@ -69,12 +73,20 @@ def restore(worker: "Worker", folder: Path) -> None:
         raise checkpoint_files.damaged(folder, str(error)) from error
 
 
-def _plain(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-
-
-def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
+def _restore_tensors(worker: "Worker", folder: Path, sharded: list[str]) -> None:
+    """A weight is saved under its name, and its optimizer state under `name:slot`."""
+    live = trainable(worker.model)
+    tensors = {key: torch.empty_like(live[key.partition(":")[0]]) for key in sharded}
+    if sharded:
+        load_shards(tensors, folder / "shards")
+    tensors |= load_file(folder / "tensors.safetensors")
+    weights = {name: tensors.pop(name) for name in list(tensors) if ":" not in name}
+    if {name: weight.shape for name, weight in weights.items()} != {
+        name: weight.shape for name, weight in live.items()
+    }:
+        raise ValueError("its tensors are not this model's")
+    copy_weights(worker.model, weights)
+    _set_optimizer_tensors(worker, tensors)
 
 
 def _optimizer_tensors(worker: "Worker") -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ def decode_heldout(worker: Worker) -> list[Decode]:
         worker.arm.sampling.max_new_tokens, task.stop_tokens, greedy=True, dtype=worker.arm.model.dtype
     )
     prompts = [task.prompt_tokens[prompt_id] for prompt_id in ids]
-    generations = worker.parts.generate_heldout(worker.model, prompts, [0] * len(ids), greedy)
+    generations = worker.parts.generate_heldout(worker.whole_model(), prompts, [0] * len(ids), greedy)
     pairs = zip(ids, generations, strict=True)
     return worker.team.gather([Decode(name, done.prompt_tokens, done.tokens, done.logprobs) for name, done in pairs])
 
@@ -35,7 +35,7 @@ def evaluate(worker: Worker) -> dict[str, list[float | None]]:
     own = [draws[place] for place in share(len(draws), worker.team)]
     settings = dataclasses.replace(sampler_settings(task), candidates=None)
     prompts = [task.prompt_tokens[prompt_id] for prompt_id, _ in own]
-    generations = worker.parts.generate_heldout(worker.model, prompts, [stream for _, stream in own], settings)
+    generations = worker.parts.generate_heldout(worker.whole_model(), prompts, [stream for _, stream in own], settings)
     completions = [task.completion(prompt_id, done) for (prompt_id, _), done in zip(own, generations, strict=True)]
     rewards = defaultdict(list)
     for (prompt_id, _), reward in zip(own, worker.parts.score(task, completions), strict=True):
@@ -45,13 +45,14 @@ def evaluate(worker: Worker) -> dict[str, list[float | None]]:
 
 def check_export(worker: Worker) -> None:
     """Exports the model and hands it, reloaded, to the recorder. The export is not kept."""
+    model = worker.whole_model()
     if worker.team.rank != 0:
         worker.recorder.export(None)
         return
     folder = worker.job.checkpoint_folder / "export"
     try:
         try:
-            worker.parts.export(worker.model, folder)
+            worker.parts.export(model, folder)
         except (OSError, SafetensorError) as error:
             raise RlqualError(f"{folder}: cannot write the export ({error}). It needs free space.") from error
         worker.recorder.export(worker.parts.load_export(worker.arm, folder).to(worker.device))

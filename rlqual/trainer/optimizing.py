@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from rlqual.recipe.schema import Arm
 from rlqual.trainer.policy import trainable
+from rlqual.trainer.sharding import own_part
 
 if TYPE_CHECKING:
     from rlqual.trainer.worker import Worker
@@ -52,17 +53,19 @@ def accumulate(worker: "Worker", loss: Tensor) -> None:
 
 
 def reduce_gradients(worker: "Worker") -> None:
-    worker.team.sum_gradients(list(trainable(worker.model).values()))
+    if not worker.sharded:  # FSDP has summed them during the backward pass
+        worker.team.sum_gradients(list(trainable(worker.model).values()))
 
 
 @torch.no_grad()
 def clip_gradients(worker: "Worker") -> None:
-    gradients = [weight.grad for weight in worker.model.parameters() if weight.grad is not None]
+    gradients = [own_part(weight.grad) for weight in worker.model.parameters() if weight.grad is not None]
     if worker.clip_norm is None or not gradients:
         return
     # Row by row and then in float64: one float32 sum over millions of squares loses several digits.
     rows = (torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32) for gradient in gradients)
-    norm = math.sqrt(torch.stack([norms.double().square().sum() for norms in rows]).sum())
+    square = torch.stack([norms.double().square().sum() for norms in rows]).sum().item()
+    norm = math.sqrt(sum(worker.team.gather([square])) if worker.sharded else square)
     if not (scale := worker.clip_norm / (norm + 1e-6)) >= 1:
         torch._foreach_mul_(gradients, scale)
 

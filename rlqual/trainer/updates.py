@@ -4,16 +4,16 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlqual.errors import RlqualError
 from rlqual.models.forward import loop_mix
 from rlqual.trainer.aggregation import Count
-from rlqual.trainer.batches import MicroBatch
-from rlqual.trainer.logprobs import Scoring
+from rlqual.trainer.batches import MicroBatch, filler_batch
 from rlqual.trainer.losses import LossInputs
 from rlqual.trainer.policy import trainable
 from rlqual.trainer.rollouts import Batch, next_batch
+from rlqual.trainer.sharding import own_part, release
 
 if TYPE_CHECKING:
     from rlqual.trainer.worker import Worker
@@ -28,10 +28,15 @@ def run_update(worker: "Worker") -> str:
         _keep_old_logprobs(worker, worker.batch, range(1, per_rollout))
     rollout = worker.batch
     batches = _micro_batches(worker, rollout, part)
+    fillers = _fillers(worker, batches)
     counts = worker.team.gather(_counts(batches, worker.team.rank))
     weights = dict(zip((count.sample for count in counts), parts.token_weights(worker, counts), strict=True))
     for batch in batches:
-        _train_on(worker, rollout, batch, [weights[sample.id] for sample in batch.samples])
+        inputs = _loss_inputs(worker, rollout, batch)
+        _record(worker, rollout, batch, inputs)
+        _backward(worker, inputs, [weights[sample.id] for sample in batch.samples])
+    for filler in fillers:
+        _backward(worker, _loss_inputs(worker, rollout, filler), [0.0])
     parts.reduce(worker)
     worker.recorder.gradient()
     parts.clip(worker)
@@ -61,29 +66,35 @@ def _counts(batches: list[MicroBatch], rank: int) -> list[Count]:
     ]
 
 
-def _last_loop(scoring: Scoring) -> Scoring:
-    return dataclasses.replace(scoring, every_loop=False, entropy=False)
+def _fillers(worker: "Worker", batches: list[MicroBatch]) -> list[MicroBatch]:
+    """A sharded model needs as many passes on every worker, so one with fewer adds passes that train nothing."""
+    if not worker.sharded:
+        return []
+    return [filler_batch(worker.device)] * (max(worker.team.gather([len(batches)])) - len(batches))
 
 
 @torch.no_grad()
+def _constant_logprobs(worker: "Worker", model: nn.Module, batch: MicroBatch) -> Tensor:
+    scoring = dataclasses.replace(worker.scoring, every_loop=False, entropy=False)
+    scores = worker.parts.score_tokens(model, batch, scoring)
+    release(model)
+    return scores.last
+
+
 def _keep_old_logprobs(worker: "Worker", rollout: Batch, later_parts: range) -> None:
     for part in later_parts:
-        for batch in _micro_batches(worker, rollout, part):
-            rows = worker.parts.score_tokens(worker.model, batch, _last_loop(worker.scoring)).last.tolist()
+        batches = _micro_batches(worker, rollout, part)
+        for filler in _fillers(worker, batches):
+            _constant_logprobs(worker, worker.model, filler)
+        for batch in batches:
+            rows = _constant_logprobs(worker, worker.model, batch).tolist()
             rollout.old_logprobs |= {str(sample.id): row for sample, row in zip(batch.samples, rows, strict=True)}
 
 
-@torch.no_grad()
-def _reference_logprobs(worker: "Worker", batch: MicroBatch) -> Tensor | None:
-    if worker.reference is None:
-        return None
-    return worker.parts.score_tokens(worker.reference, batch, _last_loop(worker.scoring)).last
-
-
-def _train_on(worker: "Worker", rollout: Batch, batch: MicroBatch, weights: list[float]) -> None:
+def _loss_inputs(worker: "Worker", rollout: Batch, batch: MicroBatch) -> LossInputs:
     old = [rollout.old_logprobs.get(str(sample.id)) for sample in batch.samples]
-    inputs = LossInputs(
-        ref_logprobs=_reference_logprobs(worker, batch),
+    return LossInputs(
+        ref_logprobs=None if worker.reference is None else _constant_logprobs(worker, worker.reference, batch),
         scores=worker.parts.score_tokens(worker.model, batch, worker.scoring),
         mask=batch.loss_mask,
         advantages=batch.advantages,
@@ -93,6 +104,9 @@ def _train_on(worker: "Worker", rollout: Batch, batch: MicroBatch, weights: list
         filtered=worker.scoring.renormalise,
         mix=loop_mix(worker.model),
     )
+
+
+def _record(worker: "Worker", rollout: Batch, batch: MicroBatch, inputs: LossInputs) -> None:
     worker.recorder.micro_batch(
         samples=[(rollout.index, sample.id) for sample in batch.samples],
         input_ids=batch.input_ids,
@@ -103,6 +117,9 @@ def _train_on(worker: "Worker", rollout: Batch, batch: MicroBatch, weights: list
         old_logprobs=inputs.old_logprobs,
         ref_logprobs=inputs.ref_logprobs,
     )
+
+
+def _backward(worker: "Worker", inputs: LossInputs, weights: list[float]) -> None:
     loss = worker.parts.loss(inputs, torch.tensor(weights, device=worker.device), worker.objective)
     worker.parts.accumulate(worker, loss)
 
@@ -110,7 +127,7 @@ def _train_on(worker: "Worker", rollout: Batch, batch: MicroBatch, weights: list
 @torch.no_grad()
 def _require_finite_weights(worker: "Worker") -> None:
     weights = trainable(worker.model)
-    finite = torch.stack([weight.sum() for weight in weights.values()]).isfinite().tolist() if weights else []
+    finite = torch.stack([own_part(weight).sum() for weight in weights.values()]).isfinite().tolist() if weights else []
     if spoiled := worker.team.gather([name for name, fine in zip(weights, finite, strict=True) if not fine]):
         raise RlqualError(
             f"update {worker.updates_done} left {spoiled[0]} with weights that are not finite, so training stopped. "

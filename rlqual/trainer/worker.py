@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlqual.evidence.codec import from_json, to_json
 from rlqual.rewards.shaping import parse_shaping
@@ -15,8 +15,9 @@ from rlqual.trainer.job import Job
 from rlqual.trainer.lagged import LocalSampler, RemoteSampler, SamplerService, load_task, sampling_in_use
 from rlqual.trainer.logprobs import Scoring
 from rlqual.trainer.parts import load_parts
-from rlqual.trainer.policy import trainable
+from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.rollouts import Batch, Order, collect
+from rlqual.trainer.sharding import gathered, shard
 from rlqual.trainer.team import Team
 from rlqual.witness.rewards import Rescorer
 
@@ -39,12 +40,16 @@ class Worker:
             entropy=objective.entropy_coef != 0,
             renormalise=objective.score_centering is not None and job.declared.sampling.filtered,
         )
-        self.model = parts.load_policy(arm, task.model_folder).to(device)
-        self.reference = parts.build_reference(self.model) if objective.kl_beta else None
+        self.sharded = arm.workers.sharding == "fsdp2"
+        model = parts.load_policy(arm, task.model_folder)
+        self.reference = self._place(parts.build_reference(model)) if objective.kl_beta else None
+        self.model = self._place(model)
+        # Ranks decode for different numbers of steps, which a sharded model cannot do.
+        self._unsharded = parts.load_policy(arm, task.model_folder).to(device) if self.sharded else None
         self.optimizer = parts.build_optimizer(self.model, arm)
         self.scheduler = parts.build_scheduler(self.optimizer, arm)
-        self._sampler_has_own_weights = arm.sampling.own_weights or arm.sampling.lag > 0
-        shared = None if self._sampler_has_own_weights else self.model
+        self._sampler_has_own_weights = arm.sampling.own_weights or arm.sampling.lag > 0 or self.sharded
+        shared = self._unsharded if self._sampler_has_own_weights else self.model
         self.sampler = remote_sampler or LocalSampler(SamplerService(job, str(device), task=task, model=shared))
 
         self.updates_done = 0
@@ -69,15 +74,27 @@ class Worker:
             rescore=Rescorer(
                 task.tokenizer, task.reward, parse_shaping(arm.shaping), task.rows, arm.scoring.timeout_seconds
             ),
+            witness_model=self.whole_model if self.sharded else None,
         )
+
+    def _place(self, model: nn.Module) -> nn.Module:
+        return shard(model, self.team.size, self.device) if self.sharded else model.to(self.device)
+
+    def whole_model(self) -> nn.Module:
+        """The live weights in a model that one worker can run alone. Every worker must ask at the same time."""
+        if self._unsharded is None:
+            return self.model
+        for name, weight in trainable(self.model).items():
+            copy_weights(self._unsharded, {name: gathered(weight.detach())})
+        return self._unsharded
 
     def weights_for_sampler(self) -> dict[str, Tensor] | None:
         if not self._sampler_has_own_weights:
             return None
         weights = {name: weight.detach() for name, weight in trainable(self.model).items()}
-        if isinstance(self.sampler, LocalSampler):
+        if isinstance(self.sampler, LocalSampler) and not self.sharded:
             return weights
-        return {name: weight.to("cpu", copy=True) for name, weight in weights.items()}  # training goes on meanwhile
+        return {name: gathered(weight).to("cpu", copy=True) for name, weight in weights.items()}
 
     def settings(self) -> dict[str, Any]:
         """Read back from the live loss and sampler. A remote sampler reports its own with each rollout."""

@@ -1,0 +1,149 @@
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from rlqual.errors import InputError
+from rlqual.models.damped import add_damped_loop
+from rlqual.models.forward import forward_loops, loop_count
+from rlqual.models.kernels import fast_linears
+from rlqual.models.loading import load_config
+from rlqual.models.ouro import OuroForCausalLM
+from tests.models.zoo import loaded
+
+TOKENS = torch.tensor([[0, 20, 21, 22, 23, 24], [0, 30, 31, 32, 33, 34]])
+LOOPED = [("tiny", 4), ("gpt2", 2), ("bloom", 2), ("gemma3_text", 2), ("tiny-ouro", 4), ("tiny-hrm", 3)]
+
+
+@pytest.mark.parametrize(("name", "loops"), LOOPED)
+def test_loops_differ_and_the_last_is_the_models_own_output(name, loops):
+    model, keep = loaded(name, loops), torch.tensor([1, 4])
+    every = forward_loops(model, TOKENS, keep=keep, every_loop=True).logits
+    assert len(every) == loop_count(model) == loops
+    assert all((earlier - every[-1]).abs().max() > 1e-3 for earlier in every[:-1])
+    torch.testing.assert_close(every[-1], model(TOKENS, use_cache=False).logits[:, keep])
+    torch.testing.assert_close(forward_loops(model, TOKENS, keep=keep).logits, every[-1:])
+
+
+@pytest.mark.parametrize("block", [(2, 3), (0, 0), (4, 5)])
+def test_the_damped_loop_follows_its_formula_and_renames_nothing(block):
+    plain, looped = loaded("tiny"), loaded("tiny")
+    add_damped_loop(looped, 3, block)
+    layers, hidden = plain.model.layers, plain.model.embed_tokens(TOKENS)
+    angles = plain.model.rotary_emb(hidden, torch.arange(6)[None])
+
+    def through(some, hidden, damping=1):
+        for layer in some:
+            hidden = hidden + (layer(hidden, position_embeddings=angles) - hidden) / damping
+        return hidden
+
+    hidden, expected = through(layers[: block[0]], hidden), []
+    for _ in range(3):
+        hidden = through(layers[block[0] : block[1] + 1], hidden, 3)
+        expected.append(plain.lm_head(plain.model.norm(through(layers[block[1] + 1 :], hidden))))
+    torch.testing.assert_close(forward_loops(looped, TOKENS, every_loop=True).logits, expected, atol=1e-4, rtol=0)
+    assert list(looped.state_dict()) == list(plain.state_dict())
+
+
+def test_a_block_outside_the_model_is_refused():
+    with pytest.raises(InputError, match=r"model.loop_layers: \[4, 6\].*0 to 5"):
+        add_damped_loop(loaded("tiny"), 2, (4, 6))
+
+
+class EveryLoop(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self):
+        return torch.stack(forward_loops(self.model, TOKENS, every_loop=True).logits)
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny-ouro", "tiny-hrm"])
+def test_a_copy_and_a_functional_call_use_their_own_weights(name):
+    original = EveryLoop(loaded(name, 3))
+    before, twin = original(), copy.deepcopy(original)
+    with torch.no_grad():
+        for weight in twin.parameters():
+            weight.mul_(1.1)
+    assert not torch.allclose(twin(), before)
+    torch.testing.assert_close(torch.func.functional_call(original, dict(twin.named_parameters())), twin())
+    assert torch.equal(original(), before)
+
+
+def test_ouro_follows_its_description():
+    model = loaded("tiny-ouro")
+    weights = model.state_dict()
+
+    def norm(x, name):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weights[f"{name}.weight"]
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    def rotate(x):
+        angle = torch.arange(6.0)[:, None] * 10000 ** (-torch.arange(8) / 8)
+        low, high = x[..., :8], x[..., 8:]
+        return torch.cat([low * angle.cos() - high * angle.sin(), high * angle.cos() + low * angle.sin()], -1)
+
+    h, logits, gates = weights["model.embed_tokens.weight"][TOKENS], [], []
+    for _ in range(3):
+        for at in ("model.layers.0", "model.layers.1"):
+            x = norm(h, f"{at}.input_layernorm")
+            q, k, v = (linear(x, f"{at}.self_attn.{part}_proj").view(2, 6, 2, 16).transpose(1, 2) for part in "qkv")
+            attention = (rotate(q) @ rotate(k).mT / 4 + torch.full((6, 6), -torch.inf).triu(1)).softmax(-1)
+            x = linear((attention @ v).transpose(1, 2).flatten(2), f"{at}.self_attn.o_proj")
+            h = h + norm(x, f"{at}.input_layernorm_2")
+            x = norm(h, f"{at}.post_attention_layernorm")
+            x = nn.functional.silu(linear(x, f"{at}.mlp.gate_proj")) * linear(x, f"{at}.mlp.up_proj")
+            h = h + norm(linear(x, f"{at}.mlp.down_proj"), f"{at}.post_attention_layernorm_2")
+        h = norm(h, "model.norm")
+        logits.append(linear(h, "lm_head"))
+        gates.append((linear(h, "model.early_exit_gate")[..., 0] + weights["model.early_exit_gate.bias"]).sigmoid())
+    found = forward_loops(model, TOKENS, every_loop=True)
+    torch.testing.assert_close([*found.logits, *found.exit_gates], logits + gates, atol=1e-4, rtol=0)
+
+
+def test_ouro_at_its_published_size_has_the_published_tensors(tmp_path):
+    published = {
+        "model_type": "ouro",
+        "architectures": ["OuroForCausalLM"],
+        "auto_map": {"AutoConfig": "configuration_ouro.OuroConfig"},
+        "vocab_size": 49152,
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "rope_theta": 1000000,
+        "rope_scaling": None,
+        "sliding_window": None,
+        "layer_types": ["full_attention"] * 24,
+        "total_ut_steps": 4,
+        "early_exit_threshold": 1.0,
+        "tie_word_embeddings": False,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    with torch.device("meta"):
+        model = OuroForCausalLM(load_config(tmp_path))
+    tensors = model.state_dict()
+    assert (len(tensors), sum(tensor.numel() for tensor in tensors.values())) == (269, 1_434_652_673)
+    assert [name for name in tensors if name.endswith("bias")] == ["model.early_exit_gate.bias"]
+    assert (loop_count(model), model.config.rope_parameters["rope_theta"]) == (4, 1e6)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_fast_linears_agree_with_plain_ones_and_leave_no_trace(bias):
+    layer, inputs = nn.Linear(256, 300, bias=bias), torch.randn(2, 9, 256)[:, 2:].requires_grad_()
+    plain = layer(inputs)
+    with fast_linears(layer):
+        fast = layer(inputs)
+    with torch.no_grad(), fast_linears(layer, frozen=True):
+        frozen = layer(inputs)
+    slope, leaves = torch.randn_like(plain), [inputs, *layer.parameters()]
+    torch.testing.assert_close([fast, frozen], [plain, plain])
+    torch.testing.assert_close(torch.autograd.grad(fast, leaves, slope), torch.autograd.grad(plain, leaves, slope))
+    assert "forward" not in vars(layer)
