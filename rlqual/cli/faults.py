@@ -1,0 +1,94 @@
+"""`rlqual faults`."""
+
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rlqual.cli.output import EXIT_INCONCLUSIVE, EXIT_REJECTED, JsonFlag, print_json
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from rlqual.faults.catalogue import Entry
+    from rlqual.faults.trials import Trial
+
+
+def faults(
+    only: Annotated[
+        list[str] | None, typer.Option(help="Run this entry, and print its causes. May be repeated.", metavar="ID")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Keep the runs in this new folder.", metavar="DIR")] = None,
+    model: Annotated[str, typer.Option(help="A hub name or a folder.", metavar="NAME")] = "tiny",
+    causes: Annotated[bool, typer.Option("--causes", help="Print the cause of every failure.")] = False,
+    list_only: Annotated[bool, typer.Option("--list", help="Describe the entries. Train nothing.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Break the trainer in known ways, and show which gates catch each.
+
+    Exit status 0 means that every fault was caught by a gate listed for it, and that every healthy run qualified.
+    """
+    from rlqual.faults import table
+    from rlqual.faults.catalogue import select
+
+    entries = select(only or [])
+    if list_only:
+        if as_json:
+            _print_lists([(entry, entry.to_json()) for entry in entries])
+        else:
+            _print(table.listing(entries))
+        return
+    try:
+        trials = _try(entries, out, model)
+    except KeyboardInterrupt:
+        print("rlqual: interrupted before the catalogue was through.", file=sys.stderr)
+        raise typer.Exit(EXIT_INCONCLUSIVE) from None
+    if as_json:
+        _print_lists([(trial.entry, trial.to_json(kept=out is not None)) for trial in trials])
+    else:
+        _print(table.results(trials, every_cause=causes or bool(only)))
+    if not all(trial.as_expected for trial in trials):
+        raise typer.Exit(EXIT_REJECTED)
+
+
+def _try(entries: "list[Entry]", out: Path | None, model: str) -> "list[Trial]":
+    from rlqual.cli.progress import ProgressDisplay
+    from rlqual.faults.running import Bench
+    from rlqual.pipelines.folders import check_free
+    from rlqual.pipelines.interrupts import Interrupts
+    from rlqual.workers import ForkLauncher
+
+    check_free(out)
+    with Interrupts(), redirect_stdout(sys.stderr), ExitStack() as stack:
+        folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlqual-faults-")))
+        display = stack.enter_context(ProgressDisplay())
+        trials: list[Trial] = []
+
+        def progress(text: str) -> None:
+            display.update(f"{len(trials) + 1}/{len(entries)} {text}")
+
+        bench = Bench(folder, stack.enter_context(ForkLauncher()), model, progress)
+        for entry in entries:
+            trials.append(bench.trial(entry))
+    return trials
+
+
+def _print_lists(described: "list[tuple[Entry, dict[str, object]]]") -> None:
+    print_json(
+        {
+            "faults": [document for entry, document in described if entry.is_fault],
+            "healthy": [document for entry, document in described if not entry.is_fault],
+        }
+    )
+
+
+def _print(lines: "Iterable[Text]") -> None:
+    from rich.console import Console
+
+    console = Console(soft_wrap=True)
+    for line in lines:
+        console.print(line)

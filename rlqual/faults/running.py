@@ -1,0 +1,88 @@
+"""Runs entries through the stages of a qualification. No run is signed, as its trainer may be a broken one."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rlqual.evidence import read_run
+from rlqual.evidence.records import PHASES
+from rlqual.evidence.views import ArmEvidence
+from rlqual.faults.catalogue import Entry
+from rlqual.faults.recipes import SAVED_ADAPTER
+from rlqual.faults.trials import Run, Trial
+from rlqual.gates.judging import judge
+from rlqual.pipelines import folders, stages
+from rlqual.pipelines.inputs import model_folder
+from rlqual.recipe.loading import load_recipe
+from rlqual.recipe.schema import Recipe
+from rlqual.workers import Launcher
+
+
+class Bench:
+    """Writes a run folder under `out` for each replaced trainer, and one under `out/twins` for each recipe."""
+
+    def __init__(
+        self, out: Path, launcher: Launcher, model: str = "tiny", progress: stages.Progress = stages.silent
+    ) -> None:
+        self._out = out
+        self._launcher = launcher
+        self._model = model
+        self._progress = progress
+        self._healthy: dict[str, Run] = {}
+
+    def trial(self, entry: Entry) -> Trial:
+        if entry.parts is None:
+            return Trial(entry, self._twin(entry))
+        twin = self._twin(entry) if entry.is_fault else None
+        return Trial(entry, self._run(entry, self._out / entry.id, entry.parts), twin)
+
+    def recipe(self, entry: Entry) -> Recipe:
+        overrides = {
+            key: self._adapter() if value == SAVED_ADAPTER else value for key, value in entry.overrides.items()
+        }
+        return self._load(overrides)
+
+    def _load(self, overrides: dict[str, Any]) -> Recipe:
+        keys = {"arms": {}, "model.name": self._model, "workers.device": "cpu"} | overrides
+        return load_recipe("tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()])
+
+    def _twin(self, entry: Entry) -> Run:
+        if entry.recipe not in self._healthy:
+            self._healthy[entry.recipe] = self._run(entry, self._out / "twins" / entry.recipe, None)
+        return self._healthy[entry.recipe]
+
+    def _run(self, entry: Entry, out: Path, parts: str | None) -> Run:
+        self._progress(entry.id if parts or not entry.is_fault else f"{entry.id}: its healthy twin")
+        recipe = self.recipe(entry)
+        (arm,) = recipe.arms
+        folder = stages.prepare(recipe, out)
+        try:
+            for phase in PHASES:
+                stages.run_phase(folder, arm, phase, self._launcher, parts=parts)
+        finally:
+            folders.release_reserve(folder)
+            shutil.rmtree(folder.checkpoints(arm), ignore_errors=True)
+        folders.mark_finished(folder)
+        evidence = read_run(folder.path)
+        return Run(folder.path, judge(evidence), _products(evidence.arms[0]))
+
+    def _adapter(self) -> str:
+        from rlqual.trainer.policy import load_policy
+
+        folder = self._out.absolute() / "adapter"
+        if not folder.exists():
+            (arm,) = self._load({"model.lora": {}}).arms.values()
+            adapted: Any = load_policy(arm, model_folder(arm))
+            adapted.save_pretrained(folder, save_embedding_layers=False)
+        return str(folder)
+
+
+def _products(arm: ArmEvidence) -> dict[str, Any]:
+    products: dict[str, Any] = {}
+    for phase in (arm.continuous, arm.resume):
+        for first in phase.workers[:1]:
+            products[phase.name] = first.done and first.done.state and first.done.state.weights
+            if first.export is not None:
+                products["export"] = first.export.reloaded
+    return products
