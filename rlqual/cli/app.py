@@ -6,6 +6,7 @@ import typer
 
 from rlqual import __version__
 from rlqual.cli.audit import audit
+from rlqual.cli.check import check
 from rlqual.cli.compare import compare
 from rlqual.cli.faults import faults
 from rlqual.cli.freeze import freeze
@@ -16,6 +17,7 @@ from rlqual.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)
+app.command(context_settings={"allow_interspersed_args": False})(check)
 app.command()(audit)
 app.command()(verify)
 app.command()(keygen)

@@ -29,6 +29,13 @@ def verify(
     overrides: Annotated[
         list[str] | None, typer.Option("--set", help="Override a key of --recipe, as for run.", metavar="KEY=VALUE")
     ] = None,
+    script: Annotated[
+        Path | None, typer.Option(help="The receipt must be for this script as it is today.", metavar="FILE")
+    ] = None,
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(help="The receipt must be for this command, and its files.", metavar="[-- COMMAND...]"),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a run's receipt: its signature, every file, and the verdict."""
@@ -39,6 +46,8 @@ def verify(
     result = receipts.verify(folder, key, require or ())
     if recipe is not None:
         result = replace(result, problems=result.problems + _recipe_problems(result, recipe, overrides or []))
+    if command or script:
+        result = replace(result, problems=result.problems + _script_problems(result, folder, command or [], script))
     if as_json:
         print_json(
             {
@@ -67,6 +76,16 @@ def _recipe_problems(result: "Verification", recipe: str, overrides: list[str]) 
     from rlqual.pipelines.pins import changes_since
 
     return changes_since(result.predicate, recipe, overrides)
+
+
+def _script_problems(result: "Verification", folder: Path, command: list[str], script: Path | None) -> list[str]:
+    if result.kind is None:
+        return []
+    if result.kind != "qualification":
+        return [f"this is a signed {result.kind}: it qualifies no script"]
+    from rlqual.pipelines.check_pins import changes_since
+
+    return changes_since(folder, result.predicate, command, script)
 
 
 def _not_measured(result: "Verification") -> list[str]:

@@ -1,1 +1,40 @@
-"""How a training loop writes evidence."""
+"""How a PyTorch training loop is qualified by `rlqual check`. See docs/recorder.md.
+
+`start`, `Run` and `RecorderError` are the public names; the modules beside this one may change in any release.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rlqual.recorder.run import SESSION_VARIABLE, RecorderError, Run
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["RecorderError", "Run", "start"]
+
+
+def start(
+    model: "nn.Module",
+    optimizer: Any,
+    scheduler: Any = None,
+    *,
+    rows: Sequence[Any] | None = None,
+    encode: Callable[[Any], Any] | None = None,
+    reward: Callable[[Any, list[int]], float | None] | None = None,
+    heldout: Sequence[Any] | None = None,
+    declared: Mapping[str, Any] | None = None,
+    export: "Callable[[Any], nn.Module] | None" = None,
+) -> Run:
+    """Call it once the initial weights are loaded, before any checkpoint is. Outside a check it does nothing.
+
+    `rows` and `heldout` are the training and held-out rows, `encode(row)` gives a prompt's token ids, and
+    `reward(row, completion_ids)` scores one completion. `declared` says what the loop is meant to do, under keys such
+    as `sampling.temperature`. `export(folder)` saves the model for use, and returns it as loaded again.
+    """
+    if SESSION_VARIABLE not in os.environ:
+        return Run()
+    from rlqual.recorder.loop import Loop, RecordedRun
+
+    return RecordedRun(model, optimizer, scheduler, Loop(rows, encode, reward, heldout, export), declared or {})

@@ -88,7 +88,7 @@ class Recorder:
         live.scheduler = live.scheduler if scheduler is None else scheduler
         self._step_hook = live.optimizer.register_step_pre_hook(lambda *_: self._before_step())
         now = fingerprints(self._model.named_parameters())
-        start = records.Start(
+        self._start = records.Start(
             process=readback.this_process(),
             world_size=self._world_size,
             device=readback.device_name(self._model),
@@ -100,8 +100,18 @@ class Recorder:
             ),
             fingerprints=now,
         )
-        write_record(self._folder.record("start"), start)
+        write_record(self._folder.record("start"), self._start)
         self._clock = time.monotonic()
+
+    def amend(self, *, prompt_tokens: Mapping[str, list[int]] | None = None, notes: Sequence[str] = ()) -> None:
+        """Adds to what `ready` saved: of a large data set, only the prompts that come up are encoded."""
+        inputs, declared = self._start.inputs, self._start.declared
+        self._start = dataclasses.replace(
+            self._start,
+            inputs=dataclasses.replace(inputs, prompt_tokens={**(prompt_tokens or {}), **inputs.prompt_tokens}),
+            declared=dataclasses.replace(declared, notes=[*declared.notes, *notes]),
+        )
+        write_record(self._folder.record("start"), self._start)
 
     def rollout(
         self,
@@ -126,7 +136,7 @@ class Recorder:
         *,
         input_ids: Tensor,
         loss_mask: Tensor,
-        logprobs: Tensor,
+        logprobs: Tensor | None,
         attention_mask: Tensor | None = None,
         advantages: Tensor | Sequence[float] | None = None,
         old_logprobs: Tensor | None = None,

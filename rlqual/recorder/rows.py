@@ -19,7 +19,7 @@ class MicroBatch:
         input_ids: Tensor,  # [row, column]
         attention_mask: Tensor | None,
         loss_mask: Tensor,
-        logprobs: Tensor,  # may have a leading axis of loops
+        logprobs: Tensor | None,  # may have a leading axis of loops
         advantages: Tensor | Sequence[float] | None,
         old_logprobs: Tensor | None,
         ref_logprobs: Tensor | None,
@@ -39,15 +39,15 @@ class MicroBatch:
             torch.ones_like(self.input_ids) if attention_mask is None else _copy(attention_mask).long()
         )
         self._loss_mask = _copy(loss_mask).bool()
-        self._logprobs = _copy(logprobs).reshape(logprobs.shape[0] if logprobs.dim() == 3 else 1, *loss_mask.shape)
+        self._logprobs = None if logprobs is None else _by_loop(logprobs)
         self._advantages = None if advantages is None else [float(advantage) for advantage in advantages]
         self._old, self._ref = (None if tensor is None else _copy(tensor) for tensor in (old_logprobs, ref_logprobs))
         self._slopes: Tensor | None = None
-        if logprobs.requires_grad:
+        if logprobs is not None and logprobs.requires_grad:
             logprobs.register_hook(self._note_slopes)
 
     def _note_slopes(self, gradient: Tensor) -> None:
-        slopes = _copy(gradient).reshape(self._logprobs.shape)
+        slopes = _by_loop(gradient)
         self._slopes = slopes if self._slopes is None else self._slopes + slopes
 
     def rows(self, number: int) -> list[TrainedRow]:
@@ -64,7 +64,7 @@ class MicroBatch:
             trained=(kept.nonzero().flatten() + first_column - attended[0]).tolist(),
             advantage=None if self._advantages is None else self._advantages[place],
             left_padding=attended[0],
-            logprobs=self._logprobs[-1, place, kept].tolist(),
+            logprobs=None if self._logprobs is None else self._logprobs[-1, place, kept].tolist(),
             old_logprobs=None if self._old is None else self._old[place, kept].tolist(),
             ref_logprobs=None if self._ref is None else self._ref[place, kept].tolist(),
             slopes=None if self._slopes is None else self._slopes[:, place, kept].tolist(),
@@ -120,6 +120,10 @@ class _Unshared:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Unshared, ()
+
+
+def _by_loop(tensor: Tensor) -> Tensor:  # [loop, row, column]
+    return _copy(tensor if tensor.dim() == 3 else tensor[None])
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Other people's trainers, and the files that they leave."""

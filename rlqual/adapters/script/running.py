@@ -1,0 +1,173 @@
+"""The driver's side of one phase: starts the command, follows it, and leaves none of its processes behind."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rlqual.adapters.script.command import ignoring_flag, is_python
+from rlqual.adapters.script.hooks import HOOKED, UNOBSERVED
+from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
+from rlqual.evidence.layout import WorkerFolder
+from rlqual.evidence.records import Outcome, Start
+from rlqual.recorder.run import SESSION_VARIABLE
+from rlqual.recorder.session import ERRORS, Session
+from rlqual.workers import logs
+from rlqual.workers.redaction import redact
+from rlqual.workers.supervisor import POLL_SECONDS, describe_exit, end_session
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+_NO_TRACKERS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+}
+_SHOWN_LINES = 25
+_READ_BYTES = 256 * 1024
+
+
+def run_command(
+    command: Sequence[str], session: Session, timeout: float | None, progress: Callable[[str], None]
+) -> Outcome:
+    scratch, started = Path(session.scratch), time.monotonic()
+    session_file, output = scratch / "session.json", scratch / "script.log"
+    write_record(session_file, session)
+    session.folder().mkdir(parents=True, exist_ok=True)
+    search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    ours = {SESSION_VARIABLE: str(session_file), "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
+    with output.open("wb") as log:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | _NO_TRACKERS | ours,
+            start_new_session=True,
+        )
+    try:
+        stopped = _follow(process, session, timeout, logs.ProgressReader(scratch, progress))
+    finally:
+        _end(process, str(session_file))
+        printed = redact(_tail(output), command)
+        output.write_text(printed, encoding="utf-8")
+        logs.keep_output(session.folder(), [output])
+    seconds = round(time.monotonic() - started, 3)
+    if _is_complete(session):
+        return Outcome("finished", "", seconds)
+    lines = [line for line in printed.replace("\r", "\n").splitlines() if line.strip()]
+    if lines and (stopped or process.returncode):
+        progress("\n".join(["the script's output ends:", *(f"    {line[:400]}" for line in lines[-_SHOWN_LINES:])]))
+    reason = stopped or _why_ended(session, process.returncode, lines)
+    where = f" Its output is in {session.phase}/{logs.OUTPUT}." if lines else ""
+    return Outcome("broken", redact(reason.rstrip(".") + "." * (not reason.endswith("?")) + where, command), seconds)
+
+
+def _follow(
+    process: subprocess.Popen[bytes], session: Session, timeout: float | None, progress: logs.ProgressReader
+) -> str:
+    """Until the phase is over. Returns why the command had to be stopped, if it had."""
+    started = time.monotonic()
+    try:
+        while process.poll() is None and not _is_complete(session):  # a wrapper script must not get to its next line
+            progress.relay()
+            if timeout is not None and time.monotonic() - started > timeout:
+                return f"the script ran past --timeout ({timeout:g} s), {_how_far(session)}"
+            if not Path(session.scratch, HOOKED).exists() and _runs_unhooked(process):
+                return (
+                    "the command starts Python without the PYTHONPATH by which the check observes it, so it was "
+                    "stopped. Extend the variable (PYTHONPATH=src:$PYTHONPATH), and use none of -E, -I and -S"
+                )
+            time.sleep(POLL_SECONDS)
+        return ""
+    finally:
+        progress.relay()
+
+
+def _runs_unhooked(process: subprocess.Popen[bytes]) -> bool:
+    for child in _family(process):
+        with suppress(psutil.Error):
+            words, environment = child.cmdline(), child.environ()
+            trains = words and is_python(words[0]) and environment and time.time() - child.create_time() > 2
+            if trains and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", "")):
+                return True
+    return False
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    try:
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)] if process.returncode is None else []
+    except psutil.Error:
+        return []
+
+
+def _end(process: subprocess.Popen[bytes], session_file: str) -> None:
+    """torchrun gives each worker a session of its own. One that outlives it is known by this phase's variable."""
+    members = _family(process)
+    for other in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if other.environ().get(SESSION_VARIABLE) == session_file:
+                members.append(other)
+    for member in members:
+        with suppress(psutil.Error):
+            member.send_signal(signal.SIGKILL)
+    end_session(process.pid)
+    process.wait()
+    deadline = time.monotonic() + 30  # the next phase needs their ports and GPU memory
+    while any(map(_is_alive, members)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def _start(session: Session) -> Start | None:
+    with suppress(DamagedEvidence):
+        return read_record(WorkerFolder.of(session.folder(), 0).record("start"), Start)
+    return None
+
+
+def _is_complete(session: Session) -> bool:
+    def is_done(rank: int) -> bool:
+        return WorkerFolder.of(session.folder(), rank).record("done").exists()
+
+    start = _start(session) if is_done(0) else None
+    return start is not None and all(map(is_done, range(start.world_size)))
+
+
+def _how_far(session: Session) -> str:
+    start = _start(session)
+    if start is None:
+        return "before any training was recorded"
+    done = max(WorkerFolder.of(session.folder(), 0).indices("update"), default=start.state.updates)
+    return f"after {done} of {start.declared.updates} updates"
+
+
+def _why_ended(session: Session, status: int, lines: list[str]) -> str:
+    errors = sorted(Path(session.scratch).glob(ERRORS))
+    if errors and (status or _start(session)):
+        return errors[0].read_text(encoding="utf-8", errors="replace")
+    if status:
+        return f"the script {describe_exit(status)} {_how_far(session)}" + (f": {lines[-1][:400]}" if lines else "")
+    if _start(session) is None:
+        return f"the script ended, and never trained under observation. {UNOBSERVED}"
+    return f"the script ended by itself {_how_far(session)}. If its job is that short, say so with --updates"
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.seek(max(0, file.seek(0, os.SEEK_END) - _READ_BYTES))
+        text = file.read().decode(errors="replace")
+    return text.partition("\n")[2] if start else text

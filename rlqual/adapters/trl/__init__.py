@@ -1,0 +1,1 @@
+"""Observes an unmodified TRL GRPOTrainer from inside its process."""

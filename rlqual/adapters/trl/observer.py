@@ -1,0 +1,165 @@
+"""Wraps a GRPOTrainer's methods on the instance, where a subclass's overrides are seen too, and steers its phase."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from rlqual.adapters.trl import rollouts
+from rlqual.adapters.trl.beginning import begin
+from rlqual.adapters.trl.declaring import tokenizer_of
+from rlqual.adapters.trl.limits import is_single_turn
+from rlqual.adapters.trl.rewards import Rewards
+from rlqual.recorder.generating import Generated, watch_generate
+from rlqual.recorder.prompts import name_of
+from rlqual.recorder.run import RecorderError
+from rlqual.recorder.session import Session, give_up
+
+
+def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint: Any) -> NoReturn:
+    """Trains for one phase of the check, and ends the process."""
+    session = Session.current()
+    try:
+        observer = _Observer(trainer, session, resumes_by_itself=isinstance(own_checkpoint, str | Path))
+        checkpoint = Path(session.checkpoints, f"checkpoint-{observer.phase.declared.split_after}")
+        train(str(checkpoint) if session.phase == "resume" else None)
+        observer.ended_early()
+    except RecorderError as error:
+        give_up(str(error))
+    except Exception as error:  # not raised further, as the script's own handlers may save or upload
+        sys.excepthook(type(error), error, error.__traceback__)
+        give_up(f"the script raised {type(error).__name__}: {error}")
+
+
+class _Observer(TrainerCallback):
+    def __init__(self, trainer: Any, session: Session, resumes_by_itself: bool) -> None:
+        self.trainer = trainer
+        self._tokenizer = tokenizer_of(trainer)
+        self._rewards = Rewards(trainer, self._tokenizer)
+        self.phase, self._settings = begin(trainer, session, self._rewards, resumes_by_itself)
+        self._is_ready = self._checkpoint_due = self._in_step = False
+        self._generation: rollouts.Generation | None = None
+        self._loss_inputs: dict[str, Any] | None = None
+        self._logprobs: list[Tensor] = []
+        wrappers = {
+            "_load_rng_state": self._load_rng_state,
+            "training_step": self._training_step,
+            "_generate_and_score_completions": self._generate_and_score,
+            "_generate": self._generate,
+            "_calculate_rewards": self._calculate_rewards,
+            "compute_loss": self._compute_loss,
+            "_compute_loss": self._inner_loss,
+            "_get_per_token_logps_and_entropies": self._get_logprobs,
+            "_maybe_log_save_evaluate": self._log_save_evaluate,
+        }
+        for name, wrapper in wrappers.items():
+            if (method := getattr(trainer, name, None)) is not None:
+                setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+        trainer.add_callback(self)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.phase.end_update()
+        # A job that saves by epoch does so after that epoch's evaluation, which draws random numbers.
+        by_epoch = args.save_strategy == "epoch" and float(state.epoch).is_integer()
+        self._checkpoint_due = self.phase.wants_checkpoint and not by_epoch
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._checkpoint_due = self.phase.wants_checkpoint
+
+    def ended_early(self) -> NoReturn:
+        if self.phase.session.phase == "resume":  # that is for the gates to judge
+            self._ready()
+            self.phase.finish()
+        done, updates = self.phase.recorder.updates_done, self.phase.declared.updates
+        raise RecorderError(f"training stopped by itself after {done} of {updates} updates. See --updates.")
+
+    def _ready(self) -> None:
+        if not self._is_ready:
+            self._is_ready, trainer = True, self.trainer
+            self.phase.recorder.ready(
+                trainer.state.global_step,
+                reference=trainer.ref_model,
+                settings=self._settings(),
+                optimizer=trainer.optimizer,
+                scheduler=trainer.lr_scheduler,
+            )
+
+    def _load_rng_state(self, method: Any, *arguments: Any, **keywords: Any) -> None:
+        """The last thing that a resume restores."""
+        method(*arguments, **keywords)
+        if self.trainer.lr_scheduler is not None:
+            self._ready()
+
+    def _training_step(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._ready()
+        self._in_step = True
+        loss = method(*arguments, **keywords)
+        if self.trainer.accelerator.sync_gradients:
+            self.phase.recorder.gradient()
+        self._in_step = False
+        return loss
+
+    def _log_save_evaluate(self, method: Any, *arguments: Any, **keywords: Any) -> None:
+        if self.phase.is_complete:
+            self.phase.finish()
+        self.trainer.control.should_save = self._checkpoint_due
+        method(*arguments, **keywords)
+        if self._checkpoint_due:
+            self.phase.finish()
+
+    def _generate_and_score(self, method: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not self._in_step or self._generation is not None:
+            return method(inputs, *arguments, **keywords)
+        generation = self._generation = rollouts.Generation([name_of(row.get("prompt")) for row in inputs])
+        batch = method(inputs, *arguments, **keywords)
+        self._generation = None
+        rollouts.record(self.phase, generation, batch, self._rewards, self.trainer, self._tokenizer)
+        return batch
+
+    def _generate(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._generation is None:
+            return method(*arguments, **keywords)
+        with watch_generate(self.phase.model) as generated:
+            output = method(*arguments, **keywords)
+        self._generation.generated = generated if is_single_turn(self.trainer) else Generated(generated.report)
+        self._generation.prompt_tokens = [[int(token) for token in tokens] for tokens in output[0]]
+        return output
+
+    def _calculate_rewards(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._generation is None:
+            return method(*arguments, **keywords)
+        self._generation.before_scoring(*arguments, **keywords)
+        rewards = method(*arguments, **keywords)
+        self._generation.rewards = rewards.clone()
+        return rewards
+
+    def _compute_loss(self, method: Any, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not self._in_step:
+            return method(model, inputs, *arguments, **keywords)
+        self._loss_inputs, self._logprobs = inputs, []
+        loss = method(model, inputs, *arguments, **keywords)
+        batch, found = self._loss_inputs, self._logprobs
+        self._loss_inputs, self._logprobs = None, []
+        if not self.phase.lines:
+            raise RecorderError("the trainer got a batch by other means than `_generate_and_score_completions`.")
+        input_ids, attention_mask, loss_mask, advantages = rollouts.batch_tensors(batch)
+        logprobs = found[0] if len(found) == 1 and found[0].shape == loss_mask.shape else None
+        old, reference = batch.get("old_per_token_logps"), batch.get("ref_per_token_logps")
+        self.phase.micro_batch(input_ids, attention_mask, loss_mask, logprobs, advantages, old, reference)
+        return loss
+
+    def _inner_loss(self, method: Any, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._loss_inputs is not None and len(inputs["completion_ids"]) == len(self._loss_inputs["completion_ids"]):
+            self._loss_inputs = inputs  # as a subclass's compute_loss has left them
+        return method(model, inputs, *arguments, **keywords)
+
+    def _get_logprobs(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        output = method(*arguments, **keywords)
+        if self._loss_inputs is not None and torch.is_grad_enabled():
+            self._logprobs.append(output[0])
+        return output

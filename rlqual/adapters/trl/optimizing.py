@@ -1,0 +1,85 @@
+"""The optimizer and the schedule that a script asks for."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from transformers import get_scheduler
+
+from rlqual.evidence.declaration import DeclaredOptimizer
+from rlqual.recorder.tensors import stepped_tensors, unwrap_optimizer
+
+_NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "sgd": "sgd"}
+_SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
+_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
+
+
+def declared_optimizer(trainer: Any, job_updates: int, updates: int) -> tuple[DeclaredOptimizer, list[str]]:
+    """With notes for the report."""
+    config, notes = trainer.args, []
+    decayed = set(trainer.get_decay_parameter_names(trainer.model))
+    declared = DeclaredOptimizer(
+        name=_NAMES.get(config.optim.value),
+        lr=float(config.learning_rate),
+        betas=(float(config.adam_beta1), float(config.adam_beta2)),
+        eps=float(config.adam_epsilon),
+        weight_decay=float(config.weight_decay),
+        clip_norm=float(config.max_grad_norm) if config.max_grad_norm and config.max_grad_norm > 0 else None,
+        schedule=None,
+        schedule_updates=job_updates,
+        undecayed=[name for name, _ in trainer.model.named_parameters() if name not in decayed],
+    )
+    if trainer.optimizer is not None:
+        declared = _as_handed_over(declared, config, trainer.model, unwrap_optimizer(trainer.optimizer))
+    elif trainer.optimizer_cls_and_kwargs is not None:
+        given = trainer.optimizer_cls_and_kwargs[1]
+        own = {name: given.get(name) for name in ("lr", "betas", "eps")}
+        declared = dataclasses.replace(declared, name=None, **own)
+    elif declared.name != "adamw":  # other optimizers read other settings
+        declared = dataclasses.replace(declared, betas=None, eps=None)
+
+    kind = config.lr_scheduler_type.value
+    warmup = 0 if kind == "constant" else config.get_warmup_steps(job_updates)
+    if trainer.lr_scheduler is not None or kind in _BY_METRIC or declared.lr is None:
+        notes.append(
+            "The learning-rate schedule is the script's own, so each step is replayed at the rate that it used."
+        )
+    elif kind in _SCHEDULES and not config.lr_scheduler_kwargs:
+        declared = dataclasses.replace(declared, schedule=_SCHEDULES[kind], warmup_updates=warmup)
+    else:
+        declared = dataclasses.replace(declared, rates=_rates(config, declared.lr, warmup, job_updates, updates))
+    return declared, notes
+
+
+def _as_handed_over(declared: DeclaredOptimizer, config: Any, model: Any, optimizer: Any) -> DeclaredOptimizer:
+    """An optimizer that the script built is its configuration, except where its GRPOConfig asks for something else."""
+    defaults = {key.name: key.default for key in dataclasses.fields(config)}
+    groups = {name: group for name, (_, group) in stepped_tensors(model, optimizer).items()}
+
+    def asks(*names: str) -> bool:
+        return any(getattr(config, name) != defaults[name] for name in names)
+
+    def shared(values: list[Any]) -> Any:
+        return values[0] if values and all(value == values[0] for value in values) else None
+
+    rates = {name: float(group.get("initial_lr", group["lr"])) for name, group in groups.items()}
+    lr = declared.lr if asks("learning_rate") and len(set(rates.values())) == 1 else max(rates.values(), default=0.0)
+    decays = {name: float(group.get("weight_decay", 0.0)) for name, group in groups.items()}
+    decay = shared([value for value in decays.values() if value] or [0.0])
+    return dataclasses.replace(
+        declared,
+        name=None,
+        lr=lr,
+        lr_scale={name: rate / lr for name, rate in rates.items()} if lr and len(set(rates.values())) > 1 else {},
+        betas=declared.betas if asks("adam_beta1", "adam_beta2") else shared([g.get("betas") for g in groups.values()]),
+        eps=declared.eps if asks("adam_epsilon") else shared([group.get("eps") for group in groups.values()]),
+        weight_decay=declared.weight_decay if asks("weight_decay") else decay,
+        undecayed=[name for name, value in decays.items() if not value and decay != 0],
+    )
+
+
+def _rates(config: Any, lr: float, warmup: int, job_updates: int, updates: int) -> list[float]:
+    """From a scheduler of the declared kind that nothing else steps."""
+    idle = torch.optim.SGD([torch.zeros(1)], lr=lr)
+    scheduler = get_scheduler(config.lr_scheduler_type, idle, warmup, job_updates, config.lr_scheduler_kwargs)
+    return [float(lr * scheduler.lr_lambdas[0](done)) for done in range(updates)]

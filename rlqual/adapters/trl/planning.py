@@ -1,0 +1,136 @@
+"""Plans the short run from the real job: its length, its split, and the rows that get it there quickly."""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rlqual.adapters.trl.rows import Rows
+from rlqual.recorder import splits
+from rlqual.recorder.run import RecorderError
+from rlqual.recorder.session import Options
+
+_CUTS_TRIED = 4
+_ROLLOUTS_COMPARED = 6
+
+
+@dataclass(frozen=True)
+class ShortRun:
+    job: splits.Schedule
+    updates: int
+    split_after: int
+    kind: splits.Kind
+    cut: list[int] | None  # the rows that it keeps
+    sync_steps: int | None  # how often it syncs the KL reference, where that is sooner than in the job
+    notes: list[str]
+
+
+def prompts_per_generation(config: Any) -> int:
+    return int(config.generation_batch_size // config.num_generations)
+
+
+def plan(config: Any, rows: Rows, options: Options) -> ShortRun:
+    job = _real_job(config, rows.count)
+    splits.require_room(job, options)
+    wanted, sync = job.hardest(), _sync_before_a_checkpoint(config, job)
+    earliest = max(2, sync) if 0 < sync <= splits.SHORT_EPOCH else 2
+
+    def attempt(schedule: splits.Schedule, cut: list[int] | None) -> tuple[int, int, splits.Schedule, list[int] | None]:
+        split_after = options.split_after or schedule.split_like(wanted, earliest)
+        names = rows.names and ([rows.names[row] for row in cut] if cut else rows.names)
+        telling = _first_reshuffled_update(config, schedule, split_after, names or list(range(len(cut or ()))))
+        return max(telling, split_after + 1), split_after, schedule, cut
+
+    attempts = []
+    if wanted.past_epoch and job.epoch_updates > splits.SHORT_EPOCH and not options.split_after:
+        for rollouts in _cut_sizes(job):
+            cut = _frozen_cut(rows, rollouts * prompts_per_generation(config))
+            attempts.append(attempt(dataclasses.replace(job, rollouts_per_epoch=rollouts), cut))
+    updates, split_after, schedule, cut = min(attempts or [attempt(job, None)], key=lambda found: found[0])
+    updates, split_after = splits.settle(job, options, split_after, updates)
+
+    notes = splits.describe(job, schedule, updates, split_after)
+    if not job.checkpoints:
+        notes.append("The job itself writes no checkpoint before its end; see `save_strategy` and `save_steps`.")
+    if cut:
+        notes.append(
+            f"To get past an epoch quickly it trains on {len(cut)} of the {rows.count} rows, under the job's own "
+            f"schedule of {job.updates} updates."
+        )
+    if sync > split_after:
+        notes.append(
+            f"The KL reference is synced every {split_after} updates, not every {sync}, to precede the restart."
+        )
+    kind = schedule.kind_of(split_after)
+    return ShortRun(job, updates, split_after, kind, cut, split_after if sync > split_after else None, notes)
+
+
+def _real_job(config: Any, rows: int | None) -> splits.Schedule:
+    rollouts = None if rows is None else rows // prompts_per_generation(config)
+    if rollouts == 0:
+        raise RecorderError(
+            f"the script would never train: a generation takes {prompts_per_generation(config)} prompts, and the data "
+            f"set has {rows}. Add rows, or lower the batch size."
+        )
+    if rollouts is None and config.max_steps <= 0:
+        raise RecorderError("an iterable data set has no length, so the job needs `max_steps`.")
+    parts = config.steps_per_generation * config.num_iterations
+    job = splits.Schedule(config.max_steps, range(0), rollouts, parts, config.gradient_accumulation_steps)
+    updates = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * job.epoch_updates)
+    strategy, every = config.save_strategy, config.save_steps
+    if strategy == "best":
+        strategy, every = config.eval_strategy, config.eval_steps
+    if strategy == "epoch":
+        every = job.epoch_updates
+    every = 0 if strategy == "no" or not every else math.ceil(every * updates if every < 1 else every)
+    return dataclasses.replace(job, updates=updates, checkpoints=range(every, updates, every) if every else range(0))
+
+
+def _sync_before_a_checkpoint(config: Any, job: splits.Schedule) -> int:
+    """The update of the reference's first sync, or 0 if no restart can follow one."""
+    last = job.checkpoints[-1] if job.checkpoints else job.updates - 1
+    return int(config.ref_model_sync_steps) if config.sync_ref_model and config.ref_model_sync_steps <= last else 0
+
+
+def _cut_sizes(job: splits.Schedule) -> list[int]:
+    """In generations. The epoch's last update keeps as many micro-batches as it has in the job."""
+    whole = job.rollouts_per_epoch or 0
+    fewest = max(2, math.ceil(3 * job.update_parts / job.rollout_parts))
+    alike = (size for size in range(fewest, whole) if (whole - size) * job.rollout_parts % job.update_parts == 0)
+    return list(itertools.islice(alike, _CUTS_TRIED))
+
+
+def _frozen_cut(rows: Rows, size: int) -> list[int]:
+    """Spread over the data set, which may be sorted by source or difficulty."""
+    count = rows.count or 0
+    if rows.names:
+        distinct = {name: row for row, name in enumerate(rows.names)}
+        if len(distinct) >= size:
+            return sorted(distinct[name] for name in sorted(distinct)[:size])
+    return [place * count // size for place in range(size)]
+
+
+def _first_reshuffled_update(config: Any, schedule: splits.Schedule, split_after: int, names: list[Any]) -> int:
+    """The first update after the split whose prompts tell the right epoch's order from that of a restarted shuffle.
+
+    With few rows, two orders may begin alike by chance, and a run that ended there would pass for the wrong reason.
+    """
+    epochs_done, within = divmod(split_after, schedule.epoch_updates)
+    if not (epochs_done and config.shuffle_dataset and names and schedule.rollouts_per_epoch):
+        return 0
+    generator, size = torch.Generator().manual_seed(config.seed), prompts_per_generation(config)
+    orders: list[list[Any]] = []
+    first = epochs_done * schedule.rollouts_per_epoch + math.ceil(
+        within * schedule.update_parts / schedule.rollout_parts
+    )
+    for rollout in range(first, first + _ROLLOUTS_COMPARED):
+        epoch, place = divmod(rollout, schedule.rollouts_per_epoch)
+        while len(orders) <= epoch:
+            orders.append([names[row] for row in torch.randperm(len(names), generator=generator).tolist()])
+        batch = slice(place * size, (place + 1) * size)
+        if orders[epoch][batch] != orders[epoch - epochs_done][batch]:
+            return epoch * schedule.epoch_updates + place * schedule.rollout_parts // schedule.update_parts + 1
+    return 0

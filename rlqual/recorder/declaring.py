@@ -1,0 +1,92 @@
+"""Turns what a loop says about itself into a Declaration."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rlqual.evidence.codec import from_json
+from rlqual.evidence.declaration import Declaration, DeclaredData
+from rlqual.recorder import splits
+from rlqual.recorder.run import RecorderError
+from rlqual.recorder.session import Options
+from rlqual.reference.advantages import BASELINES, DEVIATIONS
+from rlqual.reference.aggregation import AGGREGATIONS
+from rlqual.reference.token_loss import KL_ESTIMATORS
+from rlqual.text import suggest
+
+_SECTIONS = ("model", "data", "sampling", "reward", "objective", "optimizer")
+_TRAINING = ("training.updates", "training.checkpoint_every")
+_CHOICES = {
+    "data.epoch_end": ("wrap", "drop", "short"),
+    "objective.aggregation": AGGREGATIONS,
+    "objective.baseline": BASELINES,
+    "objective.std": DEVIATIONS,
+    "objective.kl_estimator": KL_ESTIMATORS,
+    "optimizer.schedule": ("constant", "linear", "cosine"),
+}
+
+
+def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Options, scheduled: bool) -> Declaration:
+    """`scheduled` says that the loop has a scheduler, so that an undeclared schedule is unknown, not constant."""
+    flat = dict(_flattened(given))
+    _check(flat)
+    total, every = (flat.pop(key, None) for key in _TRAINING)
+    sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
+    sections["data"]["prompt_ids"] = prompt_ids
+    sections["optimizer"] = {"schedule": None if scheduled else "constant", "schedule_updates": total}
+    for key, value in flat.items():
+        section, _, name = key.partition(".")
+        sections[section][name] = value
+    try:
+        declared = from_json({"updates": 0, "split_after": 0, **sections}, Declaration)
+    except ValueError as error:
+        raise RecorderError(f"recorder.start: in `declared`, {error}.") from None
+    if declared.optimizer.schedule in ("linear", "cosine") and not declared.optimizer.schedule_updates:
+        raise RecorderError("recorder.start: a decaying schedule needs its length. Declare `training.updates`.")
+
+    schedule = _schedule(declared.data, total or sys.maxsize, every)
+    splits.require_room(schedule, options)
+    wanted = schedule.hardest()
+    if schedule.epoch_updates > splits.SHORT_EPOCH:  # a loop's data cannot be cut from outside
+        wanted = splits.Kind(inside_rollout=wanted.inside_rollout)
+    updates, split_after = splits.settle(schedule, options, schedule.split_like(wanted))
+    notes = splits.describe(schedule, schedule, updates, split_after)
+    return dataclasses.replace(declared, updates=updates, split_after=split_after, notes=notes)
+
+
+def _schedule(data: DeclaredData, total: int, every: int | None) -> splits.Schedule:
+    rollouts = None
+    if data.prompt_ids and data.prompts_per_rollout:
+        whole, rest = divmod(len(data.prompt_ids), data.prompts_per_rollout)
+        rollouts = whole + bool(rest and data.epoch_end != "drop")
+    checkpoints = range(every, total, every) if every else range(0)
+    return splits.Schedule(total, checkpoints, rollouts, data.updates_per_rollout)
+
+
+def _flattened(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    if not isinstance(given, Mapping):
+        raise RecorderError('recorder.start: `declared` must be a dict, such as {"sampling.temperature": 0.9}.')
+    for key, value in given.items():
+        if "." not in str(key) and isinstance(value, Mapping):
+            yield from ((f"{key}.{name}", inner) for name, inner in value.items())
+        else:
+            yield str(key), value
+
+
+def _check(flat: dict[str, Any]) -> None:
+    blank = Declaration(0, 0)
+    known = [f"{name}.{key.name}" for name in _SECTIONS for key in dataclasses.fields(getattr(blank, name))]
+    known = [key for key in [*known, *_TRAINING] if key != "data.prompt_ids"]
+    counts = (*_TRAINING, "data.updates_per_rollout", "data.prompts_per_rollout", "sampling.samples_per_prompt")
+    for key, value in flat.items():
+        if key not in known:
+            raise RecorderError(f"recorder.start: `declared` has no key `{key}`.{suggest(key, known)}")
+        if value is not None and value not in _CHOICES.get(key, [value]):
+            raise RecorderError(
+                f"recorder.start: `{key}` is {value!r}. Choose from {', '.join(_CHOICES[key])}, or None for any other."
+            )
+        if key in counts and value is not None and (type(value) is not int or value < 1):
+            raise RecorderError(f"recorder.start: `{key}` is {value!r}, and must be a whole number above 0.")
+        if key == "sampling.temperature" and value == 0:
+            raise RecorderError("recorder.start: `sampling.temperature` must be above 0.")

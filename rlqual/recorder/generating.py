@@ -1,0 +1,155 @@
+"""Watches calls of transformers' `generate`: the model, the settings in force, and each token's probability."""
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlqual.evidence.records import Sample, SamplerReport
+from rlqual.recorder.matching import Line, assign
+from rlqual.recorder.sampler import watch_sampler
+
+# Settings that reshape the distribution in ways that have no reference, with the value that turns each off.
+_OTHER_FILTERS = {
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "typical_p": 1.0,
+    "guidance_scale": 1.0,
+    "num_beams": 1,
+    "min_p": 0.0,
+    "top_h": None,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
+
+
+@dataclass(frozen=True)
+class Drawn:
+    prompt_tokens: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclass
+class Generated:
+    report: SamplerReport | None = None  # of the first call
+    drawn: list[Drawn] = field(default_factory=list)
+
+    def as_drawn(self, samples: Sequence[Sample]) -> list[Sample]:
+        """The samples with the tokens that `generate` really took and gave, whatever was made of them since."""
+        if len(self.drawn) != len(samples):
+            return list(samples)
+        known = {at: Line(one.prompt_tokens + one.tokens, one.tokens) for at, one in enumerate(self.drawn)}
+        places = assign([Line.of(sample) for sample in samples], known, Counter(), in_order=True)
+        return [replace(sample, **vars(self.drawn[at])) for sample, at in zip(samples, places, strict=True)]
+
+
+def other_filters(settings: dict[str, Any]) -> list[str]:
+    return [name for name, off in _OTHER_FILTERS.items() if settings.get(name) not in (None, off)]
+
+
+def token_list(ids: Any) -> list[int]:
+    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+
+
+@contextmanager
+def watch_generate(policy: nn.Module) -> Iterator[Generated]:
+    """Sees any model that generates, a stale copy too. Its tensors are named as they are in `policy`."""
+    generated = Generated()
+    module = sys.modules.get("transformers.generation.utils")
+    if module is None or not hasattr(module.GenerationMixin, "_get_logits_processor"):
+        yield generated
+        return
+    mixin = module.GenerationMixin
+    generate, get_processors = mixin.generate, mixin._get_logits_processor
+    prefix = next((f"{name}." for name, part in policy.named_modules() if name and isinstance(part, mixin)), "")
+    prefix = "" if isinstance(policy, mixin) else prefix
+    taps: list[_Tap] = []
+
+    @functools.wraps(get_processors)
+    def tapped_processors(model: Any, generation_config: Any, *arguments: Any, **keywords: Any) -> Any:
+        processors = get_processors(model, generation_config, *arguments, **keywords)
+        taps.append(_Tap(generation_config, (keywords.get("model_kwargs") or {}).get("attention_mask")))
+        return type(processors)([*processors, taps[-1]])
+
+    @functools.wraps(generate)
+    def watched_generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        taps.clear()
+        with watch_sampler(model) as report:
+            output = generate(model, *arguments, **keywords)
+        if len(taps) == 1:
+            report.settings.update(taps[0].settings())
+            generated.drawn += taps[0].drawn(getattr(output, "sequences", output))
+        fingerprints = {prefix + name: mark for name, mark in report.fingerprints.items()}
+        ran = [prefix + name for name in report.ran]
+        generated.report = generated.report or SamplerReport(fingerprints, ran, report.settings)
+        return output
+
+    with ExitStack() as undo:
+        for name, watcher in (("generate", watched_generate), ("_get_logits_processor", tapped_processors)):
+            undo.callback(setattr, mixin, name, getattr(mixin, name))
+            setattr(mixin, name, watcher)
+        yield generated
+
+
+class _Tap:
+    """The last logits processor. It changes nothing, and learns each draw from the next step's input."""
+
+    def __init__(self, config: Any, attention_mask: Tensor | None) -> None:
+        self._config = config
+        self._mask = attention_mask.clone() if isinstance(attention_mask, Tensor) else None
+        self._prompt_width = 0
+        self._distribution: Tensor | None = None  # [row, vocabulary]
+        self._logprobs: list[Tensor] = []  # each [row, 1]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._distribution is None:
+            self._prompt_width = input_ids.shape[1]
+        elif len(self._distribution) == len(input_ids):
+            self._logprobs.append(self._distribution.gather(1, input_ids[:, -1:]))
+        self._distribution = scores.float().log_softmax(-1)
+        return scores
+
+    def settings(self) -> dict[str, Any]:
+        config = self._config
+        settings = {
+            "sampling.temperature": float(config.temperature or 1.0) if config.do_sample else 0.0,
+            "sampling.top_p": float(config.top_p or 1.0),
+            "sampling.top_k": max(0, config.top_k or 0),
+            "sampling.max_new_tokens": config.max_new_tokens,
+            "sampling.stop_tokens": token_list(config.eos_token_id),
+            "sampling.other_filters": other_filters(vars(config)),
+        }
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def drawn(self, sequences: Tensor) -> list[Drawn]:
+        if self._distribution is None or (self._config.num_beams or 1) > 1 or not self._prompt_width:
+            return []
+        prompts, completions = sequences[:, : self._prompt_width].cpu(), sequences[:, self._prompt_width :]
+        logprobs = torch.cat([*self._logprobs, self._distribution.gather(1, sequences[:, -1:])], 1).tolist()
+        mask = torch.ones_like(prompts) if self._mask is None else self._mask.cpu()
+        mask = mask.repeat_interleave(len(prompts) // len(mask), 0).bool()
+        if mask.shape != prompts.shape or len(logprobs[0]) < completions.shape[1]:
+            return []
+        stops, drawn = token_list(self._config.eos_token_id), []
+        for row, tokens in enumerate(completions.tolist()):
+            end = next((at + 1 for at, token in enumerate(tokens) if token in stops), len(tokens))
+            drawn.append(Drawn(prompts[row][mask[row]].tolist(), tokens[:end], logprobs[row][:end]))
+        return drawn

@@ -1,0 +1,290 @@
+"""The calls of a PyTorch loop while it is being checked."""
+
+import atexit
+import dataclasses
+import hashlib
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlqual.evidence.records import Sample
+from rlqual.recorder import arguments, prompts
+from rlqual.recorder.checked import CheckedPhase, Data
+from rlqual.recorder.declaring import declare
+from rlqual.recorder.generating import Generated, watch_generate
+from rlqual.recorder.run import Own, RecorderError, Run
+from rlqual.recorder.sampler import watch_sampler
+from rlqual.recorder.session import Session
+from rlqual.recorder.tensors import from_every_rank, unwrap_model, unwrap_optimizer
+from rlqual.witness.rewards import Scores
+
+_READY = "call ready() once, after any checkpoint is loaded and before the first rollout"
+
+
+@dataclass(frozen=True)
+class Loop:
+    """As `start` got them."""
+
+    rows: Sequence[Any] | None
+    encode: Callable[[Any], Any] | None
+    reward: Callable[[Any, list[int]], float | None] | None
+    heldout: Sequence[Any] | None
+    export: Callable[[Path], nn.Module] | None
+
+
+class RecordedRun(Run):
+    def __init__(self, model: nn.Module, optimizer: Any, scheduler: Any, loop: Loop, given: Mapping[str, Any]) -> None:
+        session = Session.current()
+        _check_start(model, optimizer, loop, bool(session.options.heldout))
+        self._optimizer, self._scheduler, self._loop = optimizer, scheduler, loop
+        with prompts.undisturbed_generators():
+            names = None if loop.rows is None else [prompts.name_of(row) for row in loop.rows]
+        ordered = names if names and len(names) <= prompts.MAX_DECLARED_ROWS else None
+        data = Data(
+            hashlib.sha256(prompts.canonical(names)).hexdigest() if names else None,
+            (lambda row: arguments.token_ids("encode", encode(row))) if (encode := loop.encode) else None,
+            session.options.heldout or loop.heldout,
+            [] if loop.rows is None else loop.rows,
+        )
+        declared = declare(given, ordered, session.options, scheduler is not None)
+        absent = {} if loop.reward else {"reward-replay": "recorder.start got no `reward` to score completions again"}
+        self._phase = CheckedPhase(
+            session,
+            dataclasses.replace(declared, absent=absent),
+            model,
+            data,
+            rescore=self._rescore if loop.reward else None,
+            export=self._export if loop.export else None,
+        )
+        self._rows: dict[str, Any] = {}
+        self._generated = Generated()
+        self._asked_where = self._is_ready = self._has_gradient = False
+        self._micro_batches = 0
+        atexit.register(self._ended_by_itself)
+
+    def resume_from(self, own: Own) -> Own | Path | None:
+        self._asked_where = True
+        session = self._phase.session
+        return Path(session.checkpoints) if session.phase == "resume" else None
+
+    def ready(
+        self, updates_done: int = 0, *, reference: Any = None, state: Callable[[], Mapping[str, Any]] = dict
+    ) -> None:
+        _require(not self._is_ready, _READY)
+        _require(self._asked_where, "before ready(), load the checkpoint that resume_from() names, if it names one")
+        _require(callable(state), "`state` must be a function that returns a dict, as it is read after every update")
+        fresh = self._phase.session.phase != "resume"
+        _require(
+            not (fresh and updates_done), f"ready() got {updates_done} updates done, but nothing was to be resumed"
+        )
+        self._is_ready = True
+        self._phase.recorder.ready(
+            int(updates_done), reference=reference, state=state, optimizer=self._optimizer, scheduler=self._scheduler
+        )
+
+    @contextmanager
+    def sampling(self, model: Any) -> Iterator[None]:
+        _require(isinstance(model, nn.Module), "sampling() takes the torch.nn.Module that samples")
+        with watch_generate(unwrap_model(model)) as generated, watch_sampler(model) as report:
+            yield
+        self._generated.drawn += generated.drawn
+        self._generated.report = self._generated.report or generated.report or report
+
+    def rollout(
+        self,
+        rows: Sequence[Any],
+        prompts: Any,
+        completions: Any,
+        rewards: Any,
+        advantages: Any = None,
+        *,
+        prompt_mask: Any = None,
+        completion_mask: Any = None,
+        logprobs: Any = None,
+        groups: Any = None,
+        policy_version: int | None = None,
+    ) -> None:
+        _require(self._is_ready, _READY)
+        count = len(completions)
+        own_rows = self._named(rows, count)
+        names = [name for name, _ in own_rows]
+        asked = arguments.unpadded("prompts", prompts, prompt_mask, count)
+        drawn = arguments.unpadded("completions", completions, completion_mask, count)
+        scores = arguments.numbers("rewards", rewards, count)
+        gains = [None] * count if advantages is None else arguments.numbers("advantages", advantages, count)
+        chances = (
+            [None] * count if logprobs is None else arguments.unpadded("logprobs", logprobs, completion_mask, count)
+        )
+        first_id, numbers = self._number(names, groups)
+        samples = [
+            Sample(
+                first_id + at,
+                numbers[at],
+                names[at],
+                arguments.token_ids("prompts", asked[at]),
+                arguments.token_ids("completions", drawn[at]),
+                reward=None if math.isnan(scores[at]) else scores[at],
+                advantage=gains[at],
+                logprobs=chances[at],
+            )
+            for at in range(count)
+        ]
+        for sample in samples:
+            _require(bool(sample.prompt_tokens), "a prompt has no token")
+            _require(
+                sample.logprobs is None
+                or (isinstance(sample.logprobs, list) and len(sample.logprobs) == len(sample.tokens)),
+                "`logprobs` must hold one value for each token of each completion",
+            )
+        generated, self._generated = self._generated, Generated()
+        samples = [self._with_finish(sample) for sample in generated.as_drawn(samples)]
+        self._phase.rollout(samples, dict(own_rows), generated.report, policy_version)
+
+    def micro_batch(
+        self,
+        input_ids: Any,
+        attention_mask: Any,
+        loss_mask: Any,
+        logprobs: Any,
+        *,
+        advantages: Any = None,
+        old_logprobs: Any = None,
+        ref_logprobs: Any = None,
+    ) -> None:
+        _require(self._is_ready, _READY)
+        _require(bool(self._phase.lines), "call rollout() with the samples before micro_batch() trains on them")
+        _require(not self._has_gradient, "micro_batch() came after gradient(); call end_update() after each step")
+        ids, kept = arguments.matrix("input_ids", input_ids), arguments.matrix("loss_mask", loss_mask)
+        _require(
+            len(ids) == len(kept) and kept.shape[1] <= ids.shape[1],
+            f"`loss_mask` {list(kept.shape)} must cover the last columns of `input_ids` {list(ids.shape)}",
+        )
+        attended = (
+            torch.ones_like(ids) if attention_mask is None else arguments.matrix("attention_mask", attention_mask, ids)
+        )
+        self._micro_batches += 1
+        self._phase.micro_batch(
+            ids,
+            attended,
+            kept.to(ids.device),
+            arguments.matrix("logprobs", logprobs, kept),
+            None if advantages is None else arguments.numbers("advantages", advantages, len(ids)),
+            None if old_logprobs is None else arguments.matrix("old_logprobs", old_logprobs, kept),
+            None if ref_logprobs is None else arguments.matrix("ref_logprobs", ref_logprobs, kept),
+        )
+
+    def gradient(self) -> None:
+        _require(self._is_ready, _READY)
+        _require(not self._has_gradient, "call gradient() once in each update, and end_update() after the step")
+        anywhere = any(from_every_rank(self._micro_batches))
+        _require(anywhere, "call micro_batch() before each backward pass, and gradient() after the last")
+        self._has_gradient = True
+        self._phase.recorder.gradient()
+
+    def end_update(self, save: Callable[[Path], object]) -> None:
+        _require(
+            self._has_gradient, "call gradient() after the last backward pass and before clipping, in every update"
+        )
+        _require(callable(save), "end_update() takes a function that writes a checkpoint into the folder it is given")
+        self._has_gradient, self._micro_batches = False, 0
+        phase = self._phase
+        phase.end_update()
+        if phase.wants_checkpoint:
+            folder = Path(phase.session.checkpoints)
+            folder.mkdir(parents=True, exist_ok=True)
+            save(folder)
+            _require(
+                any(from_every_rank(any(folder.iterdir()))),
+                "the function given to end_update() saved nothing in its folder",
+            )
+            phase.finish()
+        if phase.is_complete:
+            phase.finish()
+
+    def _named(self, rows: Sequence[Any], count: int) -> list[tuple[str, Any]]:
+        _require(
+            len(rows) == count,
+            f"`rows` has {len(rows)} entries for {count} completions; repeat each row for each of its completions",
+        )
+        named = [(prompts.name_of(row), row) for row in rows]
+        self._rows.update(named)
+        return named
+
+    def _number(self, names: list[str], groups: Any) -> tuple[int, list[int]]:
+        """This process's first sample id, and its samples' groups: by default, runs through each row's samples."""
+        given = None if groups is None else [int(group) for group in arguments.numbers("groups", groups, len(names))]
+        shares = from_every_rank(names)
+        first = sum(map(len, shares[: self._phase.rank]))
+        size, seen = self._phase.declared.sampling.samples_per_prompt or sys.maxsize, Counter[str]()
+        numbers: dict[tuple[str, int], int] = {}
+        everyone = []
+        for name in (name for share in shares for name in share):
+            everyone.append(numbers.setdefault((name, seen[name] // size), len(numbers)))
+            seen[name] += 1
+        return first, given or everyone[first : first + len(names)]
+
+    def _with_finish(self, sample: Sample) -> Sample:
+        sampling = self._phase.declared.sampling
+        if sampling.stop_tokens is None:
+            stopped = len(sample.tokens) != sampling.max_new_tokens
+        else:
+            stopped = any(token in sampling.stop_tokens for token in sample.tokens[-1:])
+        return dataclasses.replace(sample, finish="stop" if stopped else "length")
+
+    def _rescore(self, rollout: int, samples: Sequence[Sample]) -> Scores:
+        assert self._loop.reward is not None
+        values = [self._loop.reward(self._rows[sample.prompt_id], list(sample.tokens)) for sample in samples]
+        scores = [None if math.isnan(score) else score for score in arguments.numbers("reward", values, len(values))]
+        return [(score, score) for score in scores]
+
+    def _export(self, folder: Path) -> nn.Module | None:
+        if self._phase.rank != 0 or self._loop.export is None:
+            return None
+        folder.mkdir(parents=True, exist_ok=True)
+        reloaded = self._loop.export(folder)
+        _require(isinstance(reloaded, nn.Module), "`export` must return the model as loaded again from its folder")
+        _require(
+            unwrap_model(reloaded) is not self._phase.model, "`export` returned the live model, not a reloaded one"
+        )
+        return reloaded
+
+    def _ended_by_itself(self) -> None:
+        """A resumed loop that finds nothing left to do is evidence, not a breakage."""
+        crashed = hasattr(sys, "last_value")
+        if self._phase.session.phase == "resume" and self._is_ready and not crashed:
+            self._phase.finish()
+
+
+def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> None:
+    _require(not CheckedPhase.begun, "recorder.start was called twice; a check follows one training run")
+    _require(isinstance(model, nn.Module), f"`model` must be a torch.nn.Module, and is {type(model).__name__}")
+    is_optimizer = isinstance(unwrap_optimizer(optimizer), torch.optim.Optimizer)
+    _require(is_optimizer, f"`optimizer` must be a torch.optim.Optimizer, and is {type(optimizer).__name__}")
+    _require(
+        not any(hasattr(weight, "full_tensor") for weight in model.parameters()),
+        "a sharded model cannot be checked; check it under DDP, or in one process",
+    )
+    for name in ("encode", "reward", "export"):
+        _require(getattr(loop, name) is None or callable(getattr(loop, name)), f"`{name}` must be a function")
+    for name in ("rows", "heldout"):
+        _require(
+            getattr(loop, name) is None or hasattr(getattr(loop, name), "__len__"),
+            f"`{name}` must be a list or the like, not an iterator",
+        )
+    needs_encoding = has_packet or loop.heldout is not None
+    _require(
+        loop.encode is not None or not needs_encoding, "held-out rows need `encode`, which gives a row's token ids"
+    )
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise RecorderError(f"{otherwise}.")

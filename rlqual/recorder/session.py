@@ -1,0 +1,86 @@
+"""What `rlqual check` tells a script's processes, and what they tell it apart from evidence."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rlqual.evidence.codec import read_record
+from rlqual.recorder.run import SESSION_VARIABLE
+
+PROGRESS = "progress.log"
+ERRORS = "error-*.txt"  # in the scratch folder; the first by name is the earliest
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's flags."""
+
+    updates: int | None = None
+    split_after: int | None = None
+    deterministic: bool = True
+    random_reward: bool = False
+    heldout: list[dict[str, Any]] = field(default_factory=list)  # a packet's rows: `prompt`, and the other fields
+
+
+@dataclass(frozen=True)
+class Session:
+    """One phase of a check. The session's file lies in its scratch folder."""
+
+    phase: str
+    evidence: str  # the arm's folder, which holds one folder per phase
+    checkpoints: str
+    scratch: str
+    driver_host: str
+    driver_pid: int
+    options: Options
+
+    @classmethod
+    def current(cls) -> "Session":
+        return read_record(Path(os.environ[SESSION_VARIABLE]), cls)
+
+    def folder(self, phase: str | None = None) -> Path:
+        return Path(self.evidence, phase or self.phase)
+
+    def say(self, text: str) -> None:
+        with suppress(OSError), Path(self.scratch, PROGRESS).open("a", encoding="utf-8") as file:
+            file.write(f"{text}\n")
+
+    def end_with_driver(self) -> None:
+        """A driver that is killed must not leave the script training."""
+
+        def watch() -> None:
+            with suppress(ProcessLookupError):
+                while True:
+                    os.kill(self.driver_pid, 0)
+                    time.sleep(1)
+            os._exit(1)
+
+        with suppress(OSError):  # from a container or another node, the driver cannot be seen
+            if socket.gethostname() == self.driver_host:
+                os.kill(self.driver_pid, 0)
+                threading.Thread(target=watch, daemon=True).start()
+
+
+def report_error(text: str) -> None:
+    scratch = Path(os.environ[SESSION_VARIABLE]).parent
+    with suppress(OSError):
+        (scratch / ERRORS.replace("*", f"{time.time_ns()}-{os.getpid()}")).write_text(text, "utf-8", "replace")
+
+
+def give_up(reason: str) -> NoReturn:
+    report_error(reason)
+    leave(1)
+
+
+def leave(status: int) -> NoReturn:
+    """Ends the process so that no `finally` or exit handler gets to save or upload a half-trained model."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(status)
