@@ -7,11 +7,11 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats, Integers
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
-from rlqual.evidence.records import Sample
+from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Step, Timeline
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, row_weights
-from rlqual.reference.slopes import row_slopes
+from rlqual.reference.slopes import row_slopes, with_logprobs
 from rlqual.reference.token_loss import fixed_loop_weights
 
 
@@ -43,6 +43,12 @@ class TrainedBatch:
     @cached_property
     def ranks(self) -> Integers:  # [row]
         return np.repeat(np.arange(len(self.step.shares)), [len(share.rows) for share in self.step.shares])
+
+    @cached_property
+    def scored_rows(self) -> list[TrainedRow]:
+        witnessed = (worker.witnessed_updates.get(self.step.index) for worker in self.step.workers)
+        seen = [row for update in witnessed if update for row in update.rows]
+        return list(map(with_logprobs, self.step.rows, seen)) if len(seen) == len(self.step.rows) else self.step.rows
 
     @cached_property
     def row_of_token(self) -> Integers:
@@ -90,7 +96,7 @@ class TrainedBatch:
 
     def expected_slopes(self, weights: Floats, objective: DeclaredObjective, loops: int) -> Floats:  # [loop, token]
         """Summed into one loop where the model itself gives the loop weights. May raise `NoReference`."""
-        slopes = [row_slopes(row, self.timeline.sample_of(row), objective) for row in self.step.rows]
+        slopes = [row_slopes(row, self.timeline.sample_of(row), objective) for row in self.scored_rows]
         reward = np.concatenate([row.reward for row in slopes]) * weights[self.row_of_token]
         kl = (
             np.concatenate([row.kl for row in slopes]) * self.regulariser_weights(weights, objective)[self.row_of_token]

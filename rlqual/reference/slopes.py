@@ -3,13 +3,14 @@
 They are taken at the trainer's own log-probabilities, so rounding cannot put a token on the other side of a clip.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.witnessed import WitnessedRow
 from rlqual.reference import token_loss
 
 
@@ -49,6 +50,11 @@ def row_slopes(row: TrainedRow, sample: Sample | None, objective: DeclaredObject
     if row.ref_logprobs is None:
         raise NoReference("the objective has a KL term, but the reference's log-probabilities were not recorded")
     return RowSlopes(reward, token_loss.kl(logprobs, old, np.array(row.ref_logprobs), objective).slope)
+
+
+def with_logprobs(row: TrainedRow, witnessed: WitnessedRow) -> TrainedRow:
+    """Where the trainer's log-probabilities were not recorded, the witness's stand in."""
+    return replace(row, logprobs=witnessed.logprobs) if row.logprobs is None else row
 
 
 def advantage_of(row: TrainedRow, sample: Sample | None) -> float | None:

@@ -13,7 +13,7 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.witnessed import WitnessedRow, WitnessedUpdate
 from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
-from rlqual.reference.slopes import NoReference, RowSlopes, advantage_of, completion_offsets, row_slopes
+from rlqual.reference.slopes import NoReference, RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
 from rlqual.witness.plain import PlainModel, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps
@@ -49,8 +49,14 @@ def witness_rows(
     if any(not 0 < position < len(s.row.tokens) for s in subjects for position in s.row.trained):
         return WitnessedUpdate([], skipped="the loss mask keeps padding"), None
     skipped = "" if coordinates else "no tensor is trainable"
+    rows = [subject.row for subject in subjects]
+    if any(row.trained and row.logprobs is None for row in rows):  # a loss that ran a forward pass of its own
+        scored = _Replay(plain, declared, {}).run([(subject, None) for subject in subjects], noisy=False)
+        rows = [with_logprobs(row, found.logprobs) for row, found in zip(rows, scored, strict=True)]
     try:
-        slopes: Sequence[RowSlopes | None] = [row_slopes(s.row, s.sample, declared.objective) for s in subjects]
+        slopes: Sequence[RowSlopes | None] = [
+            row_slopes(row, subject.sample, declared.objective) for row, subject in zip(rows, subjects, strict=True)
+        ]
     except NoReference as reason:
         skipped = str(reason)
     if skipped:
