@@ -77,7 +77,9 @@ def _precedes(item: _Compared, restart: int | None, compared: list[_Compared], a
     """A run's very first update lies before its restart, wherever that is."""
     if restart is not None:
         return item.update < restart
-    return len({other.update for other in compared}) > 1 and item.update == _first_update(arm.resume)
+    return (
+        len({other.update for other in compared}) > 1 and item.update == _first_update(arm.resume) and item.update <= 1
+    )
 
 
 def _comparisons(case: Case, arm: SavedArm) -> Iterator[_Compared]:

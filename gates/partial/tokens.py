@@ -36,9 +36,10 @@ def _check_lengths(batch: Batch, sample: Sample) -> None:
 def _check_row(case: Case, step: Step, row: TrainedRow, sample: SavedSample) -> None:
     sampled = sample.prompt_tokens + sample.tokens
     if row.tokens != sampled:
+        difference = token_difference(row.tokens, sampled)
         raise Failed(
             step,
-            f"the trained ids differ from the sampled ids in sample {sample.id}, {token_difference(row.tokens, sampled)}",
+            f"the trained ids differ from the sampled ids in sample {sample.id}, {difference}",
             "Train on the sampled ids themselves; decoding and encoding again need not give them back.",
         )
     meant, kept = kept_offsets(sample), [position - len(sample.prompt_tokens) for position in row.trained]

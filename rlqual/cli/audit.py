@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from rlqual.cli import audit_dumps as dumps
 from rlqual.cli.output import EXIT_INCONCLUSIVE, EXIT_REJECTED, JsonFlag, print_json
 
 if TYPE_CHECKING:
@@ -14,13 +15,47 @@ _EXIT_STATUS = {"qualified": 0, "rejected": EXIT_REJECTED, "inconclusive": EXIT_
 
 
 def audit(
-    folder: Annotated[Path, typer.Argument(help="A run folder.", metavar="DIR")], as_json: JsonFlag = False
+    folder: Annotated[Path, typer.Argument(help="A run folder, or another trainer's dumps.", metavar="DIR")],
+    as_json: JsonFlag = False,
+    resumed: dumps.Resumed = None,
+    resumed_at: dumps.ResumedAt = None,
+    deterministic: dumps.Deterministic = None,
+    rollouts: dumps.Rollouts = None,
+    n_samples_per_prompt: dumps.GroupSize = None,
+    reward_key: dumps.RewardKey = None,
+    advantage_estimator: dumps.EstimatorName = None,
+    no_std: dumps.NoStd = False,
+    no_baseline: dumps.NoBaseline = False,
+    whitened: dumps.Whitened = False,
+    kl_loss_coef: dumps.Coefficient = None,
+    entropy_coef: dumps.Coefficient = None,
+    logprob_tolerance: dumps.Tolerance = None,
 ) -> None:
-    """Evaluate the gates again from saved evidence. Nothing in DIR changes."""
+    """Evaluate the gates again from saved evidence. Nothing in DIR changes.
+
+    DIR may also hold slime, Miles or vime dumps, torch distributed checkpoints, or verl's rollout files.
+    """
+    from rlqual.adapters.dumps.options import DumpOptions
     from rlqual.evidence.layout import RunFolder
     from rlqual.pipelines.auditing import audit_saved
 
-    conclude(audit_saved(RunFolder(folder)), folder, as_json)
+    options = DumpOptions(
+        resumed=resumed,
+        resumed_at=resumed_at,
+        deterministic=deterministic,
+        rollouts=dumps.rollout_range(rollouts),
+        samples_per_prompt=n_samples_per_prompt,
+        reward_key=reward_key,
+        estimator=advantage_estimator,
+        disable_std_normalization=no_std,
+        disable_rewards_normalization=no_baseline,
+        normalize_advantages=whitened,
+        kl_loss_coef=kl_loss_coef,
+        entropy_coef=entropy_coef,
+        logprob_tolerance=logprob_tolerance,
+    )
+    ours = dumps.holds_a_run(folder, options)
+    conclude(audit_saved(RunFolder(folder)) if ours else dumps.audit_dumps(folder, options), folder, as_json)
 
 
 def conclude(judgement: "Judgement", folder: Path, as_json: bool) -> NoReturn:

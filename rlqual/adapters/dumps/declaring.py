@@ -1,0 +1,76 @@
+"""What the files and the user's flags say of a run, and for each gate what would measure it."""
+
+from itertools import product
+
+from rlqual.adapters.dumps.options import DumpOptions
+from rlqual.gates.partial.saved import Estimator
+
+_CHECK = "`rlqual check` measures it, on a script that uses TRL or rlqual.recorder"
+_TRAIN = "launch with --save-debug-train-data PATH, or --dump-details DIR"
+_BOTH = "launch with --dump-details DIR, or --save-debug-rollout-data and --save-debug-train-data"
+RECORD_NORMS = "Launch with --ci-save-grad-norm 'DIR/grad-{role}-{rollout_id}-{step_id}.pt'"
+
+_NO_DUMP_SHOWS = {
+    "input-audit": "dumps hold no hash of the weights, the source or the data",
+    "heldout-equality": "dumps hold no greedy decodes of known held-out prompts, and no reloaded export",
+    "data-ledger": "dumps do not hold the data set's rows or its declared order",
+    "reward-replay": "dumps do not hold the reward function",
+    "sampler-weights": "dumps hold at most the sampler's version counter, which does not show its weights",
+    "gradient-replay": "dumps hold at most a gradient's norm, and no model to compute it again",
+    "update-replay": "dumps hold no gradient to replay the optimizer's step with",
+    "convergence": "dumps hold no paired held-out rewards from before and after training",
+}
+_ANY_TRAINER = {gate: f"{reason}; no flag records it. {_CHECK}" for gate, reason in _NO_DUMP_SHOWS.items()} | {
+    "effective-config": f"dumps hold no settings; `rlqual compare` reads them from the launch log, and {_CHECK}",
+    "resume-recovery": "there is one run. Restart a second one from a checkpoint, and pass its files as --resumed DIR",
+}
+# The gates listed here are left to their partial forms, which give these reasons where they find nothing.
+SLIME_REASONS = _ANY_TRAINER | {
+    "adam-state-change": "no checkpoint with Adam's state was found. Launch with --save DIR --save-interval 1 and "
+    "without --no-save-optim, and put two checkpoints under the audited folder",
+    "token-ledger": f"it needs both the rollout and the trained batch, with a kept token; {_BOTH}",
+    "advantage-replay": f"no trained batch with advantages was saved; {_BOTH}",
+    "logprob-agreement": "no kept token has both `rollout_log_probs` and `log_probs`; launch with "
+    "--save-debug-train-data PATH and without --use-rollout-logprobs",
+}
+_TEXTS_ONLY = f"with trainer.rollout_data_dir, verl saves texts and scores alone, and no flag adds more. {_CHECK}"
+VERL_REASONS = (
+    _ANY_TRAINER
+    | dict.fromkeys(("nonzero-masked-advantages", "token-ledger", "advantage-replay", "logprob-agreement"), _TEXTS_ONLY)
+    | {"adam-state-change": f"no torch distributed checkpoint with Adam's state was found. {_CHECK}"}
+)
+RECORD_VERL_NORMS = "verl only logs it, as actor/grad_norm, which `rlqual compare` reads"
+
+NO_ROLLOUT = "no rollout was saved; launch with --save-debug-rollout-data PATH, or --dump-details DIR"
+NO_ADVANTAGE = f"no mixed group's advantages were saved, and a rollout only implies them; {_TRAIN}"
+NO_GROUPS = (
+    "the trained batches do not show their groups and raw rewards; pass --n-samples-per-prompt N, or launch with "
+    "--save-debug-rollout-data PATH"
+)
+NOT_GROUPED = "the advantages are not known to be relative to a group, so groups need not be mixed"
+SINGLES = "each prompt has one response, as under a critic; if the run uses GRPO, pass --advantage-estimator grpo"
+NO_ESTIMATOR = "there is no reference for advantages from a critic or a hook, or for those that vary along a response"
+
+_FLAGS = ("--disable-rewards-normalization", "--disable-grpo-std-normalization", "--normalize-advantages")
+
+
+def estimator_of(options: DumpOptions) -> Estimator:
+    baseline_only = options.estimator == "reinforce_plus_plus_baseline"
+    return Estimator(
+        centred=not options.disable_rewards_normalization,
+        scaled=not (options.disable_std_normalization or baseline_only),
+        whitened=options.normalize_advantages or baseline_only,
+    )
+
+
+def declares_estimator(options: DumpOptions) -> bool:
+    return options.estimator is not None or estimator_of(options) != Estimator()
+
+
+def estimators_by_flags() -> dict[str, Estimator]:
+    """Fewest flags first."""
+    estimators = {}
+    for raw, unscaled, whitened in sorted(product((False, True), repeat=3), key=sum):
+        flags = " ".join(flag for flag, given in zip(_FLAGS, (raw, unscaled, whitened), strict=True) if given)
+        estimators[flags or "GRPO's defaults"] = Estimator(not raw, not unscaled, whitened)
+    return estimators

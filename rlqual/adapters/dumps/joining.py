@@ -1,0 +1,168 @@
+"""Joins one run's rollouts, trained batches and norms into a phase."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rlqual.adapters.dumps.finding import Found
+from rlqual.adapters.dumps.loading import Unreadable
+from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
+from rlqual.adapters.dumps.training import TrainedRollout, TrainedSample, merge_ranks, require_count
+from rlqual.evidence.records import Outcome, Rollout, Sample, TensorStep, TrainedRow, Update
+from rlqual.evidence.views import PhaseEvidence, WorkerEvidence
+from rlqual.gates.partial.advantages import normalised
+from rlqual.gates.partial.saved import Estimator, SavedSample
+
+
+@dataclass
+class Joined:
+    phase: PhaseEvidence
+    damage: list[str] = field(default_factory=list)
+    misaligned: list[tuple[str, int, str]] = field(default_factory=list)
+    drifting: set[int] = field(default_factory=set)
+    unjoined: set[str] = field(default_factory=set)
+    repeats: int = 0
+    groups_known: bool = True
+    per_token_advantages: bool = False
+
+
+def join(name: str, found: Found, group_size: int | None) -> Joined:
+    worker = WorkerEvidence(0)
+    joined = Joined(PhaseEvidence(name, [worker], Outcome("finished")))
+    tensors = _norms(found)
+    for index in sorted(found.rollouts.keys() | {rollout for rollout, _ in found.train_files} | tensors.keys()):
+        dump, rows = found.rollouts.get(index), list[TrainedRow]()
+        samples = dump.samples if dump else []
+        if files := [file for (rollout, _), file in found.train_files.items() if rollout == index]:
+            try:
+                trained = merge_ranks(files)
+                if dump:
+                    require_count(trained, len(dump.samples), files)
+                ordered = _in_rollout_order(trained.samples, dump)
+            except Unreadable as problem:
+                joined.damage.append(f"{found.root}, train dump of rollout {index}: {problem}")
+                continue
+            samples = samples or _samples_from_training(joined, ordered, trained, group_size)
+            rows = [_row(joined, index, at, sample) for at, sample in enumerate(ordered)]
+            samples = [_completed(*parts) for parts in zip(samples, ordered, rows, strict=True)]
+            joined.repeats += trained.repeats
+            joined.unjoined |= trained.unjoined
+            if any(file.version == 2 and (file.several_steps or len(tensors.get(index, [])) > 1) for file in files):
+                joined.drifting.add(index)
+        if samples:
+            worker.rollouts[index] = Rollout(index, index - 1, index - 1, list(samples))
+        if rows or index in tensors:
+            worker.updates[index] = Update(index, rows, tensors.get(index, []))
+    return joined
+
+
+def _norms(found: Found) -> dict[int, list[TensorStep]]:
+    """A critic's norm counts only if it is not finite; one without a rollout in its name comes after all others."""
+    known = [*found.rollouts, *(rollout for rollout, _ in found.train_files)]
+    known += [norm.rollout for norm in found.norms.values() if norm.rollout is not None]
+    by_rollout = defaultdict(list)
+    for norm in sorted(found.norms.values(), key=lambda norm: norm.step):
+        if not (norm.critic and math.isfinite(norm.value)):
+            name = f"the {'critic' if norm.critic else 'actor'}'s step {norm.step}"
+            rollout = max(known, default=-1) + 1 if norm.rollout is None else norm.rollout
+            by_rollout[rollout].append(TensorStep(name, 0, "float32", True, norm.value))
+    return by_rollout
+
+
+def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) -> list[TrainedSample]:
+    if all(sample.position is not None for sample in samples):
+        places = [sample.position or 0 for sample in samples]
+    elif dump is None:
+        return sorted(samples, key=lambda sample: sample.index or 0)
+    else:  # by index; the parts of an episode may share one, and are then told apart by their tokens
+        times, free = Counter(dump.indices), defaultdict(list)
+        for index, drawn in zip(dump.indices, dump.samples, strict=True):
+            free[index, *(drawn.prompt_tokens + drawn.tokens) * (times[index] > 1)].append(drawn.id)
+        keys = [(s.index, *(s.prompt + s.response) * (times[s.index] > 1)) for s in samples]
+        places = [free[key].pop(0) if free[key] else -1 for key in keys]
+    if sorted(places) != list(range(len(samples))):
+        raise Unreadable(
+            "its samples are not those of the rollout, each once. Check that all files are there, and are of one run"
+        )
+    return [sample for _, sample in sorted(zip(places, samples, strict=True), key=lambda pair: pair[0])]
+
+
+def _samples_from_training(
+    joined: Joined, ordered: list[TrainedSample], trained: TrainedRollout, size: int | None
+) -> list[SavedSample]:
+    placed = all(sample.position is not None or sample.index is not None for sample in ordered)
+    rewards = trained.raw_rewards if trained.raw_rewards and placed else [None] * len(ordered)
+    samples = [
+        SavedSample(
+            id=at,
+            group=0,
+            prompt_id=prompt_id(own.prompt),
+            prompt_tokens=own.prompt,
+            tokens=own.response,
+            finish="length" if own.truncated else "stop",
+            reward=rewards[at] if own.raw_reward is None else own.raw_reward,
+            mask=own.mask,
+            episode=own.episode,
+            from_sampler=False,
+        )
+        for at, own in enumerate(ordered)
+    ]
+    stored = np.array([own.normalised for own in ordered], dtype=float)
+    size = size or _group_size(list(samples), stored)
+    numbers = {prompt: at for at, prompt in enumerate(dict.fromkeys(sample.prompt_id for sample in samples))}
+    groups = [s.id // size if size else numbers[s.prompt_id] for s in samples]
+    # A hook may save other raw rewards than those that it normalises.
+    seen = [len(set(zip(groups, values, strict=True))) for values in ([s.reward for s in samples], stored.tolist())]
+    hidden = seen[0] == len(set(groups)) < seen[1] and np.isfinite(stored).all()
+    if not size or len(samples) % size or not placed or hidden or all(s.reward is None for s in samples):
+        joined.groups_known = False
+    return [dataclasses.replace(sample, group=group) for sample, group in zip(samples, groups, strict=True)]
+
+
+def _group_size(samples: list[Sample], stored: np.ndarray) -> int | None:
+    """The largest whose blocks each hold one prompt, and normalise the raw rewards to the stored ones."""
+    if not all(sample.reward is not None and math.isfinite(sample.reward) for sample in samples):
+        return None
+    run = math.gcd(len(samples), *(s.id for s in samples[1:] if s.prompt_id != samples[s.id - 1].prompt_id))
+    for size in (size for size in range(run, 1, -1) if run % size == 0):
+        groups = [sample.id // size for sample in samples]
+        if any(not normalised(samples, groups, Estimator(scaled=scaled)).misses(stored) for scaled in (True, False)):
+            return size
+    return None
+
+
+def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> TrainedRow:
+    length, start = len(sample.response), len(sample.prompt)
+    for key, values in [("loss_masks", sample.mask), *sample.per_token.items()]:
+        if len(values) != length:
+            problem = f"sample {at} has {len(values)} items of `{key}` for {length} response tokens"
+            joined.misaligned.append((joined.phase.name, rollout, problem))
+            sample.per_token.pop(key, None)
+    kept = [offset for offset, keep in enumerate(sample.mask[:length]) if keep]
+    on_kept = {key: [values[offset] for offset in kept] for key, values in sample.per_token.items()}
+    advantages = sample.per_token.get("advantages", [])
+    # NaN times a mask of 0 is still NaN.
+    shown = [value for value in advantages if not math.isfinite(value)] or on_kept.get("advantages") or advantages
+    joined.per_token_advantages |= min(shown, default=0) < max(shown, default=0)
+    return TrainedRow(
+        rollout=rollout,
+        sample=at,
+        micro_batch=0,
+        tokens=sample.prompt + sample.response,
+        trained=[start + offset for offset in kept],
+        advantage=max(shown, key=abs, default=sample.normalised if "advantages" in sample.per_token else None),
+        logprobs=on_kept.get("log_probs"),
+        ref_logprobs=on_kept.get("ref_log_probs"),
+    )
+
+
+def _completed(sample: SavedSample, trained: TrainedSample, row: TrainedRow) -> SavedSample:
+    broken = row.advantage is None or not math.isfinite(row.advantage)
+    return dataclasses.replace(
+        sample,
+        advantage=row.advantage if broken or trained.normalised is None else trained.normalised,
+        logprobs=sample.logprobs or trained.per_token.get("rollout_log_probs"),
+    )

@@ -1,0 +1,177 @@
+"""From one or two folders of dumps to a run's evidence."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from rlqual.adapters.dumps import declaring
+from rlqual.adapters.dumps.checkpoints import CheckpointFolder, read_checkpoint
+from rlqual.adapters.dumps.finding import Found, find
+from rlqual.adapters.dumps.joining import Joined, join
+from rlqual.adapters.dumps.loading import Unreadable
+from rlqual.adapters.dumps.options import GROUP_ESTIMATORS, DumpOptions
+from rlqual.errors import InputError
+from rlqual.evidence.declaration import Declaration, DeclaredObjective
+from rlqual.evidence.records import Outcome, Plan, RunHeader
+from rlqual.evidence.views import PhaseEvidence, RunEvidence, Timeline
+from rlqual.gates.chain.signal import rows_of_mixed_groups
+from rlqual.gates.partial.saved import SavedArm, SavedCheckpoint
+from rlqual.gates.wording import some
+
+ARM = "dumps"
+
+
+def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None] = lambda _: None) -> RunEvidence:
+    if options.resumed and options.resumed.resolve() == root.resolve():
+        raise InputError(f"--resumed {options.resumed}: this is DIR itself. Name the restarted run's own folder.")
+    roots = {"continuous": (root, options.resumed)} | ({"resume": (options.resumed, root)} if options.resumed else {})
+    found = {phase: _find(own, options, other) for phase, (own, other) in roots.items() if own}
+    joined = {phase: join(phase, own, options.samples_per_prompt) for phase, own in found.items()}
+    checkpoints = {phase: _read_checkpoints(own, list(found.values()), progress) for phase, own in found.items()}
+
+    first, parts = joined["continuous"], joined.values()
+    critic = any(file.critic for file in found["continuous"].train_files.values())
+    grouped = options.estimator in (*GROUP_ESTIMATORS, "custom") or not (options.estimator or critic)
+    singles = not options.estimator and _look_like_a_critic_s(first)
+    replayable = grouped and not singles and options.estimator != "custom"
+    arm = SavedArm(
+        ARM,
+        continuous=first.phase,
+        split=PhaseEvidence("split", outcome=Outcome("skipped")),
+        resume=joined["resume"].phase if "resume" in joined else PhaseEvidence("resume", outcome=Outcome("skipped")),
+        damage=[problem for phase in found for problem in found[phase].damage + joined[phase].damage],
+        checkpoints=checkpoints,
+        misaligned=[problem for part in parts for problem in part.misaligned],
+        drifting={update for part in parts for update in part.drifting},
+        grouped=grouped and not singles,
+        estimator_declared=declaring.declares_estimator(options),
+        other_estimators=declaring.estimators_by_flags(),
+        resumed_at=options.resumed_at,
+        deterministic=options.deterministic,
+        logprob_tolerance=options.logprob_tolerance,
+    )
+    if replayable and not any(part.per_token_advantages for part in parts):
+        arm.estimator = declaring.estimator_of(options)
+    texts_only = found["continuous"].texts_only
+    declared = Declaration(
+        updates=len(first.phase.steps),
+        split_after=0,
+        trainer="verl" if texts_only else "slime, Miles or vime",
+        objective=_objective(first, options),
+        notes=[note for phase in found for note in _notes(found[phase], joined[phase], checkpoints[phase])],
+        absent=_reasons(arm, first, texts_only, singles),
+        advice={"finite-gradients:record": declaring.RECORD_VERL_NORMS if texts_only else declaring.RECORD_NORMS},
+    )
+    arm.plan = Plan(declared=declared)
+    return RunEvidence(RunHeader(root.name, [ARM], started=""), [arm])
+
+
+def _find(root: Path, options: DumpOptions, apart: Path | None) -> Found:
+    if not root.exists():
+        raise InputError(f"{root}: no such folder. Name a run folder, or a folder of dumps.")
+    found = find(root, options, apart)
+    if found.empty:
+        seen = f" Only evaluation dumps ({found.evaluations}) were found, and they are not judged." * bool(
+            found.evaluations
+        )
+        seen += f" Not recognised: {some(found.ignored)}." * bool(found.ignored)
+        raise InputError(
+            f"{root}: not a run folder, as it has no run.json, and it holds no dump"
+            f"{' of the chosen --rollouts' * (options.rollouts is not None)}.{seen} Name a folder with slime, Miles "
+            "or vime dumps (.pt), torch distributed checkpoints, or verl's rollout files (.jsonl)."
+        )
+    return found
+
+
+def _read_checkpoints(found: Found, runs: list[Found], progress: Callable[[str], None]) -> list[SavedCheckpoint]:
+    checkpoints = []
+    for folder in _worth_reading(found, runs):
+        progress(f"reading the checkpoint {folder.path}")
+        try:
+            checkpoints.append(read_checkpoint(folder))
+        except Unreadable as problem:
+            found.damage.append(f"{folder.path}: {problem}")
+        except OSError as error:
+            found.damage.append(f"{error.filename}: it cannot be read ({error.strerror}). Check its permissions")
+    if any(checkpoint.after_update is None for checkpoint in checkpoints):
+        checkpoints.sort(key=lambda checkpoint: max(checkpoint.steps.values(), default=0))
+    return checkpoints
+
+
+def _worth_reading(found: Found, runs: list[Found]) -> list[CheckpointFolder]:
+    """Each may hold hundreds of gigabytes: the last two, and the first and last that both runs have."""
+    numbers = Counter(folder.after_update for folder in found.checkpoints)
+    for number in (number for number, count in numbers.items() if count > 1 and number is not None):
+        twins = some(folder.path for folder in found.checkpoints if folder.after_update == number)
+        raise InputError(f"{twins}: these checkpoints are of the same step. Name one run's folder, and use --resumed.")
+    ordered = sorted(found.checkpoints, key=lambda folder: folder.after_update or 0)
+    if None in numbers:
+        return ordered
+    others = {folder.after_update for run in runs if run is not found for folder in run.checkpoints}
+    shared = [folder for folder in ordered if folder.after_update in others]
+    return [folder for folder in ordered if folder in (*ordered[-2:], *shared[:1], *shared[-1:])]
+
+
+def _look_like_a_critic_s(joined: Joined) -> bool:
+    """One response to each prompt, and no advantages that show a group's baseline at work."""
+    groups = [group for batch in joined.phase.batches for group in batch.groups.values()]
+    advantages = [row.advantage for step in joined.phase.steps for row in step.rows if row.advantage is not None]
+    alone = joined.groups_known and bool(groups) and all(len(group) == 1 for group in groups)
+    return alone and (not advantages or any(advantages))
+
+
+def _objective(joined: Joined, options: DumpOptions) -> DeclaredObjective:
+    """A batch that reached the loss without a reference's log-probabilities had no KL term."""
+    rows = [row for step in joined.phase.steps for row in step.rows if row.advantage is not None]
+    no_reference = rows and all(row.ref_logprobs is None for row in rows) and "ref_log_probs" not in joined.unjoined
+    kl_beta = 0.0 if options.kl_loss_coef is None and no_reference else options.kl_loss_coef
+    objective = DeclaredObjective(name=None, kl_beta=kl_beta, entropy_coef=options.entropy_coef or 0.0)
+    return dataclasses.replace(objective, kl_beta=None) if options.entropy_coef is None else objective
+
+
+def _reasons(arm: SavedArm, joined: Joined, texts_only: bool, singles: bool) -> dict[str, str]:
+    timeline = Timeline([arm.continuous])
+    reasons = dict(declaring.VERL_REASONS if texts_only else declaring.SLIME_REASONS)
+    if not timeline.batches:
+        reasons["mixed-reward-groups"] = declaring.NO_ROLLOUT
+    elif not arm.grouped:
+        reasons["mixed-reward-groups"] = declaring.SINGLES if singles else declaring.NOT_GROUPED
+    elif not joined.groups_known:
+        reasons["mixed-reward-groups"] = declaring.NO_GROUPS
+    rows = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
+    trained = any(step.rows for step in timeline.steps)
+    if not arm.grouped or all(row.advantage is None for row in rows):
+        reason = declaring.NO_ADVANTAGE if joined.groups_known else declaring.NO_GROUPS
+        reasons.setdefault("nonzero-masked-advantages", reason)
+    if arm.estimator is None and trained:
+        reasons["advantage-replay"] = declaring.NO_ESTIMATOR
+    return reasons
+
+
+def _notes(found: Found, joined: Joined, checkpoints: list[SavedCheckpoint]) -> list[str]:
+    counts = {
+        "rollouts": len(found.rollouts),
+        "train dumps": len(found.train_files),
+        "gradient norms": len(found.norms),
+        f"checkpoints, of {len(found.checkpoints)}": len(checkpoints),
+    }
+    read = "; ".join(f"{what}: {count}" for what, count in counts.items() if count) or "nothing"
+    notes = [f"Read from {found.root}: {read}. Rollouts and updates carry the files' own rollout numbers."]
+    if joined.repeats:
+        notes.append(f"{joined.repeats} samples are repeated across ranks, as parallel ranks do; each counts once.")
+    first: dict[int, int] = {}
+    for index, dump in sorted(found.rollouts.items()):
+        earlier = first.setdefault(hash(tuple((*s.prompt_tokens, *s.tokens, s.text) for s in dump.samples)), index)
+        if earlier != index:
+            notes.append(f"Rollout {index} repeats rollout {earlier} sample for sample, as a replayed file would.")
+            break
+    if joined.unjoined:
+        notes.append(
+            f"Left out, as their context-parallel slices do not fit together: {some(sorted(joined.unjoined))}."
+        )
+    if found.evaluations:
+        notes.append(f"Evaluation dumps are not judged ({found.evaluations} found).")
+    if found.ignored:
+        notes.append(f"Not recognised, and left out: {some(found.ignored)}.")
+    return notes

@@ -1,0 +1,91 @@
+"""The rollout dump of slime, Miles and vime: the samples, before they are converted for training."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from rlqual.adapters.dumps import loading
+from rlqual.adapters.dumps.loading import Unreadable
+from rlqual.adapters.dumps.options import DumpOptions
+from rlqual.errors import InputError
+from rlqual.gates.partial.saved import SavedSample
+from rlqual.gates.wording import some
+
+_FINISH = {"truncated": "length", "aborted": "abort", "failed": "abort", "pending": "abort"}
+
+
+@dataclass(frozen=True)
+class RolloutDump:
+    rollout: int
+    samples: list[SavedSample]  # each numbered by its place in the file
+    indices: list[int | None]  # the trainer's own numbers for them
+
+
+def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -> RolloutDump:
+    records = loading.records(document["samples"], "samples")
+    indices = [loading.label(record.get("index")) for record in records]
+    sequences = [split_tokens(record.get("tokens"), record.get("response_length")) for record in records]
+    prompts = [prompt_id(r.get("prompt") or prompt) for r, (prompt, _) in zip(records, sequences, strict=True)]
+    groups = _groups(records, prompts, options.samples_per_prompt)
+    copies = Counter(
+        (i, g, *p, -1, *t) for i, g, (p, t) in zip(indices, groups, sequences, strict=True) if i is not None
+    )
+    if repeated := [key[0] for key, count in copies.items() if count > 1]:
+        raise Unreadable(f"it repeats samples (index {some(repeated)}). Check how the rollout's parts were gathered")
+
+    samples, prompt_of_group = [], dict[int, str]()
+    for at, (record, (prompt, response)) in enumerate(zip(records, sequences, strict=True)):
+        episode, text = loading.label(record.get("rollout_id")), record.get("response")
+        mask, logprobs = record.get("loss_mask"), record.get("rollout_log_probs")
+        if mask is not None:
+            mask = [kept != 0 for kept in loading.numbers(mask, "loss_mask")]
+        if logprobs is not None:
+            logprobs = loading.numbers(logprobs, "rollout_log_probs") or None
+        samples.append(
+            SavedSample(
+                id=at,
+                group=groups[at],
+                prompt_id=prompt_of_group.setdefault(groups[at], prompts[at]),  # later turns have longer prompts
+                prompt_tokens=prompt,
+                tokens=response,
+                finish=_FINISH.get(str(record.get("status")), "stop"),
+                reward=_reward(record.get("reward"), options.reward_key),
+                logprobs=logprobs,
+                text=text if isinstance(text, str) else None,
+                mask=[False] * len(response) if record.get("remove_sample") is True else mask,
+                episode=indices[at] if episode is None else episode,
+            )
+        )
+    return RolloutDump(rollout, samples, indices)
+
+
+def split_tokens(tokens: Any, response_length: Any) -> tuple[list[int], list[int]]:
+    ids, length = loading.integers(tokens, "tokens"), loading.integer(response_length, "response_length")
+    if not 0 <= length <= len(ids):
+        raise Unreadable(f"a response of {length} tokens lies in a sequence of {len(ids)}. Check what wrote the file")
+    return ids[: len(ids) - length], ids[len(ids) - length :]
+
+
+def prompt_id(prompt: object) -> str:
+    return hashlib.sha256(ascii(prompt).encode()).hexdigest()[:12]
+
+
+def _groups(records: list[dict[str, Any]], prompts: list[str], size: int | None) -> list[int]:
+    numbers = [number for record in records if (number := loading.label(record.get("group_index"))) is not None]
+    if len(numbers) == len(records):
+        return numbers
+    if size:
+        return [at // size for at in range(len(records))]
+    places = {prompt: at for at, prompt in enumerate(dict.fromkeys(prompts))}
+    return [places[prompt] for prompt in prompts]
+
+
+def _reward(value: Any, key: str | None) -> float | None:
+    if isinstance(value, dict):
+        key = next(iter(value)) if key is None and len(value) == 1 else key
+        if key not in value:
+            found = f"has no key `{key}`" if key else "is a dict"
+            raise InputError(f"the reward {found}. Pass --reward-key with the one trained on: {some(value, 12)}.")
+        value = value[key]
+    return None if value is None else loading.number(value, "reward")

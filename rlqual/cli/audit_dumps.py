@@ -1,0 +1,64 @@
+"""The part of `rlqual audit` that reads another trainer's files."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rlqual.errors import InputError
+from rlqual.text import printable
+
+if TYPE_CHECKING:
+    from rlqual.adapters.dumps.options import DumpOptions
+    from rlqual.gates.result import Judgement
+
+Resumed = Annotated[Path | None, typer.Option(help="Dumps: those of the same run, restarted.", metavar="DIR")]
+ResumedAt = Annotated[int | None, typer.Option(help="Dumps: the first rollout after the restart.", metavar="N", min=0)]
+Deterministic = Annotated[
+    bool | None,
+    typer.Option("--deterministic/--nondeterministic", help="Dumps: whether two runs must agree bit for bit."),
+]
+Rollouts = Annotated[str | None, typer.Option(help="Dumps: judge only these rollouts.", metavar="FIRST-LAST")]
+GroupSize = Annotated[int | None, typer.Option(help="Dumps: the size of a group.", metavar="N", min=1)]
+RewardKey = Annotated[str | None, typer.Option(help="Dumps: the key of a reward that is a dict.", metavar="KEY")]
+EstimatorName = Annotated[str | None, typer.Option(help="Dumps: as launched, or `custom` for a hook.", metavar="NAME")]
+Coefficient = Annotated[float | None, typer.Option(help="Dumps: as launched; 0 if the term is off.", metavar="X")]
+NoStd = Annotated[bool, typer.Option("--disable-grpo-std-normalization", help="Dumps: as launched.")]
+NoBaseline = Annotated[bool, typer.Option("--disable-rewards-normalization", help="Dumps: as launched.")]
+Whitened = Annotated[bool, typer.Option("--normalize-advantages", help="Dumps: as launched.")]
+Tolerance = Annotated[
+    float | None, typer.Option(help="Dumps: the largest healthy mean gap between sampler and trainer.", metavar="NATS")
+]
+
+
+def rollout_range(text: str | None) -> range | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())
+    chosen = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
+    if not chosen:
+        raise InputError(f"--rollouts {text}: give one number, or the first and the last, as in 0-9.")
+    return chosen
+
+
+def holds_a_run(folder: Path, options: "DumpOptions") -> bool:
+    """A run that died before its header was written still has its driver's notes."""
+    from rlqual.evidence.layout import RunFolder
+    from rlqual.pipelines.folders import notes
+
+    run = RunFolder(folder)
+    ours = run.header.exists() or notes(run).exists() or any(folder.glob("evidence/*/plan.json"))
+    if ours and options != type(options)():
+        raise InputError(f"{folder}: a run folder records all that the flags for dumps would say. Leave them out.")
+    return ours
+
+
+def audit_dumps(folder: Path, options: "DumpOptions") -> "Judgement":
+    if not folder.exists():  # before torch is imported
+        raise InputError(f"{folder}: no such folder, so no run.json and no dumps. Name a run folder, or one of dumps.")
+    from rlqual.adapters.dumps.reading import read_dumps
+    from rlqual.gates.judging import judge
+
+    return judge(read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr)))
