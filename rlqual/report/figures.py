@@ -43,6 +43,12 @@ def _heldout(measured: Measured) -> str:
     return _against(measured, ("export_gap", "export_tolerance"))
 
 
+def _adam(measured: Measured) -> str:
+    if "weights_moved_share" in measured:
+        return f"{measured['weights_moved_share']:.1%} moved"
+    return "" if measured["optimizer"] in (None, "adam", "adamw") else str(measured["optimizer"])
+
+
 def _gradient_norm(measured: Measured) -> str:
     return f"norm {number(max(norm for norm in measured['gradient_norms'] if norm is not None))}"
 
@@ -50,6 +56,7 @@ def _gradient_norm(measured: Measured) -> str:
 _MEASURES: dict[str, Callable[[Measured], str]] = {
     "mixed-reward-groups": lambda m: f"{m['mixed']} of {m['groups']} mixed",
     "nonzero-masked-advantages": lambda m: counted(m["tokens"], "token"),
+    "adam-state-change": _adam,
     "logprob-agreement": lambda m: _against(
         m, ("sampler_gap", "tolerance"), ("trainer_gap", "tolerance"), ("reference_gap", "tolerance")
     ),
@@ -61,7 +68,6 @@ _MEASURES: dict[str, Callable[[Measured], str]] = {
 _COUNTS: dict[str, Callable[[Measured], str]] = {
     "input-audit": lambda m: counted(m["prompts"], "prompt"),
     "finite-gradients": _gradient_norm,
-    "adam-state-change": lambda m: f"{m['weights_moved_share']:.1%} moved",
     "resume-recovery": lambda m: "bit for bit" if m["bit_for_bit"] else "restored exactly",
     "heldout-equality": _heldout,
     "effective-config": lambda m: counted(m["settings"], "setting"),

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import resources
@@ -50,7 +51,7 @@ def page(run: RunEvidence, judgement: Judgement) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": wording.number, "shown": wording.shown, "line": wording.line}
+    environment.filters |= {"number": wording.number, "shown": wording.shown, "line": wording.line, "prose": _prose}
     failing = {failure.arm for failure in judgement.failures}
     detailed = sorted(run.arms, key=lambda arm: arm.name not in failing)[:_MOST_ARMS]
     return environment.get_template("page.html.jinja").render(
@@ -89,6 +90,12 @@ def _recipe(run: RunEvidence, arm: str) -> str:
         return ""
     lines = (f"{key}: {json.dumps(value, ensure_ascii=False, default=str)}" for key, value in keys.items())
     return "\n".join(lines)[:_LONGEST_RECIPE]
+
+
+def _prose(text: str) -> Markup:
+    """Escaped, with what stands in backticks set as code."""
+    parts = enumerate(re.split(r"`([^`]+)`", printable(text)))
+    return Markup().join(Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in parts)
 
 
 def _printable(value: object) -> object:

@@ -1,7 +1,7 @@
 """Groups of samples to show, with the loss mask laid over their tokens."""
 
+from collections import Counter
 from dataclasses import dataclass
-from itertools import groupby
 
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import ArmEvidence, Batch, Timeline
@@ -87,12 +87,16 @@ def _group(number: int, samples: list[Sample], rows: dict[int, TrainedRow]) -> G
 def _completion(sample: Sample, row: TrainedRow | None) -> Completion:
     masks, remarks = _masks(sample, row)
     readable = sample.pieces is not None and len(sample.pieces) == len(sample.tokens)
-    pieces = sample.pieces if sample.pieces and readable else [f"{token} " for token in sample.tokens]
-    tokens = [Token(_piece(piece), mask) for piece, mask in zip(pieces, masks, strict=True)]
-    if len(tokens) > _HEAD + _TAIL + 1:
-        hidden = groupby(sorted(masks[_HEAD:-_TAIL]))
-        gap = ", ".join(counted(len(list(run)), f"{mask} token") for mask, run in hidden)
-        tokens[_HEAD:-_TAIL] = [Token(f" … {gap} … ", "gap")]
+
+    def token(at: int) -> Token:
+        return Token(_piece(sample.pieces[at]) if sample.pieces and readable else f"{sample.tokens[at]} ", masks[at])
+
+    places = range(len(masks))
+    if len(places) > _HEAD + _TAIL + 1:
+        hidden = ", ".join(counted(count, f"{mask} token") for mask, count in Counter(masks[_HEAD:-_TAIL]).items())
+        tokens = [*map(token, places[:_HEAD]), Token(f" … {hidden} … ", "gap"), *map(token, places[-_TAIL:])]
+    else:
+        tokens = list(map(token, places))
     if sample.finish != "stop":
         remarks.append("truncated" if sample.finish == "length" else sample.finish[:_LONGEST_PIECE])
     return Completion(sample, tokens, "" if readable else _ends(sample.text or ""), remarks)
