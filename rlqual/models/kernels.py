@@ -59,7 +59,7 @@ def _packed(layer: Any) -> Any:
 def _forward(layer: Any, inputs: Tensor) -> Any:
     if not inputs.numel():
         return nn.functional.linear(inputs, layer.weight, layer.bias)
-    output = _Product.apply(inputs, layer.weight)
+    output = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
     return output if layer.bias is None else output + layer.bias
 
 

@@ -35,7 +35,7 @@ def load_model(folder: Path, *, loops: int | None = None, loop_layers: tuple[int
         if loops is not None:
             _set_loops(config, loops)
     with _reading(folder, "weights"):
-        model, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,
@@ -43,6 +43,7 @@ def load_model(folder: Path, *, loops: int | None = None, loop_layers: tuple[int
             trust_remote_code=False,
             output_loading_info=True,
         )
+    model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise InputError(
             f"model.name: {folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}, which would "

@@ -84,7 +84,7 @@ class OuroForCausalLM(PreTrainedModel):
         super().__init__(config)
         self.model = OuroStack(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self.post_init()
+        self.post_init()  # type: ignore[no-untyped-call]
 
     def forward(
         self,

@@ -71,8 +71,8 @@ def tiny_folder(name: str) -> Path:
 
 def build_tiny(name: str, folder: Path) -> None:
     register_ouro()
-    special = {"bos_token_id": _TOKENS.index(BOS), "eos_token_id": _TOKENS.index(EOS)}
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}
+    special: dict[str, Any] = {"bos_token_id": _TOKENS.index(BOS), "eos_token_id": _TOKENS.index(EOS)}
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}
     with quietly(), torch.random.fork_rng(devices=[]), torch.no_grad():
         config = AutoConfig.for_model(
             **_ARCHITECTURES[name], **sizes, **special, vocab_size=len(_TOKENS), max_position_embeddings=2048

@@ -45,8 +45,9 @@ def generate(
             _decode(Decoder(model), generations[start : start + size], streams[start : start + size], settings, device)
     if settings.candidates:
         for done in generations:
-            limits = {"filtered": settings.filtered, "limit": settings.candidates}
-            done.heads = append_turn([], done.tokens, done.logprobs, done.heads, **limits)  # type: ignore[arg-type]
+            done.heads = append_turn(
+                [], done.tokens, done.logprobs, done.heads, filtered=settings.filtered, limit=settings.candidates
+            )
     return generations
 
 

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import math
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -162,3 +164,14 @@ def out_of_memory():
 def test_running_out_of_memory_names_what_to_lower(tmp_path):
     with pytest.raises(RlqualError, match=r"ran out of memory. Lower training.micro_batch"):
         train(tmp_path, tiny_arm(), parts="tests.trainer.test_phases:out_of_memory")
+
+
+def test_the_trainer_runs_on_a_host_with_only_torch_and_transformers(tmp_path):
+    absent = ["ray", "dagster", "pydantic", "securesystemslib", "peft", "pyarrow", "psutil", "platformdirs"]
+    code = (
+        f"import pathlib, sys; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = {sys.path}\n"
+        "from tests.trainer.support import *\n"
+        f"assert_resumed_exactly(train(pathlib.Path({str(tmp_path)!r}), tiny_arm(training={{'replay': True}})))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
