@@ -19,13 +19,13 @@ def short(value: object) -> str:
 
 
 def token_difference(tokens: Sequence[int], expected: Sequence[int]) -> str:
-    """How `tokens` differ from `expected`."""
+    """What `tokens` have, against `expected`."""
     tokens, expected = list(tokens), list(expected)
     if tokens[1:] == expected:
         return f"an extra BOS or other leading token (id {tokens[0]})"
     if tokens == expected[1:]:
         return f"a missing BOS or other leading token (id {expected[0]})"
     if len(tokens) < len(expected) and tokens in (expected[: len(tokens)], expected[len(expected) - len(tokens) :]):
-        return f"cut from {len(expected)} tokens to {len(tokens)}"
+        return f"a cut from {len(expected)} tokens to {len(tokens)}"
     at = next((i for i, (a, b) in enumerate(zip(tokens, expected, strict=False)) if a != b), len(expected))
-    return f"first at position {at}: ids {tokens[at : at + 3]} for {expected[at : at + 3]}"
+    return f"the ids {tokens[at : at + 3]} for {expected[at : at + 3]}, first at position {at}"

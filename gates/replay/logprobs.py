@@ -93,7 +93,10 @@ def _check_sampler(case: Case, batch: Batch, tolerance: float) -> None:
     if gap <= tolerance and (sampling.filtered or not _far_closer(recorded, untempered, low)):
         return
     cause, advice = "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
-    if sampling.filtered and _worst(recorded - _joined([seen.logprobs for _, seen in pairs])) <= tolerance:
+    used = [share.sampler.settings.get("sampling.temperature") for share in batch.shares if share.sampler]
+    if other := next((value for value in used if value not in (None, sampling.temperature)), None):
+        cause, advice = f"it ran at temperature {other}, and {sampling.temperature:g} is declared", _DEFAULTS
+    elif sampling.filtered and _worst(recorded - _joined([seen.logprobs for _, seen in pairs])) <= tolerance:
         cause, advice = "they were taken before the filter", "Record them after top-k and top-p, renormalised."
     elif _worst(recorded - untempered) <= tolerance:
         cause, advice = "they match temperature 1", "Divide the logits by the temperature before the log-softmax."

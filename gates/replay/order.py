@@ -18,7 +18,7 @@ def check_order(case: Case, timeline: Timeline) -> None:
     if not data.prompt_ids:
         case.skip("the order of prompts: the training rows are not declared")
         return
-    epochs = _Epochs(data.prompt_ids, data)
+    epochs = _Epochs(data.prompt_ids, data, timeline.batches)
     for batch in timeline.batches:
         epochs.consume(batch)
     case.measured["epochs"] = max(case.measured.get("epochs", 0), len(epochs.orders))
@@ -27,8 +27,8 @@ def check_order(case: Case, timeline: Timeline) -> None:
 
 
 class _Epochs:
-    def __init__(self, rows: list[str], data: DeclaredData) -> None:
-        self.rows, self.data = rows, data
+    def __init__(self, rows: list[str], data: DeclaredData, batches: list[Batch]) -> None:
+        self.rows, self.data, self.batches = rows, data, batches
         self.orders: list[list[str]] = [[]]
         self.left = Counter(rows)
 
@@ -39,7 +39,7 @@ class _Epochs:
         if size and self.data.epoch_end == "short":
             size = min(size, self._remaining or len(self.rows))
         if size and len(prompts) != size:
-            raise Failed(batch, self._wrong_size(len(prompts), size), _CURSOR)
+            raise Failed(batch, self._wrong_size(batch, len(prompts), size), _CURSOR)
         for prompt in prompts:
             if not self._remaining:
                 self._next_epoch()
@@ -72,16 +72,18 @@ class _Epochs:
         self.left[prompt] -= 1
         self.orders[-1].append(prompt)
 
-    def _wrong_size(self, found: int, size: int) -> str:
+    def _wrong_size(self, batch: Batch, found: int, size: int) -> str:
         cause = f"the batch has {found} prompts for the declared {size}"
         if found > size or not 0 < self._remaining < size:
             return cause
         position = len(self.orders[-1])
-        missing = some(self.rows[(position + n) % len(self.rows)] for n in range(found, size))
-        return (
-            f"a short batch at the epoch wrap: {cause}; missing: "
-            f"{missing if self.data.shuffle is False else 'the first of the next epoch'}"
-        )
+        if self.data.shuffle is False:
+            missing = some(self.rows[(position + n) % len(self.rows)] for n in range(found, size))
+        else:  # which they are shows only in what the next epoch then lacks
+            following = [prompt for later in self.batches if later.index > batch.index for prompt in prompts_of(later)]
+            absent = Counter(self.rows) - Counter(following[: len(self.rows) - (size - found)])
+            missing = f"{size - found} of {some(absent)}" if absent.total() > size - found else some(absent)
+        return f"a short batch at the epoch wrap: {cause}; missing: {missing}"
 
     def _require_shuffled(self, batch: Batch) -> None:
         if not self.data.shuffle or len(self.left) < len(self.rows):

@@ -62,7 +62,7 @@ def _check_tokens(step: Step, row: TrainedRow, sample: Sample) -> None:
         trained_prompt = row.tokens[: -len(completion)] if ends_alike else row.tokens[: len(prompt)]
         raise Failed(
             step,
-            f"the sampler's and the trainer's prompts differ for {which}; the sampler's has: "
+            f"the sampler's and the trainer's prompts differ for {which}; the sampler's has "
             f"{token_difference(prompt, trained_prompt)}",
             "Tokenize each prompt once, and hand the same ids to the sampler and the trainer.",
         )
@@ -71,7 +71,7 @@ def _check_tokens(step: Step, row: TrainedRow, sample: Sample) -> None:
     if trained != completion[: len(trained)]:
         raise Failed(
             step,
-            f"the trained ids differ from the sampled ids in {which}, {token_difference(trained, completion)}",
+            f"the trained ids differ from the sampled ids in {which}: {token_difference(trained, completion)}",
             "Train on the sampled ids themselves; decoding and encoding again need not give them back.",
         )
 
