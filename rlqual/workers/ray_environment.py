@@ -15,5 +15,6 @@ def for_supervisor(environment: dict[str, str], *, embedded: bool) -> dict[str, 
         "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # rank N takes GPU N
+        "RAY_worker_niceness": "0",  # Ray lowers their priority, which starves them on a busy machine
         "PYTHONUSERBASE": site.getuserbase(),  # Ray starts under another HOME
     }
