@@ -10,6 +10,7 @@ from rlqual.cli.check import check
 from rlqual.cli.compare import compare
 from rlqual.cli.faults import faults
 from rlqual.cli.freeze import freeze
+from rlqual.cli.graddiff import graddiff
 from rlqual.cli.keygen import keygen
 from rlqual.cli.run import run
 from rlqual.cli.ui import ui
@@ -22,6 +23,7 @@ app.command()(audit)
 app.command()(verify)
 app.command()(keygen)
 app.command()(freeze)
+app.command()(graddiff)
 app.command()(compare)
 app.command()(faults)
 app.command()(ui)
