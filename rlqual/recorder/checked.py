@@ -21,6 +21,7 @@ from rlqual.recorder import prompts
 from rlqual.recorder.greedy import decode_greedily
 from rlqual.recorder.matching import Line, assign, lines_of
 from rlqual.recorder.recording import Recorder
+from rlqual.recorder.run import RECORDING_VARIABLE
 from rlqual.recorder.session import Session, leave
 from rlqual.recorder.sources import SOURCES, loaded_sources
 from rlqual.recorder.tensors import from_every_rank, rank_and_world_size, unwrap_model
@@ -52,8 +53,6 @@ class Data:
 class CheckedPhase:
     """Make it when the initial weights are loaded, before any checkpoint is."""
 
-    begun = False
-
     def __init__(
         self,
         session: Session,
@@ -64,7 +63,7 @@ class CheckedPhase:
         rescore: Rescore | None,
         export: Callable[[Path], nn.Module | None] | None,
     ) -> None:
-        CheckedPhase.begun = True
+        os.environ[RECORDING_VARIABLE] = "1"
         session.end_with_driver()
         self.session, self.model = session, unwrap_model(model)
         self.rank, self.world_size = rank_and_world_size()
@@ -163,10 +162,10 @@ class CheckedPhase:
             self.say("exporting and reloading the model")
             self.recorder.export(self._export(Path(self.session.scratch, "export")))
         self.recorder.finish({"peak_memory_bytes": _peak_memory()})
-        # A process that left now would break the connections of those that are still at work.
-        markers = [WorkerFolder.of(self.session.folder(), rank).record("done") for rank in range(self.world_size)]
-        while not all(marker.exists() for marker in markers):
-            time.sleep(0.05)
+        # The driver ends the command. To leave first would break the connections of the processes still at work,
+        # and let a wrapper script go on to its next line.
+        while Path(self.session.scratch).exists():
+            time.sleep(0.2)
         leave(0)
 
     def _remember(self, rollout: int, samples: Sequence[records.Sample]) -> None:

@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import hashlib
 import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,10 +21,10 @@ from rlqual.recorder import arguments, prompts
 from rlqual.recorder.checked import CheckedPhase, Data
 from rlqual.recorder.declaring import declare
 from rlqual.recorder.generating import Generated, watch_generate
-from rlqual.recorder.run import Own, RecorderError, Run
+from rlqual.recorder.run import RECORDING_VARIABLE, Own, RecorderError, Run
 from rlqual.recorder.sampler import watch_sampler
 from rlqual.recorder.session import Session
-from rlqual.recorder.tensors import from_every_rank, unwrap_model, unwrap_optimizer
+from rlqual.recorder.tensors import from_every_rank, unwrap_model
 from rlqual.witness.rewards import Scores
 
 _READY = "call ready() once, after any checkpoint is loaded and before the first rollout"
@@ -41,6 +42,8 @@ class Loop:
 
 
 class RecordedRun(Run):
+    checking = True
+
     def __init__(self, model: nn.Module, optimizer: Any, scheduler: Any, loop: Loop, given: Mapping[str, Any]) -> None:
         session = Session.current()
         _check_start(model, optimizer, loop, bool(session.options.heldout))
@@ -264,9 +267,9 @@ class RecordedRun(Run):
 
 
 def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> None:
-    _require(not CheckedPhase.begun, "recorder.start was called twice; a check follows one training run")
+    _require(RECORDING_VARIABLE not in os.environ, "recorder.start was called twice; a check follows one training run")
     _require(isinstance(model, nn.Module), f"`model` must be a torch.nn.Module, and is {type(model).__name__}")
-    is_optimizer = isinstance(unwrap_optimizer(optimizer), torch.optim.Optimizer)
+    is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
     _require(is_optimizer, f"`optimizer` must be a torch.optim.Optimizer, and is {type(optimizer).__name__}")
     _require(
         not any(hasattr(weight, "full_tensor") for weight in model.parameters()),

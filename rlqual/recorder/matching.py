@@ -24,6 +24,10 @@ class Line:
         masked = mask_truncated and sample.finish == "length"
         return cls(sample.prompt_tokens + sample.tokens, [] if masked else sample.tokens, sample.advantage)
 
+    def begins_like(self, other: "Line") -> bool:
+        shared = min(len(self.tokens), len(other.tokens))
+        return self.tokens[:shared] == other.tokens[:shared]
+
 
 def lines_of(
     input_ids: Tensor, attention_mask: Tensor, loss_mask: Tensor, advantages: list[float] | None
@@ -64,17 +68,12 @@ def assign(
         return -uses[key], *fit(place, key), _shared_start(lines[place].tokens, known[key].tokens)
 
     for place, line in enumerate(lines):
-        if same := [key for key in keys if _begin_alike(line.tokens, known[key].tokens)]:
+        if same := [key for key in keys if line.begins_like(known[key])]:
             take(place, max((fit(place, key), -at, key) for at, key in enumerate(same))[2])
     for place in range(len(lines)):
         if place not in found:
             take(place, max((resemblance(place, key), -at, key) for at, key in enumerate(keys))[2])
     return [found[place] for place in range(len(lines))]
-
-
-def _begin_alike(one: list[int], other: list[int]) -> bool:
-    last = min(len(one), len(other))
-    return one[last - 1 : last] == other[last - 1 : last] and one[:last] == other[:last]
 
 
 def _shared_start(one: list[int], other: list[int]) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from rlqual.errors import RlqualError
 
 SESSION_VARIABLE = "RLQUAL_SESSION"
+RECORDING_VARIABLE = "RLQUAL_RECORDING"  # set once a process records, so that its children are left alone
 
 Own = TypeVar("Own")
 
@@ -18,6 +19,8 @@ class RecorderError(RlqualError):
 
 class Run:
     """Every process makes the same calls in the same order. Numbers may be tensors, arrays or lists."""
+
+    checking = False  # True under a check, when a loop should keep its own checkpoints and trackers quiet
 
     def resume_from(self, own: Own) -> Own | Path | None:
         """The checkpoint folder to load, or None to start afresh. Outside a check, `own`."""

@@ -14,7 +14,7 @@ from types import ModuleType, TracebackType
 from typing import Any
 
 from rlqual.errors import RlqualError
-from rlqual.recorder.run import SESSION_VARIABLE
+from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
 
 HOOKED = "hooked"  # a file in the scratch folder
 UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
@@ -22,6 +22,8 @@ UNOBSERVED_SECONDS = 600  # allows a short supervised warm-up, and not a whole j
 
 
 def install() -> None:
+    if RECORDING_VARIABLE in os.environ:
+        return
     with suppress(OSError):
         Path(os.environ[SESSION_VARIABLE]).with_name(HOOKED).touch()
     _report_uncaught_errors()
@@ -39,8 +41,7 @@ def _stop_unobserved_training(module: ModuleType) -> None:
     first_step: list[float] = []
 
     def before_step(*_: Any) -> None:
-        checked = sys.modules.get("rlqual.recorder.checked")
-        if checked and checked.CheckedPhase.begun:
+        if RECORDING_VARIABLE in os.environ:
             return
         from rlqual.recorder.session import Session, give_up
 

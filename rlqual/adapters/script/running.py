@@ -31,6 +31,7 @@ _NO_TRACKERS = {
     "CLEARML_OFFLINE_MODE": "1",
 }
 _SHOWN_LINES = 25
+_AFTERMATH_SECONDS = 60
 _READ_BYTES = 256 * 1024
 
 
@@ -76,7 +77,7 @@ def _follow(
     """Until the phase is over. Returns why the command had to be stopped, if it had."""
     started = time.monotonic()
     try:
-        while process.poll() is None and not _is_complete(session):  # a wrapper script must not get to its next line
+        while process.poll() is None and not _is_complete(session):
             progress.relay()
             if timeout is not None and time.monotonic() - started > timeout:
                 return f"the script ran past --timeout ({timeout:g} s), {_how_far(session)}"
@@ -156,7 +157,9 @@ def _how_far(session: Session) -> str:
 
 
 def _why_ended(session: Session, status: int, lines: list[str]) -> str:
+    # The earliest of the last errors: one worker's crash brings down the others, and then their launcher.
     errors = sorted(Path(session.scratch).glob(ERRORS))
+    errors = [error for error in errors if errors[-1].stat().st_mtime - error.stat().st_mtime < _AFTERMATH_SECONDS]
     if errors and (status or _start(session)):
         return errors[0].read_text(encoding="utf-8", errors="replace")
     if status:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.adapters.script.hooks import UNOBSERVED
-from rlqual.recorder.run import SESSION_VARIABLE
+from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
 
 
 def patch(trainer_class: Any) -> None:
@@ -24,7 +24,7 @@ def patch(trainer_class: Any) -> None:
 
     @functools.wraps(train)
     def observed_train(self: Any, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        if SESSION_VARIABLE not in os.environ or _records_itself():
+        if SESSION_VARIABLE not in os.environ or RECORDING_VARIABLE in os.environ:
             return train(self, resume_from_checkpoint, *arguments, **keywords)
         _require_grpo(self)
         from rlqual.adapters.trl.observer import observe
@@ -36,11 +36,6 @@ def patch(trainer_class: Any) -> None:
         return observe(self, lambda checkpoint: train(self, checkpoint, *arguments, **keywords), resume_from_checkpoint)
 
     trainer_class.__init__, trainer_class.train = contained_init, observed_train
-
-
-def _records_itself() -> bool:
-    checked = sys.modules.get("rlqual.recorder.checked")
-    return bool(checked and checked.CheckedPhase.begun)
 
 
 def _require_grpo(trainer: Any) -> None:

@@ -30,8 +30,10 @@ class Generation:
     completions: list[Any] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
     rewards: Tensor | None = None  # [completion of any process, function]
+    scorings: int = 0  # the lists are of the last
 
     def before_scoring(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> None:
+        self.scorings += 1
         self.rows = copy.deepcopy([{**row, "prompt": prompt} for row, prompt in zip(inputs, prompts, strict=True)])
         self.completions = copy.deepcopy(completions)
         self.tokens = [[int(token) for token in tokens] for tokens in completion_ids_list]
@@ -64,6 +66,11 @@ def record(
     ]
     lines = lines_of(*batch_tensors(batch))
     known = {sample.id: Line.of(sample, phase.declared.objective.mask_truncated) for sample in samples}
+    if generation.scorings > 1 and not all(any(line.begins_like(own) for own in known.values()) for line in lines):
+        raise RecorderError(
+            "the trainer puts one batch together from several generations, as dynamic sampling does, which the check "
+            "cannot follow. Record such a trainer with rlqual.recorder."
+        )
     line_of = dict(zip(assign(lines, known, Counter(), in_order=True), lines, strict=True))
     samples = [dataclasses.replace(s, advantage=line_of[s.id].advantage) if s.id in line_of else s for s in samples]
 

@@ -1,0 +1,157 @@
+"""Writes small TRL scripts, and checks them."""
+
+import atexit
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from rlqual.evidence import read_run
+from rlqual.gates.result import Judgement
+from rlqual.pipelines.check import Check, check
+from rlqual.recorder.session import Options
+from tests.support.runs import shared_key
+
+WARM_SERVER = str(Path(__file__).with_name("warm_server.py"))
+OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+# A test's own code stands in the middle, where it may replace any of the names above it.
+SCRIPT = """\
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
+from trl import GRPOConfig, GRPOTrainer
+
+MODEL = {model!r}
+model, Trainer, extra = MODEL, GRPOTrainer, {{}}
+rows = [{{"prompt": f"Say {{'ae'[n % 2]}} {{n ** 3}} times", "letter": "ae"[n % 2]}} for n in range(40)]
+config = dict(
+    output_dir="output", use_cpu=True, bf16=False, activation_checkpointing=False, disable_tqdm=True,
+    max_steps=4, learning_rate=1e-3, num_generations=4, per_device_train_batch_size=4, gradient_accumulation_steps=2,
+    max_completion_length=6,
+)
+config.update({config})
+
+
+def reward(completions, letter, **_):
+    texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+    return [text.count(own) + 0.1 * len(text) for text, own in zip(texts, letter)]
+
+
+{code}
+
+extra.setdefault("train_dataset", Dataset.from_list(rows))
+trainer = Trainer(model=model, reward_funcs=reward, args=GRPOConfig(**config), **extra)
+trainer.train()
+trainer.save_model()
+"""
+
+
+@dataclass(frozen=True)
+class Checked:
+    folder: Path
+    judgement: Judgement
+
+    @property
+    def verdict(self):
+        return self.judgement.verdict.value
+
+    @property
+    def arm(self):
+        return read_run(self.folder).arms[0]
+
+    @property
+    def notes(self):
+        return " ".join(self.judgement.notes)
+
+    @property
+    def broke_off(self):
+        return " ".join(self.judgement.broke_off)
+
+    def gate(self, name):
+        return next(result.to_json() for result in self.judgement.results if result.gate == name)
+
+    def having(self, status):
+        return {result.gate for result in self.judgement.results if result.status.value == status}
+
+    def __repr__(self):
+        shown = ("fail",) if self.broke_off else ("fail", "unmeasured")
+        unpassed = (self.gate(r.gate) for r in self.judgement.results if r.status.value in shown)
+        return "\n".join(
+            [self.verdict, self.broke_off, *(f"{g['gate']} {g['status']}: {g['cause']}" for g in unpassed)]
+        )
+
+    def assert_healthy(self, unmeasured=()):
+        assert (self.verdict, self.having("unmeasured")) == ("qualified", {"convergence", *unmeasured}), repr(self)
+
+    def assert_rejected(self, gate, *words):
+        found = self.gate(gate)
+        assert (self.verdict, found["status"]) == ("rejected", "fail"), repr(self)
+        assert all(word in found["cause"] for word in words), repr(self)
+
+
+@functools.cache
+def _scratch():
+    folder = tempfile.TemporaryDirectory(prefix="rlqual-")
+    atexit.register(folder.cleanup)
+    return Path(folder.name)
+
+
+@functools.cache
+def model_folder():
+    """Two layers of the tiny Llama, without its dropout."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from rlqual.models.tiny import tiny_folder
+
+    folder, tiny = _scratch() / "model", tiny_folder("tiny")
+    AutoModelForCausalLM.from_pretrained(tiny, num_hidden_layers=2, attention_dropout=0.0).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tiny).save_pretrained(folder)
+    return str(folder)
+
+
+@functools.cache
+def _server():
+    address = str(_scratch() / "socket")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = subprocess.Popen([sys.executable, WARM_SERVER, address], env=os.environ | OFFLINE, **pipes)
+    atexit.register(server.communicate)
+    assert server.stdout.readline() == b"ready\n"
+    return address
+
+
+def warm(script="train.py", processes=1):
+    return [sys.executable, WARM_SERVER, _server(), str(processes), script]
+
+
+def write_script(folder, code="", **config):
+    script = SCRIPT.format(model=model_folder(), code=textwrap.dedent(code), config=config)
+    (folder / "train.py").write_text(script)
+
+
+def check_in(folder, command, options=None, **wanted):
+    out = Path(tempfile.mkdtemp(prefix="run-", dir=folder))
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, OFFLINE):
+        _, judgement = check(Check(command, options or Options(), **{"timeout": 300, **wanted}), out, key=shared_key())
+    return Checked(out, judgement)
+
+
+def check_script(folder, code="", *, processes=1, options=None, **config):
+    write_script(folder, code, **config)
+    return check_in(folder, warm(processes=processes), options)
+
+
+def run_plainly(folder, command):
+    return subprocess.run(command, cwd=folder, env=os.environ | OFFLINE, check=True, capture_output=True, text=True)
