@@ -87,9 +87,9 @@ def _estimate_arm(arm: Arm, planned: PlannedArm) -> dict[str, Any]:
         "workers": workers.count,
         "device": _device(arm),
         "phases": {
-            "continuous": f"updates 1-{last} of {samples} samples each, then {heldout} held-out prompts",
-            "split": f"updates 1-{split}, then a checkpoint",
-            "resume": f"updates {split + 1}-{last} in new processes, then {heldout} held-out prompts and an export",
+            "continuous": f"{_updates(1, last)} of {samples} samples each, then {heldout} held-out prompts",
+            "split": f"{_updates(1, split)}, then a checkpoint",
+            "resume": f"{_updates(split + 1, last)} in new processes, then the held-out prompts and an export",
         },
         "memory_bytes": int(_PROCESS_BYTES + _FLOAT * (state + copies) + activations),
         "activation_bytes": activations,
@@ -120,6 +120,10 @@ def _device(arm: Arm) -> str:
     if arm.workers.address:
         return f"the cluster at {arm.workers.address}"
     return local_device(arm.workers) if arm.workers.device == "auto" else arm.workers.device
+
+
+def _updates(first: int, last: int) -> str:
+    return f"update {first}" if first == last else f"updates {first}-{last}"
 
 
 def _size(count: float) -> str:

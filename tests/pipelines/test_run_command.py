@@ -94,7 +94,7 @@ def test_cuda_without_a_gpu_is_refused(tmp_path):
 def test_a_plan_trains_nothing_and_foretells_the_checkpoint(tmp_path):
     arguments = ["run", "tiny", "--plan", "--out", tmp_path / "run", "--set", ONE_ARM]
     plan = json.loads(invoke(*arguments, "--json").stdout)["arms"]["grpo"]
-    assert "updates 3-3 in new processes" in invoke(*arguments, "--set", "workers.device=cuda").stdout
+    assert "update 3 in new processes" in invoke(*arguments, "--set", "workers.device=cuda").stdout
     assert list(tmp_path.iterdir()) == []
     folder, _ = run_tiny(tmp_path, ONE_ARM, f"model.sha256={plan['digests']['weight_files']}")
     written = sum(path.stat().st_size for path in folder.checkpoints("grpo").rglob("*") if path.is_file())
