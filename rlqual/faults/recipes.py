@@ -28,7 +28,12 @@ RECIPES: dict[str, dict[str, Any]] = {
     "shuffled-wrap": {"training.shuffle": True, "training.prompts_per_update": 8},
     "two-epochs": {"training.prompts_per_update": 6, "training.updates": 4, "training.split_after": 2},
     "padded": {"training.layout": "padded"},
-    "two-workers": {"workers.count": 2, "training.prompts_per_update": 1, "sampling.samples_per_prompt": 8},
+    "two-workers": {
+        "workers.count": 2,
+        "training.prompts_per_update": 1,
+        "sampling.samples_per_prompt": 8,
+        "training.micro_batch": 3,  # with one each, a mean per worker would be a mean per micro-batch too
+    },
     # Rewards
     "format-bonus": {"reward": f"{_REWARDS}:with_format_bonus"},
     "partly-unscored": {"reward": f"{_REWARDS}:unscored_when_short"},

@@ -12,6 +12,7 @@ from rlqual.faults.catalogue import Entry
 from rlqual.faults.recipes import SAVED_ADAPTER
 from rlqual.faults.trials import Run, Trial
 from rlqual.gates.judging import judge
+from rlqual.models.locating import TINY_MODELS
 from rlqual.pipelines import folders, stages
 from rlqual.pipelines.inputs import model_folder
 from rlqual.recipe.loading import load_recipe
@@ -37,14 +38,15 @@ class Bench:
         twin = self._twin(entry) if entry.is_fault else None
         return Trial(entry, self._run(entry, self._out / entry.id, entry.parts), twin)
 
-    def recipe(self, entry: Entry) -> Recipe:
+    def _recipe(self, entry: Entry) -> Recipe:
         overrides = {
             key: self._adapter() if value == SAVED_ADAPTER else value for key, value in entry.overrides.items()
         }
         return self._load(overrides)
 
     def _load(self, overrides: dict[str, Any]) -> Recipe:
-        keys = {"arms": {}, "model.name": self._model, "workers.device": "cpu"} | overrides
+        gentler = {} if self._model in TINY_MODELS else {"optimizer.lr": 1e-5}  # tiny's rate wrecks a trained model
+        keys = {"arms": {}, "model.name": self._model, "workers.device": "cpu"} | gentler | overrides
         return load_recipe("tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()])
 
     def _twin(self, entry: Entry) -> Run:
@@ -54,7 +56,7 @@ class Bench:
 
     def _run(self, entry: Entry, out: Path, parts: str | None) -> Run:
         self._progress(entry.id if parts or not entry.is_fault else f"{entry.id}: its healthy twin")
-        recipe = self.recipe(entry)
+        recipe = self._recipe(entry)
         (arm,) = recipe.arms
         folder = stages.prepare(recipe, out)
         try:
