@@ -53,6 +53,7 @@ def _phase(name: str, after: dg.AssetKey, partitions: dg.StaticPartitionsDefinit
         group_name=GROUP,
         partitions_def=partitions,
         pool=pool,
+        op_tags={"dagster/priority": PHASES.index(name)},  # runs that have begun finish first
     )
     def phase(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
         with explained():
@@ -100,8 +101,6 @@ def _receipt(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
         cause = metadata.first_cause(judgement) or line(listed(verification.problems, 4, "; "))
         files = {"receipt": folder.path / RECEIPT, "report": folder.path / "report.html", "run_dir": folder.path}
         why = {"cause": cause} if cause else {}
-        if cause:
-            context.log.error(f"{verdict.capitalize()}. {cause}")
         yield dg.MaterializeResult(
             metadata={"verdict": verdict, **why, **{name: dg.MetadataValue.path(at) for name, at in files.items()}},
             check_results=[
@@ -112,6 +111,8 @@ def _receipt(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
                 )
             ],
         )
+        if not verification.accepted:  # the check alone would end the run's log with no word of the cause
+            raise dg.Failure(f"The verdict is {verdict}. {cause}", allow_retries=False)
 
     return receipt
 

@@ -55,7 +55,7 @@ def of_phase(folder: RunFolder, name: str) -> Metadata:
 
 
 def of_judgement(name: str, judgement: Judgement) -> Metadata:
-    counts = {f"gates {status.value}": sum(r.status is status for r in judgement.results) for status in Status}
+    counts = {f"gates/{status.value}": sum(r.status is status for r in judgement.results) for status in Status}
     why = {"cause": cause} if (cause := first_cause(judgement)) else {}
     table = dg.MetadataValue.md(summary(name, judgement))
     return {"verdict": judgement.verdict.value, **why, "summary": table, **counts}
@@ -87,7 +87,7 @@ def gate_check(asset: dg.AssetKey, gate: str, judgement: Judgement) -> dg.AssetC
         severity=dg.AssetCheckSeverity.ERROR
         if worst.status is Status.FAIL or withholds
         else dg.AssetCheckSeverity.WARN,
-        description=escape(cause or figures),
+        description=escape(f"Not measured. {cause}" if worst.status is Status.UNMEASURED else cause or figures),
         metadata=metadata,
     )
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rlqual.errors import InputError
+from rlqual.pipelines.standing.check_subject import CheckSubject
 from rlqual.pipelines.standing.subjects import RecipeSubject, Subject
 from rlqual.recipe.document import read_file
 from rlqual.recipe.loading import shipped_recipes
@@ -32,6 +33,8 @@ def _subject(path: Path) -> Subject | None:
     if isinstance(content, list):
         return None
     keys = {key.lower() for key in content} - {"version"} if isinstance(content, dict) else set()
+    if "command" in keys:
+        return CheckSubject(path)
     return RecipeSubject(str(path)) if not keys or keys & _OUR_KEYS else None
 
 

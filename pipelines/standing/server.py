@@ -46,7 +46,7 @@ def serve(settings: Settings, port: int, say: Callable[[str], None]) -> None:
             try:
                 _await_start(process, port, home)
                 say(f"Recipes and checks in {settings.recipes}: {', '.join(partitions) or 'none'}.")
-                say(f"Serving http://{HOST}:{port}/jobs, until Ctrl-C.")
+                say(f"Serving http://{HOST}:{port}, until Ctrl-C.")
                 while _pause(process, home, _POLL_SECONDS):
                     with suppress(OSError):
                         if (found := own_partitions(settings.recipes)) != partitions and _ask(port, _RELOAD):

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import dagster as dg
@@ -72,3 +74,28 @@ def folder_of(result):
 
 def saved_gates(folder):
     return json.loads((folder / "gates.json").read_text())
+
+
+def job_in(folder):
+    """For `dg.execute_job`, which runs it under the job's own executor."""
+    return definitions(settings_in(Path(folder))).resolve_job_def(JOB)
+
+
+@contextlib.contextmanager
+def webhook_server(*statuses):
+    """(its URL, the documents that it has received). It answers with `statuses` in turn, then with 200."""
+    received, answers = [], iter(statuses)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(next(answers, 200))
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/hook/s3cr3t-path", received
+        finally:
+            server.shutdown()

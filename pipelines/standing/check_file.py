@@ -1,0 +1,128 @@
+"""A YAML file that holds the command and the flags of an `rlqual check`."""
+
+import math
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlqual.errors import InputError
+from rlqual.gates.names import GATE_NAMES
+from rlqual.recipe.document import Entry, read_file
+from rlqual.text import suggest
+
+VERSION = 1
+_CONTINUATION = re.compile(r"\\\n|\s\\\s")  # the second: YAML has folded the lines
+_SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
+
+
+@dataclass(frozen=True)
+class CheckFile:
+    command: list[str]
+    watch: list[str]  # files and folders that the command depends on
+    require: list[str]
+    heldout: str | None
+    updates: int | None
+    split_after: int | None
+    timeout: float | None
+    nondeterministic: bool
+    random_reward: bool
+
+
+def read_check_file(path: Path) -> CheckFile:
+    root = read_file(path, str(path), ())
+    keys = _known_keys(root)
+    if "version" in keys and (type(keys["version"].value) is not int or keys["version"].value != VERSION):
+        raise InputError(f"{keys['version'].where}: this release reads `version: {VERSION}`. Else upgrade rlqual.")
+    if "command" not in keys:
+        raise InputError(f"{path}: a check needs a command, such as `command: python train.py`.")
+    check = CheckFile(
+        command=_command(keys["command"]),
+        watch=_watched(keys["watch"], path.parent) if "watch" in keys else [],
+        require=_gates(keys["require"]) if "require" in keys else [],
+        heldout=_text(keys["heldout"], "heldout") if "heldout" in keys else None,
+        updates=_count(keys, "updates", least=2),
+        split_after=_count(keys, "split_after", least=1),
+        timeout=_seconds(keys["timeout"]) if "timeout" in keys else None,
+        nondeterministic=_switch(keys, "nondeterministic"),
+        random_reward=_switch(keys, "random_reward"),
+    )
+    if check.updates and check.split_after and check.split_after >= check.updates:
+        raise InputError(f"{keys['split_after'].where}: `split_after` must be less than `updates`.")
+    return check
+
+
+def _known_keys(root: Entry) -> dict[str, Entry]:
+    """Without those that are left empty."""
+    known = [*CheckFile.__dataclass_fields__, "version"]
+    if not isinstance(root.value, dict):
+        raise InputError(f"{root.where}: a check is a mapping, with a line such as `command: python train.py`.")
+    for key, entry in root.value.items():
+        if key not in known:
+            hint = suggest(key, known) or f" The keys of a check are: {', '.join(known)}."
+            raise InputError(f"{entry.where}: unknown key `{key}`.{hint}")
+    return {key: entry for key, entry in root.value.items() if entry.value is not None}
+
+
+def _command(entry: Entry) -> list[str]:
+    if isinstance(entry.value, list):
+        words = _texts(entry, "command")
+    else:
+        try:
+            words = shlex.split(_CONTINUATION.sub(" ", _text(entry, "command")))
+        except ValueError as error:
+            raise InputError(f"{entry.where}: `command`: {str(error).lower()}. Write it as a list of words.") from None
+    if not words:
+        raise InputError(f"{entry.where}: `command` is empty. Write what starts the job, such as `python train.py`.")
+    if _SHELL_WORDS & set(words) or "=" in words[0]:
+        raise InputError(f"{entry.where}: `command` runs without a shell. Put it in a script: `sh launch.sh`.")
+    return words
+
+
+def _watched(entry: Entry, folder: Path) -> list[str]:
+    names = _texts(entry, "watch")
+    for name in names:
+        try:
+            (folder / Path(name).expanduser()).stat()
+        except (OSError, RuntimeError):
+            raise InputError(f"{entry.where}: `watch`: there is no {name[:200]} in {folder}.") from None
+    return names
+
+
+def _gates(entry: Entry) -> list[str]:
+    gates = [gate.lower() for gate in _texts(entry, "require")]
+    for gate in gates:
+        if gate == "convergence":
+            raise InputError(f"{entry.where}: a check is too short to measure `convergence`. Use a recipe.")
+        if gate not in GATE_NAMES:
+            raise InputError(f"{entry.where}: `require`: there is no gate `{gate}`.{suggest(gate, GATE_NAMES)}")
+    return gates
+
+
+def _texts(entry: Entry, key: str) -> list[str]:
+    return [_text(item, key) for item in (entry.value if isinstance(entry.value, list) else [entry])]
+
+
+def _text(entry: Entry, key: str) -> str:
+    """As it was written: `1e-6` stays that."""
+    if isinstance(entry.value, list | dict) or not all(c.isprintable() or c.isspace() for c in entry.text):
+        raise InputError(f"{entry.where}: `{key}` must hold plain text. Put a word that has a colon in quotes.")
+    return entry.text
+
+
+def _count(keys: dict[str, Entry], key: str, least: int) -> int | None:
+    if key in keys and (type(keys[key].value) is not int or keys[key].value < least):
+        raise InputError(f"{keys[key].where}: `{key}` must be a whole number, at least {least}.")
+    return int(keys[key].value) if key in keys else None
+
+
+def _seconds(entry: Entry) -> float:
+    if type(entry.value) not in (int, float) or not 0 < entry.value < math.inf:
+        raise InputError(f"{entry.where}: `timeout` must be a number of seconds above 0.")
+    return float(entry.value)
+
+
+def _switch(keys: dict[str, Entry], key: str) -> bool:
+    if key in keys and not isinstance(keys[key].value, bool):
+        raise InputError(f"{keys[key].where}: `{key}` must be true or false.")
+    return key in keys and keys[key].value is True

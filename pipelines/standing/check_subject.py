@@ -1,0 +1,118 @@
+"""Someone's own training command as a partition: `rlqual check`, one phase at a time, in its file's folder."""
+
+import itertools
+import os
+import re
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import chdir
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlqual.adapters.script.command import check_command, named_files
+from rlqual.adapters.script.running import run_command
+from rlqual.errors import InputError
+from rlqual.evidence.codec import read_record, to_json, write_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.records import Outcome, Plan, RunHeader
+from rlqual.packets import load_packet, locate_packet
+from rlqual.pipelines import folders
+from rlqual.pipelines.attempts import attempt_phase
+from rlqual.pipelines.check import Check
+from rlqual.pipelines.check_pins import ARM, Pinning
+from rlqual.pipelines.stages import Progress
+from rlqual.pipelines.standing.check_file import read_check_file
+from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, digest, installation, python_file
+from rlqual.pipelines.standing.subjects import Launchers
+from rlqual.recorder.session import Options, Session
+from rlqual.workers.redaction import redact_command
+
+_CONFIGURATION = (".sh", ".yaml", ".yml", ".toml")  # any other file that a command names may be its output
+_OUTPUT_OPTION = re.compile(r"out|save|log|resume", re.IGNORECASE)
+_MOST_WATCHED = 10_000
+
+
+@dataclass(frozen=True)
+class CheckSubject:
+    path: Path
+    _begun: dict[Path, tuple[Check, Pinning]] = field(default_factory=dict, compare=False)  # by run folder
+
+    def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint:
+        if overrides:
+            raise InputError(f"{self.path}: a check takes no overrides. Edit the file, or a copy of it.")
+        wanted, home = read_check_file(self.path), self.path.parent
+        named = list(_inputs(wanted.command, home))
+        models = [path for path in named if os.path.isfile(path / "config.json")]  # noqa: PTH113 (any word may be here)
+        files = [path for path in named if os.path.isfile(path)]  # noqa: PTH113
+        watched = [file for name in wanted.watch for file in self._files_under(home / Path(name).expanduser())]
+        return {
+            "check": digest(to_json(wanted) | {"command": redact_command(wanted.command)}),
+            "script": digest([python_file(path) for path in files if path.suffix == ".py"]),
+            "configuration": hasher.files((path for path in files if path.suffix in _CONFIGURATION), home),
+            "weights": hasher.files((file for model in models for file in model.iterdir() if file.is_file()), home),
+            "packet": load_packet(locate_packet(wanted.heldout, home)).sha256 if wanted.heldout else "",
+            "watched files": hasher.files(watched, home),
+            **installation(hasher),
+        }
+
+    def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
+        wanted, _ = self._begin(out)
+        header = RunHeader(self.path.stem, [ARM], folders.now(), command=redact_command(wanted.command))
+        folder = folders.create(out, header)
+        write_record(folder.plan(ARM), Plan(require=list(wanted.require)))
+        return folder
+
+    def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
+        return attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
+
+    def _begin(self, out: Path) -> tuple[Check, Pinning]:
+        if out not in self._begun:
+            file, home = read_check_file(self.path), self.path.parent
+            rows = load_packet(locate_packet(file.heldout, home)).heldout if file.heldout else []
+            prompts = [{**row.fields, "prompt": row.prompt} for row in rows]
+            options = Options(file.updates, file.split_after, not file.nondeterministic, file.random_reward, prompts)
+            with chdir(home):
+                try:
+                    check_command(file.command)
+                except InputError as error:
+                    raise InputError(f"{self.path}: {error}") from None
+                pinning = Pinning(named_files(file.command))
+            self._begun[out] = Check(file.command, options, file.require, file.timeout), pinning
+        return self._begun[out]
+
+    def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
+        wanted, pinning = self._begin(folder.path)
+        if redact_command(wanted.command) != read_record(folder.header, RunHeader).command:
+            return Outcome("broken", f"the command in {self.path.name} changed since the run began.")
+        scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.notes(folder)))
+        places = (str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch))
+        session = Session(phase, *places, socket.gethostname(), os.getpid(), wanted.options)
+        with chdir(self.path.parent):
+            try:
+                return run_command(wanted.command, session, wanted.timeout, progress)
+            finally:
+                pinning.note_phase(folder, scratch)
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _files_under(self, path: Path) -> list[Path]:
+        """Hidden files and Python's caches change by themselves, and so do run folders."""
+        found = [path] if path.is_file() else []
+        for folder, inner, names in os.walk(path):
+            inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__"]
+            inner[:] = [name for name in inner if not Path(folder, name, "run.json").exists()]
+            found += [file for name in names if name[0] != "." and (file := Path(folder, name)).is_file()]
+            if len(found) > _MOST_WATCHED:
+                raise InputError(f"{self.path}: `watch`: {path} holds over {_MOST_WATCHED:,} files. Name fewer.")
+        return found
+
+
+def _inputs(command: Sequence[str], home: Path) -> Iterator[Path]:
+    """Each word as a path, but for the values of options that name an output."""
+    for previous, word in itertools.pairwise(["", *command]):
+        option, equals, value = word.partition("=")
+        if not equals:
+            option, value = previous if previous.startswith("-") else "", word
+        if value and (value.endswith(".py") or not _OUTPUT_OPTION.search(option)):
+            yield home / value
