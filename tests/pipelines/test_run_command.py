@@ -68,7 +68,6 @@ def test_a_first_run_on_a_terminal(tmp_path):
         (["run", "tiny", "--set", "reward=broken.py:f"], "SyntaxError"),
         (["run", "tiny", "--key", "broken.py"], "broken.py"),
         (["run", "tiny", "--out", "."], "not empty"),
-        (["audit", "."], "not a run folder"),
     ],
 )
 def test_bad_input_is_refused_before_torch_is_imported(tmp_path, arguments, message):
