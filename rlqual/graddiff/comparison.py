@@ -117,24 +117,22 @@ def _compare(one: Member, other: Member) -> Pair:
 
 
 def _pinned_prompts(one: Member, other: Member) -> tuple[bool | None, str]:
-    ours, theirs = ({tuple(tokens) for tokens in m.inputs.prompt_tokens.values()} for m in (one, other))
+    """A script's run holds the tokens of only those rows that it reaches."""
+    encoded, other_encoded = one.inputs.prompt_tokens, other.inputs.prompt_tokens
     for key in ("packet", "data"):
-        digest, other_digest = one.inputs.hashes.get(key), other.inputs.hashes.get(key)
-        if digest and digest == other_digest:
-            if ours == theirs:
-                return True, f"both pin the same {key} ({short(digest)})"
-            return False, f"both pin the same {key} ({short(digest)}), but encode its prompts differently"
-    if ours and ours == theirs:
-        return (
-            True,
-            f"both pin the same {len(ours)} prompts, token for token, though not by the same hash of their rows",
-        )
-    if ours and theirs:
-        return (
-            False,
-            f"they are NOT the same: {len(ours)} and {len(theirs)} are pinned, of which {len(ours & theirs)} by both",
-        )
-    return None, "a side pins none, so only those that were drawn are compared"
+        digest = one.inputs.hashes.get(key)
+        if digest and digest == other.inputs.hashes.get(key):
+            alike = all(tokens == other_encoded.get(name, tokens) for name, tokens in encoded.items())
+            return alike, f"both pin the same {key} ({short(digest)})" + ", but encode it differently" * (not alike)
+    ours, theirs = ({tuple(tokens) for tokens in side.values()} for side in (encoded, other_encoded))
+    if not (ours and theirs):
+        return None, "a side pins none, so only those that were drawn are compared"
+    if ours == theirs:
+        return True, f"both pin the same {len(ours)} prompts, token for token, though under different hashes"
+    counts = f"{len(ours)} and {len(theirs)} are pinned, {len(ours & theirs)} of them by both"
+    if (ours < theirs and one.recipe is None) or (theirs < ours and other.recipe is None):
+        return None, f"all that the script reached are among the other side's: {counts}"
+    return False, f"they are NOT the same: {counts}"
 
 
 def _gradients(one: Member, other: Member, parting: Parting | None) -> Gradients | None:

@@ -104,7 +104,7 @@ def _conclude(late: Measure, seeds: int, other_seeds: int) -> tuple[str, str]:
     if gap.interval is None:
         return "too_few_seeds", (
             f"{found}, but {seeds} and {other_seeds} seeds are too few to tell that from seed noise. Run each side "
-            f"with {FEWEST_SEEDS} or more values of {SEED}."
+            f"with {FEWEST_SEEDS} or more seeds."
         )
     low, high = gap.interval
     found += f" ({CONFIDENCE:.0%} interval {low:+.3g} to {high:+.3g})"

@@ -63,7 +63,7 @@ def update_gaps(one: Step, other: Step, tensors: dict[str, TensorPair], toleranc
     for name, (ours, theirs) in tensors.items():
         for key, meaning in _SETTINGS.items():
             values = [getattr(tensor.record, key) for tensor in (ours, theirs)]
-            if None not in values and not np.allclose(*values, rtol=1e-6, atol=0):
+            if None not in values and not np.allclose(values[0], values[1], rtol=1e-6, atol=0):
                 yield Gap("update", f"the {meaning} is {values[0]} against {values[1]} (first in {name})")
                 return
     views: dict[str, Callable[[ProbedTensor], Floats]] = {

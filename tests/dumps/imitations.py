@@ -161,7 +161,7 @@ def write_verl(folder, step, rewards=MIXED, prompts=None, seed=0):
         for prompt, group in zip(prompts or range(10 * step, 10 * step + len(rewards)), rewards, strict=True)
         for at, score in enumerate(group)
     ]
-    random.shuffle(rows)  # as load balancing does
+    random.Random(folder.name).shuffle(rows)  # as load balancing does
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{step}.jsonl").write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
     return folder / f"{step}.jsonl"

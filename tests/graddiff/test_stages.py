@@ -71,7 +71,12 @@ def test_other_pinned_prompts_are_said_even_before_they_are_drawn(base, tmp_path
 def test_a_run_from_a_script_is_compared_by_what_it_declares(base, tmp_path):
     header = RunFolder(train_arm(tmp_path, optimizer={"lr": 2e-3})).header
     header.write_text(json.dumps(json.loads(header.read_text()) | {"recipe": None, "command": ["python", "train.py"]}))
+    start = RunFolder(tmp_path).phase("arm", "continuous") / "rank-0" / "start.json"
+    document = json.loads(start.read_text())
+    document["inputs"]["prompt_tokens"].popitem()  # a script pins only the rows that it reaches
+    start.write_text(json.dumps(document))
     pair = pair_of(base, tmp_path)
+    assert pair.same_prompts
     assert (pair.settings, pair.walk.real.stage) == ({"optimizer.lr": (1e-3, 2e-3)}, "update")
 
 

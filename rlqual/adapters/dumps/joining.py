@@ -115,8 +115,8 @@ def _samples_from_training(
     numbers = {prompt: at for at, prompt in enumerate(dict.fromkeys(sample.prompt_id for sample in samples))}
     groups = [s.id // size if size else numbers[s.prompt_id] for s in samples]
     # A hook may save other raw rewards than those that it normalises.
-    seen = [len(set(zip(groups, values, strict=True))) for values in ([s.reward for s in samples], stored.tolist())]
-    hidden = seen[0] == len(set(groups)) < seen[1] and np.isfinite(stored).all()
+    flat = len({(group, sample.reward) for group, sample in zip(groups, samples, strict=True)}) == len(set(groups))
+    hidden = flat and np.isfinite(stored).all() and len(set(zip(groups, stored, strict=True))) > len(set(groups))
     if not size or len(samples) % size or not placed or hidden or all(s.reward is None for s in samples):
         joined.groups_known = False
     return [dataclasses.replace(sample, group=group) for sample, group in zip(samples, groups, strict=True)]
