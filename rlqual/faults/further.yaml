@@ -19,7 +19,7 @@
 
 - id: hidden-top-k
   summary: The sampler keeps a library's default top-k of 50, and log-probabilities are computed afterwards without it.
-  recipe: plain
+  recipe: shuffled-wrap  # only statistics show this fault, and `plain` draws too few tokens
   injection: sampling
   gates: [logprob-agreement]
 

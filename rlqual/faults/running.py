@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from rlqual.errors import InputError
 from rlqual.evidence import read_run
 from rlqual.evidence.records import PHASES
 from rlqual.evidence.views import ArmEvidence
@@ -47,7 +48,10 @@ class Bench:
     def _load(self, overrides: dict[str, Any]) -> Recipe:
         gentler = {} if self._model in TINY_MODELS else {"optimizer.lr": 1e-5}  # tiny's rate wrecks a trained model
         keys = {"arms": {}, "model.name": self._model, "workers.device": "cpu"} | gentler | overrides
-        return load_recipe("tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()])
+        try:
+            return load_recipe("tiny", [f"{key}={_as_yaml(value)}" for key, value in keys.items()])
+        except InputError as error:
+            raise InputError(str(error).replace("--set model.name", "--model")) from None
 
     def _twin(self, entry: Entry) -> Run:
         if entry.recipe not in self._healthy:
@@ -78,6 +82,10 @@ class Bench:
             adapted: Any = load_policy(arm, model_folder(arm))
             adapted.save_pretrained(folder, save_embedding_layers=False)
         return str(folder)
+
+
+def _as_yaml(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _products(arm: ArmEvidence) -> dict[str, Any]:

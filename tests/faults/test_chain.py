@@ -54,7 +54,7 @@ def test_a_constant_reward_whose_only_gradient_is_the_kl_term(tmp_path):
 
 
 def test_every_token_masked(tmp_path):
-    short = ["sampling={max_new_tokens: 1, temperature: 50}", "training={prompts_per_update: 1, updates: 2}"]
+    short = ["sampling={max_new_tokens: 1, temperature: 50}", "training={prompts_per_update: 2, updates: 2}"]
     _, judgement = run_tiny(tmp_path, ONE_ARM, "objective.mask_truncated=true", *short)
     assert_rejected_at(judgement, "nonzero-masked-advantages", "truncated")
 

@@ -87,6 +87,6 @@ def test_an_unknown_id_gets_the_nearest():
 
 
 def test_a_missing_model_leaves_nothing_behind(tmp_path):
-    with pytest.raises(InputError, match="no folder"):
+    with pytest.raises(InputError, match=r"^--model.*absent"):
         invoke("faults", "--model", tmp_path / "absent", "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
