@@ -60,7 +60,7 @@ def outline(judgement: Judgement) -> Outline:
         failures=_failures(judgement.failures),
         broke_off=capped(list(map(line, judgement.broke_off)), _MOST_ENTRIES),
         not_measured=_grouped(((result, result.cause) for result in open_results), arms),
-        not_exercised=_grouped(((r, listed(r.not_exercised, separator="; ")) for r in unexercised), arms),
+        not_exercised=_not_exercised(unexercised, arms),
         notes=capped(list(map(line, judgement.notes)), _MOST_ENTRIES),
     )
 
@@ -113,8 +113,25 @@ def _grouped(statements: Iterable[tuple[GateResult, str]], arms: list[str]) -> l
         arms_of[result.gate, text].append(result.arm)
     gates_of: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (gate, text), where in arms_of.items():
-        gates_of["" if len(where) == len(arms) else f" ({listed(where)})", text].append(gate)
+        gates_of[_only_in(where, arms), text].append(gate)
     return _bounded([Entry(line(", ".join(gates) + where), line(text)) for (where, text), gates in gates_of.items()])
+
+
+def _not_exercised(results: list[GateResult], arms: list[str]) -> list[Entry]:
+    """One entry for each gate. A check that only some arms left out names them."""
+    arms_of: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        for check in result.not_exercised:
+            arms_of[result.gate][check].append(result.arm)
+    entries = []
+    for gate, checks in arms_of.items():
+        texts = (check + _only_in(where, arms) for check, where in checks.items())
+        entries.append(Entry(line(gate, 64), line(listed(texts, separator="; "))))
+    return _bounded(entries)
+
+
+def _only_in(some: list[str], arms: list[str]) -> str:
+    return "" if len(some) == len(arms) else f" ({listed(some)})"
 
 
 def _bounded(entries: list[Entry]) -> list[Entry]:

@@ -55,7 +55,8 @@ def shown_rollouts(arm: ArmEvidence, failure: GateResult | None) -> list[Shown]:
     at_fault = [
         (timeline, batch)
         for timeline, batch in batches
-        if failure and batch.phase == failure.phase and batch.after_update < (failure.update or 0)
+        if failure and batch.after_update < (failure.update or 0)
+        if any(phase.name == failure.phase for phase in timeline.phases)
     ]
     continuous = [pair for pair in batches if pair[1].phase == arm.continuous.name]
     chosen = {(pair[1].phase, pair[1].index): pair for pair in (at_fault[-1:] or batches[:1]) + continuous[-1:]}

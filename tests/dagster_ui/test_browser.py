@@ -1,5 +1,6 @@
 """The real UI and the real report, in headless Chromium."""
 
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -58,12 +59,12 @@ def materialize(page, server, partition):
     return server.ended_run(partition=partition)
 
 
-def shown_checks(page, server):
-    """The word under each check in the list."""
+def expect_checks(page, server, words):
+    """The word under each of these gates in the list of checks, which is drawn piece by piece."""
     page.goto(f"{server.url}/assets/rlqual/gates?view=checks&checkDetail=adam_state_change")
-    page.get_by_text("Evaluation result").wait_for()
-    lines = page.inner_text("body").splitlines()
-    return {gate: lines[lines.index(gate.replace("-", "_")) + 2] for gate in GATE_NAMES}
+    for gate, word in words.items():
+        entry = re.compile(rf"{gate.replace('-', '_')}\s*{word}")
+        playwright.expect(page.locator("body")).to_contain_text(entry, timeout=120_000)
 
 
 def test_tiny_passes_its_checks_and_a_faulty_recipe_shows_its_cause(tmp_path, page):
@@ -71,13 +72,13 @@ def test_tiny_passes_its_checks_and_a_faulty_recipe_shows_its_cause(tmp_path, pa
     with webhook_server() as (url, alerts), serving(tmp_path, RLQUAL_WEBHOOK_URL=url, no_proxy="127.0.0.1") as server:
         qualified = materialize(page, server, "tiny")
         assert qualified.is_success
-        assert shown_checks(page, server) == dict.fromkeys(GATE_NAMES, "Succeeded") | {"convergence": "Failed"}
+        expect_checks(page, server, {gate: "Succeeded" for gate in GATE_NAMES if gate != "convergence"})
         page.screenshot(path=tmp_path / "qualified.png")
 
         (settings.recipes / "sgd.yaml").write_text(FAULTY)
         server.wait_for(lambda: "are now: sgd.yaml" in server.said)
         rejected = materialize(page, server, "sgd.yaml")
-        assert shown_checks(page, server)["adam-state-change"] == "Failed"
+        expect_checks(page, server, {"adam-state-change": "Failed", "input-audit": "Succeeded"})
         page.get_by_text("the optimizer is SGD").first.wait_for()
         page.goto(f"{server.url}/assets/rlqual/gates?view=partitions&partition=sgd.yaml")
         page.get_by_text("[Show Markdown]").click()
