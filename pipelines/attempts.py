@@ -16,7 +16,7 @@ from rlqual.gates.judging import judge_arm
 from rlqual.gates.result import Status
 from rlqual.pipelines import folders
 from rlqual.receipts import RECEIPT, SUMS
-from rlqual.workers.redaction import redact
+from rlqual.redaction import redact
 from rlqual.workers.worker import DISK_FULL, explain
 
 _NEARLY_FULL_BYTES = 2**20

@@ -21,7 +21,7 @@ from rlqual.pipelines.qualify import conduct
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.recorder.session import Options, Session
-from rlqual.workers.redaction import redact_command
+from rlqual.redaction import redact_command
 
 
 @dataclass(frozen=True)
@@ -42,28 +42,35 @@ def check(
 ) -> tuple[RunFolder, Judgement]:
     check_command(wanted.command)
     files = list(named_files(wanted.command))
-    name = next((file.stem for file in files if file.suffix == ".py"), ARM)
     pinning = Pinning(files)
-    folder = folders.create(out, RunHeader(name, [ARM], folders.now(), command=redact_command(wanted.command)))
-    write_record(folder.plan(ARM), Plan(require=list(wanted.require)))
-
-    def launch(phase: str) -> Outcome:
-        absolute = RunFolder(folder.path.absolute())
-        scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.notes(absolute)))
-        evidence, checkpoints = absolute.plan(ARM).parent, absolute.checkpoints(ARM)
-        session = Session(
-            phase, str(evidence), str(checkpoints), str(scratch), socket.gethostname(), os.getpid(), wanted.options
-        )
-        try:
-            return run_command(wanted.command, session, wanted.timeout, lambda text: progress(f"{ARM} {phase}: {text}"))
-        finally:
-            pinning.note_phase(folder, scratch)
-            shutil.rmtree(scratch, ignore_errors=True)
+    folder = prepare_check(wanted, out, next((file.stem for file in files if file.suffix == ".py"), ARM))
 
     def run_phase(arm: str, phase: str) -> Outcome:
-        progress(f"{arm} {phase}: starting")
-        outcome = attempt_phase(folder, arm, phase, lambda: launch(phase))
+        def tell(text: str) -> None:
+            progress(f"{arm} {phase}: {text}")
+
+        tell("starting")
+        outcome = attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, pinning, folder, phase, tell))
         ended(arm, phase, outcome)
         return outcome
 
     return folder, conduct(folder, run_phase, key, progress)
+
+
+def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
+    folder = folders.create(out, RunHeader(name, [ARM], folders.now(), command=redact_command(wanted.command)))
+    write_record(folder.plan(ARM), Plan(require=list(wanted.require)))
+    return folder
+
+
+def launch_phase(wanted: Check, pinning: Pinning, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
+    """Runs the command once, in the current directory."""
+    folder = RunFolder(folder.path.absolute())
+    scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.notes(folder)))
+    places = str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch)
+    session = Session(phase, *places, socket.gethostname(), os.getpid(), wanted.options)
+    try:
+        return run_command(wanted.command, session, wanted.timeout, progress)
+    finally:
+        pinning.note_phase(folder, scratch)
+        shutil.rmtree(scratch, ignore_errors=True)

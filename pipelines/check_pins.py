@@ -12,7 +12,7 @@ from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.files import sha256_file
 from rlqual.recorder.sources import SOURCES, Sources
-from rlqual.workers.redaction import redact_command
+from rlqual.redaction import redact_command
 
 ARM = "script"
 

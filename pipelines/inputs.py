@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.records import Plan
 from rlqual.files import sha256_file
 from rlqual.packets import Packet, load_packet
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.rewards import load_reward
+from rlqual.rewards.shaping import parse_shaping
 from rlqual.workers.resources import local_device
 
 _BESIDE_WEIGHTS = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja", "*.model", "*.tiktoken")
@@ -32,8 +34,8 @@ class ModelFiles:
 
 def plan_recipe(recipe: Recipe, progress: Callable[[str], None], check_devices: bool = True) -> dict[str, PlannedArm]:
     packets = {name: load_packet(packet_folder(arm)) for name, arm in recipe.arms.items()}
-    for arm in recipe.arms.values():
-        load_reward(arm.reward, Path.cwd())
+    for name, arm in recipe.arms.items():
+        _check_rows(arm, packets[name])
     for arm in recipe.arms.values():
         if check_devices and arm.workers.address is None:
             local_device(arm.workers)
@@ -53,6 +55,16 @@ def model_folder(arm: Arm) -> Path:
     from rlqual.trainer.planning import locate_model
 
     return locate_model(arm)
+
+
+def _check_rows(arm: Arm, packet: Packet) -> None:
+    reward, shaping = load_reward(arm.reward, Path.cwd()), parse_shaping(arm.shaping)
+    for row in [*packet.train, *packet.heldout]:
+        try:
+            reward.check_row(row.fields)
+            shaping.check_row(row.fields)
+        except RlqualError as error:
+            raise InputError(f"{packet.folder}, prompt {row.id}: {error}") from None
 
 
 def _plan(name: str, arm: Arm, packet: Packet, progress: Callable[[str], None]) -> PlannedArm:

@@ -15,8 +15,8 @@ from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.recipe.schema import Recipe
+from rlqual.redaction import redact
 from rlqual.workers import Launcher
-from rlqual.workers.redaction import redact
 from rlqual.workers.worker import DISK_FULL, explain
 
 

@@ -6,8 +6,8 @@ import dagster as dg
 
 from rlqual.pipelines.standing import ledger, webhook
 from rlqual.pipelines.standing.automation import JOB
+from rlqual.redaction import redact
 from rlqual.report.wording import line
-from rlqual.workers.redaction import redact
 
 _CHAT_MARKUP = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 

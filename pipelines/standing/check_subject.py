@@ -3,31 +3,26 @@
 import itertools
 import os
 import re
-import shutil
-import socket
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlqual.adapters.script.command import check_command, named_files
-from rlqual.adapters.script.running import run_command
 from rlqual.errors import InputError
-from rlqual.evidence.codec import read_record, to_json, write_record
+from rlqual.evidence.codec import read_record, to_json
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import Outcome, Plan, RunHeader
+from rlqual.evidence.records import Outcome, RunHeader
 from rlqual.packets import load_packet, locate_packet
-from rlqual.pipelines import folders
 from rlqual.pipelines.attempts import attempt_phase
-from rlqual.pipelines.check import Check
-from rlqual.pipelines.check_pins import ARM, Pinning
+from rlqual.pipelines.check import Check, launch_phase, prepare_check
+from rlqual.pipelines.check_pins import Pinning
 from rlqual.pipelines.stages import Progress
 from rlqual.pipelines.standing.check_file import read_check_file
 from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, digest, installation, python_file
 from rlqual.pipelines.standing.subjects import Launchers
-from rlqual.recorder.session import Options, Session
-from rlqual.workers.redaction import redact_command
+from rlqual.recorder.session import Options
+from rlqual.redaction import redact_command
 
 _CONFIGURATION = (".sh", ".yaml", ".yml", ".toml")  # any other file that a command names may be its output
 _OUTPUT_OPTION = re.compile(r"out|save|log|resume", re.IGNORECASE)
@@ -59,10 +54,7 @@ class CheckSubject:
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
         wanted, _ = self._begin(out)
-        header = RunHeader(self.path.stem, [ARM], folders.now(), command=redact_command(wanted.command))
-        folder = folders.create(out, header)
-        write_record(folder.plan(ARM), Plan(require=list(wanted.require)))
-        return folder
+        return prepare_check(wanted, out, self.path.stem)
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
         return attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
@@ -86,15 +78,8 @@ class CheckSubject:
         wanted, pinning = self._begin(folder.path)
         if redact_command(wanted.command) != read_record(folder.header, RunHeader).command:
             return Outcome("broken", f"the command in {self.path.name} changed since the run began.")
-        scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.notes(folder)))
-        places = (str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch))
-        session = Session(phase, *places, socket.gethostname(), os.getpid(), wanted.options)
         with chdir(self.path.parent):
-            try:
-                return run_command(wanted.command, session, wanted.timeout, progress)
-            finally:
-                pinning.note_phase(folder, scratch)
-                shutil.rmtree(scratch, ignore_errors=True)
+            return launch_phase(wanted, pinning, folder, phase, progress)
 
     def _files_under(self, path: Path) -> list[Path]:
         """Hidden files and Python's caches change by themselves, and so do run folders."""

@@ -24,9 +24,9 @@ from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import Subject
 from rlqual.receipts import RECEIPT, SigningKey, Verification, signing_key, verify
 from rlqual.recipe.schema import Recipe
+from rlqual.redaction import redact
 from rlqual.report.wording import line
 from rlqual.workers import Launcher
-from rlqual.workers.redaction import redact
 from rlqual.workers.worker import DISK_FULL, explain
 
 PACKET = dg.AssetKey(["rlqual", "packet"])

@@ -77,7 +77,7 @@ def centering_coefficients(trainer: Floats, sampler: Floats, objective: Declared
 def fixed_loop_weights(objective: DeclaredObjective, loops: int) -> Floats | None:
     """None where the model itself gives the weights."""
     if objective.name != "rltt" or objective.loop_weights == "last":
-        return (np.arange(1, loops + 1) == loops).astype(float)
+        return np.array([0.0] * (loops - 1) + [1.0])
     if objective.loop_weights not in ("uniform", "progressive"):
         return None
     rising = np.arange(1.0, loops + 1) ** (objective.loop_alpha if objective.loop_weights == "progressive" else 0)

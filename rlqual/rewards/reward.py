@@ -11,6 +11,7 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from rlqual.errors import InputError, RlqualError
+from rlqual.redaction import redact
 from rlqual.rewards.builtin import BUILT_IN, INSTANT
 from rlqual.rewards.child import Child
 from rlqual.rewards.completion import Completion
@@ -160,4 +161,4 @@ def describe(error: BaseException, file: str) -> str:
     """The error, and the last line of `file` that it passed through."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     where = f" at line {lines[-1]}" if lines else ""
-    return f"{type(error).__name__}{where}: {str(error)[:500]}".removesuffix(": ")
+    return f"{type(error).__name__}{where}: {redact(str(error))[:500]}".removesuffix(": ")

@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def suits(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    output = cast(Tensor, _ByConstant.apply(inputs, weight))
+    output: Tensor = _ByConstant.apply(inputs, weight)  # type: ignore[no-untyped-call]
     return output if bias is None else output + bias
 
 

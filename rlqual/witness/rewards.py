@@ -8,6 +8,7 @@ from typing import Any
 
 from rlqual.evidence.records import Rollout, Sample
 from rlqual.evidence.witnessed import Rescored, WitnessedRewards
+from rlqual.redaction import redact
 from rlqual.rewards import Completion, Reward
 from rlqual.rewards.shaping import Shaping
 
@@ -52,7 +53,7 @@ def _rescore_rollout(rescore: Rescore, rollout: Rollout) -> Rescored:
     try:
         first, second = shuffled_call(rollout.samples, 1), shuffled_call(rollout.samples, 2)
     except Exception as error:  # the user's code, which may raise anything
-        return Rescored(rollout.index, [], [], [], error=f"{type(error).__name__}: {error}")
+        return Rescored(rollout.index, [], [], [], error=redact(f"{type(error).__name__}: {error}"))
     rescored = Rescored(rollout.index, [raw for raw, _ in first], [raw for raw, _ in second], [s for _, s in first])
     if rescored.shaped == [sample.reward for sample in rollout.samples]:
         return rescored

@@ -13,10 +13,10 @@ from typing import Protocol, Self
 from rlqual.errors import InputError
 from rlqual.evidence.records import PHASES, Outcome
 from rlqual.recipe.schema import Arm, Recipe
+from rlqual.redaction import redact
 from rlqual.trainer.job import Job
 from rlqual.workers import logs, ray_environment, worker
 from rlqual.workers.messages import Assignment, Failure, RaySettings, Reservation
-from rlqual.workers.redaction import redact
 from rlqual.workers.resources import local_device, process_count, threads_per_worker
 from rlqual.workers.supervisor import Supervisor
 

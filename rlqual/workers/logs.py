@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from rlqual.redaction import redact
 from rlqual.text import printable
-from rlqual.workers.redaction import redact
 
 PROGRESS = "progress.log"
 OUTPUT = "workers.log"

@@ -136,7 +136,8 @@ def _group_size(samples: list[Sample], stored: np.ndarray) -> int | None:
 
 def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> TrainedRow:
     length, start = len(sample.response), len(sample.prompt)
-    for key, values in [("loss_masks", sample.mask), *sample.per_token.items()]:
+    aligned: dict[str, list[bool] | list[float]] = {"loss_masks": sample.mask, **sample.per_token}
+    for key, values in aligned.items():
         if len(values) != length:
             problem = f"sample {at} has {len(values)} items of `{key}` for {length} response tokens"
             joined.misaligned.append((joined.phase.name, rollout, problem))

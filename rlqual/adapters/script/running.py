@@ -17,8 +17,8 @@ from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
 from rlqual.recorder.run import SESSION_VARIABLE
 from rlqual.recorder.session import ERRORS, Session
+from rlqual.redaction import redact
 from rlqual.workers import logs
-from rlqual.workers.redaction import redact
 from rlqual.workers.supervisor import POLL_SECONDS, describe_exit, end_session
 
 _STARTUP = str(Path(__file__).with_name("startup"))

@@ -1,6 +1,6 @@
 import pytest
 
-from rlqual.workers.redaction import redact, redact_command
+from rlqual.redaction import redact, redact_command
 
 
 @pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "db_password", "AWS_SECRET_ACCESS_KEY", "OPENAI_APIKEY"])

@@ -1,0 +1,42 @@
+"""The built-in trainer on SmolLM2 in this process, with no Ray and no witness, for the benchmarks to time."""
+
+import resource
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlqual.evidence.layout import RunFolder
+from rlqual.packets import load_packet, locate_packet
+from rlqual.recipe.loading import load_recipe
+from rlqual.trainer.devices import computing_on
+from rlqual.trainer.job import Job
+from rlqual.trainer.planning import locate_model, plan_arm
+from rlqual.trainer.team import Team
+from rlqual.trainer.worker import Worker
+
+# Every group is mixed, so skipping rows of zero advantage earns nothing.
+ALTERNATING_REWARD = "def reward(completions, **fields):\n    return [float(n % 2) for n in range(len(completions))]\n"
+
+
+@contextmanager
+def ready_worker(folder: Path, overrides: Sequence[str], device: str, parts: str | None = None) -> Iterator[Worker]:
+    (folder / "reward.py").write_text(ALTERNATING_REWARD)
+    common = ["arms={}", "training.replay=false", f"reward={folder / 'reward.py'}:reward"]
+    (arm,) = load_recipe("smoke", [*common, *overrides]).arms.values()
+    packet, model, run = locate_packet(arm.packet, folder), locate_model(arm), RunFolder(folder)
+    declared = plan_arm(arm, load_packet(packet), model).declared
+    assert declared is not None
+    job = Job(arm, "continuous", run.phase("arm", "continuous"), run.checkpoints("arm"), packet, model, declared, parts)
+    with computing_on(device, deterministic=True) as place:
+        worker = Worker(job, Team(0, 1), place, None)
+        worker.recorder.ready(reference=worker.reference, settings=worker.settings(), state=worker.state)
+        yield worker
+
+
+def peak_bytes(device: str) -> int:
+    if device != "cpu":
+        import torch
+
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
