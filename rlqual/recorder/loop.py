@@ -24,7 +24,7 @@ from rlqual.recorder.generating import Generated, watch_generate
 from rlqual.recorder.run import RECORDING_VARIABLE, Own, RecorderError, Run
 from rlqual.recorder.sampler import watch_sampler
 from rlqual.recorder.session import Session
-from rlqual.recorder.tensors import from_every_rank, unwrap_model
+from rlqual.recorder.tensors import from_every_rank, unwrap_model, unwrap_optimizer
 from rlqual.witness.rewards import Scores
 
 _READY = "call ready() once, after any checkpoint is loaded and before the first rollout"
@@ -69,8 +69,9 @@ class RecordedRun(Run):
         )
         self._rows: dict[str, Any] = {}
         self._generated = Generated()
-        self._asked_where = self._is_ready = self._has_gradient = False
+        self._asked_where = self._is_ready = self._has_gradient = self._has_stepped = False
         self._micro_batches = 0
+        unwrap_optimizer(optimizer).register_step_post_hook(lambda *_: setattr(self, "_has_stepped", True))
         atexit.register(self._ended_by_itself)
 
     def resume_from(self, own: Own) -> Own | Path | None:
@@ -116,6 +117,9 @@ class RecordedRun(Run):
         policy_version: int | None = None,
     ) -> None:
         _require(self._is_ready, _READY)
+        _require(
+            not self._has_stepped, "the optimizer has stepped; call gradient() before that, and end_update() after"
+        )
         count = len(completions)
         own_rows = self._named(rows, count)
         names = [name for name, _ in own_rows]
@@ -197,7 +201,7 @@ class RecordedRun(Run):
             self._has_gradient, "call gradient() after the last backward pass and before clipping, in every update"
         )
         _require(callable(save), "end_update() takes a function that writes a checkpoint into the folder it is given")
-        self._has_gradient, self._micro_batches = False, 0
+        self._has_gradient, self._has_stepped, self._micro_batches = False, False, 0
         phase = self._phase
         phase.end_update()
         if phase.wants_checkpoint:

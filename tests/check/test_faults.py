@@ -160,7 +160,17 @@ FAULTS = {
         """,
     ),
     "dropout-in-scoring": Fault(
-        "logprob-agreement", "dropout", "", {"disable_dropout": True, "model_init_kwargs": {"attention_dropout": 0.1}}
+        "logprob-agreement",
+        "dropout is active",
+        """
+        class Trainer(GRPOTrainer):
+            def _generate_single_turn(self, *arguments):
+                self.model.eval()
+                output = super()._generate_single_turn(*arguments)
+                self.model.train()
+                return output
+        """,
+        {"disable_dropout": True, "model_init_kwargs": {"attention_dropout": 0.1}},
     ),
     "reward-error-becomes-zero": Fault(
         "mixed-reward-groups",
@@ -183,7 +193,10 @@ FAULTS = {
         """,
     ),
     "stop-token-unrecognised": Fault(
-        "token-ledger", "trained ids", "", {"generation_kwargs": {"eos_token_id": [1, 2]}, "max_completion_length": 16}
+        "token-ledger",
+        "every stop token",
+        "",
+        {"generation_kwargs": {"eos_token_id": [1, 2]}, "max_completion_length": 16},
     ),
     "mean-of-microbatch-means": Fault(
         "gradient-replay",

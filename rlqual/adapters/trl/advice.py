@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlqual.adapters.trl.planning import ShortRun
+from rlqual.recorder.generating import token_list
 
 _EPOCH = (
     "After a resume past the first epoch, TRL's sampler shuffles as it did in epoch 1. Set `shuffle_dataset=False` "
@@ -27,6 +28,10 @@ _PROMPT = (
     "Give TRL chat messages, not text that a template has already begun with a BOS, and let nothing add to or cut the "
     "prompt's ids."
 )
+_UNKNOWN_STOP = (
+    "Generation stops on a token from `generation_kwargs` that TRL does not know as an end, so it trains on the "
+    "padding after it. Put every stop token in `model.generation_config.eos_token_id` before building the trainer."
+)
 _RANDOM = (
     "Make it depend on its arguments alone (`trainer_state.global_step` gives the step), or declare it random with "
     "`rlqual check --random-reward`."
@@ -39,6 +44,9 @@ def advice_for(trainer: Any, run: ShortRun) -> dict[str, str]:
     advice = {"input-audit:prompt": _PROMPT, "reward-replay:random": _RANDOM}
     if not _has_relative_positions(trainer.model):
         advice["logprob-agreement:padding"] = _PADDING
+    stops = token_list((config.generation_kwargs or {}).get("eos_token_id"))
+    if set(stops) - set(getattr(trainer, "eos_token_ids", stops)):
+        advice["token-ledger"] = _UNKNOWN_STOP
     if getattr(config, "disable_dropout", False):
         advice["effective-config:model.dropout"] = _DROPOUT
 
