@@ -96,6 +96,8 @@ def _check_sampler(case: Case, batch: Batch, tolerance: float) -> None:
     used = [share.sampler.settings.get("sampling.temperature") for share in batch.shares if share.sampler]
     if other := next((value for value in used if value not in (None, sampling.temperature)), None):
         cause, advice = f"it ran at temperature {other}, and {sampling.temperature:g} is declared", _DEFAULTS
+    elif any(share.dropout_active for step in case.continuous.steps for share in step.shares):
+        cause, advice = "dropout is active in this model, and is not declared", "Generate in eval mode."
     elif sampling.filtered and _worst(recorded - _joined([seen.logprobs for _, seen in pairs])) <= tolerance:
         cause, advice = "they were taken before the filter", "Record them after top-k and top-p, renormalised."
     elif _worst(recorded - untempered) <= tolerance:

@@ -16,7 +16,7 @@ from rlqual.recorder.matching import Line, assign
 from rlqual.recorder.sampler import watch_sampler
 
 # Settings that reshape the distribution in ways that have no reference, with the value that turns each off.
-_OTHER_FILTERS = {
+_OTHER_FILTERS: dict[str, object] = {
     "repetition_penalty": 1.0,
     "encoder_repetition_penalty": 1.0,
     "typical_p": 1.0,

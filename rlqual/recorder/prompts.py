@@ -68,6 +68,6 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if hasattr(value, "__dataclass_fields__"):
         return {name: getattr(value, name) for name in value.__dataclass_fields__}
-    if type(value).__str__ is not object.__str__:
+    if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return str(value)
     return {name: part for name, part in getattr(value, "__dict__", {}).items() if not name.startswith("_")}

@@ -38,16 +38,16 @@ def declared_optimizer(trainer: Any, job_updates: int, updates: int) -> tuple[De
     elif declared.name != "adamw":  # other optimizers read other settings
         declared = dataclasses.replace(declared, betas=None, eps=None)
 
-    kind = config.lr_scheduler_type.value
+    kind, rate = config.lr_scheduler_type.value, declared.lr
     warmup = 0 if kind == "constant" else config.get_warmup_steps(job_updates)
-    if trainer.lr_scheduler is not None or kind in _BY_METRIC or declared.lr is None:
+    if trainer.lr_scheduler is not None or kind in _BY_METRIC or rate is None:
         notes.append(
             "The learning-rate schedule is the script's own, so each step is replayed at the rate that it used."
         )
     elif kind in _SCHEDULES and not config.lr_scheduler_kwargs:
         declared = dataclasses.replace(declared, schedule=_SCHEDULES[kind], warmup_updates=warmup)
     else:
-        declared = dataclasses.replace(declared, rates=_rates(config, declared.lr, warmup, job_updates, updates))
+        declared = dataclasses.replace(declared, rates=_rates(config, rate, warmup, job_updates, updates))
     return declared, notes
 
 

@@ -47,8 +47,8 @@ def plan(config: Any, rows: Rows, options: Options) -> ShortRun:
     attempts = []
     if wanted.past_epoch and job.epoch_updates > splits.SHORT_EPOCH and not options.split_after:
         for rollouts in _cut_sizes(job):
-            cut = _frozen_cut(rows, rollouts * prompts_per_generation(config))
-            attempts.append(attempt(dataclasses.replace(job, rollouts_per_epoch=rollouts), cut))
+            kept = _frozen_cut(rows, rollouts * prompts_per_generation(config))
+            attempts.append(attempt(dataclasses.replace(job, rollouts_per_epoch=rollouts), kept))
     updates, split_after, schedule, cut = min(attempts or [attempt(job, None)], key=lambda found: found[0])
     updates, split_after = splits.settle(job, options, split_after, updates)
 
