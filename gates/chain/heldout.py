@@ -80,16 +80,18 @@ def _require_faithful(case: Case, place: Place, export: Export) -> None:
         raise Unmeasured("the export's scores are incomplete")
     gap = _gap(export.reloaded, export.live)
     case.measured.update(export_gap=gap, export_tolerance=tolerance)
-    if not (gap <= tolerance and np.isfinite(tolerance)):
+    moved, from_base = _gap(export.live, export.initial), _gap(export.reloaded, export.initial)
+    untrained = moved > logprob_tolerance("float32", 0) and from_base < 0.01 * moved  # however wide the tolerance
+    if untrained or not (gap <= tolerance and np.isfinite(tolerance)):
         cause = f"the reloaded export differs from the live model by {gap:.2g} nats (tolerance {tolerance:.2g})"
-        if export.initial and _gap(export.reloaded, export.initial) <= tolerance:
+        if export.initial and from_base <= tolerance:
             cause += ", and matches the base model that training started from"
         elif 0 < gap < 1:
             cause += "; a gap of this size may come from rounding the weights to 16 bits on the way"
         raise Failed(
             place, cause, "Export the trained weights, with any adapter merged or saved beside them.", "export"
         )
-    if export.initial and _gap(export.live, export.initial) <= tolerance:
+    if export.initial and moved <= logprob_tolerance("float32", 0):
         case.skip("telling the export from the initial model: training moved it less than the tolerance")
 
 

@@ -28,9 +28,11 @@ SWITCHES = (
 
 
 def nondeterminism(case: Case) -> Difference | None:
-    """Where the split phase already differs from the continuous one."""
-    found = differences(case.continuous, case.restarted, range(1, case.declared.split_after + 1))
-    return next((difference for difference in found if difference.stage not in GLOBAL_GENERATORS), None)
+    """Where the two runs first differ, if no checkpoint is to blame: before it, or in a reward declared random."""
+    found = differences(case.continuous, case.restarted, range(1, case.declared.updates + 1))
+    first = next((difference for difference in found if difference.stage not in GLOBAL_GENERATORS), None)
+    by_chance = first and first.stage == "rewards" and case.declared.reward.random
+    return first if first and (by_chance or first.update <= case.declared.split_after) else None
 
 
 def resume_recovery(case: Case) -> None:
@@ -124,12 +126,26 @@ def _continuation(case: Case, exact: bool) -> Difference | None:
 
 def _require_judgeable(case: Case, unstable: Difference | None) -> None:
     if unstable and (case.declared.deterministic or unstable.stage in _ORDER_AND_SCHEDULE):
+        when = f"before any checkpoint, in update {unstable.update} of the split phase"
+        if unstable.update > case.declared.split_after:
+            when = f"the reward is declared random, and in update {unstable.update}"
         raise Unmeasured(
-            "restoration is exact, but continuation cannot be judged, as the stack is nondeterministic: before any "
-            f"checkpoint, in update {unstable.update} of the split phase, {unstable.detail}. {SWITCHES}"
+            "restoration is exact, but continuation cannot be judged, as the stack is nondeterministic: "
+            f"{when}, {unstable.detail}. {SWITCHES}"
         )
     if not (all(phase.finished for phase in case.arm.phases) and case.arm.resume.steps):
         raise Unmeasured("restoration is exact, but the phases did not all run to their end")
+    saver = case.arm.split.workers[0]
+    moved = saver.start and saver.checkpoint and saver.start.state.weights != saver.checkpoint.state.weights
+    taught = any(step.gradient_norm for step in case.arm.split.steps)
+    if not (moved or taught):
+        raise Unmeasured(
+            "the checkpoint holds nothing learned, so losing it would not show; split after a later update"
+        )
+    if not moved:
+        case.skip("restoring weights: none had changed before the checkpoint")
+    if not taught:
+        case.skip("restoring Adam's moments: they were still zero")
 
 
 def _note_unexercised(case: Case) -> None:

@@ -112,6 +112,12 @@ def _require_finite(case: Case) -> None:
         problems = [*_nonfinite_rewards(timeline), *_nonfinite_gradients(timeline)]
         if problems:
             raise min(problems, key=lambda problem: problem.place.update or 0)
+    replays = (worker.witnessed_rewards for worker in case.arm.continuous.workers)
+    for rescored in (rescored for replay in replays if replay for rescored in replay.rollouts):
+        batch = case.continuous.batch(rescored.rollout)
+        if batch and (count := sum(not math.isfinite(reward or 0) for reward in rescored.first)):
+            cause = f"the reward function gives {count} completions a non-finite reward, which the trainer passes over"
+            raise Failed(batch, cause, "Return a finite reward, or None for a completion that cannot be scored.")
 
 
 def _nonfinite_rewards(timeline: Timeline) -> list[Failed]:

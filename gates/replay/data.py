@@ -31,6 +31,8 @@ def data_ledger(case: Case) -> None:
     _check_restart(case)
     if len(case.arm.continuous.workers) == 1:
         case.skip("several workers")
+    elif any(sample.stream is None for sample in case.continuous.batches[0].samples):
+        case.skip("a stream shared by workers that sample different prompts: no seeds were recorded")
 
 
 def _check_groups(case: Case, batch: Batch) -> None:

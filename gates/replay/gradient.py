@@ -101,7 +101,7 @@ def _norms(witnessed: WitnessedGradients, squares: Floats) -> Floats:  # [tensor
 def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
     objective, first = case.declared.objective, case.arm.continuous.workers[0]
     initial = first.start.fingerprints if first.start else None
-    states = [first.updates[batch.step.index - 1].state for batch in replayed if batch.step.index - 1 in first.updates]
+    states = [first.updates[b.step.index - 1].state for b in replayed[1:] if b.step.index - 1 in first.updates]
     if not any(state and state.weights != initial for state in states):
         case.skip("an update after the weights have moved")
     if len(case.arm.continuous.workers) == 1:

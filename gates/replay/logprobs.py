@@ -9,19 +9,15 @@ from rlqual.evidence.arrays import Floats
 from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, Step
 from rlqual.evidence.witnessed import WitnessedRow, WitnessedSample
-from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import forward_dtype
-from rlqual.reference.filters import jointly_inside
+from rlqual.gates.replay.draws import SAMPLING_DEFAULTS, check_draws
 from rlqual.reference.slopes import completion_offsets
 from rlqual.reference.tolerances import logprob_tolerance
 
 USELESS_TOLERANCE = 3.0  # nats
-UNFAIR_DRAWS = 6.0  # standard deviations; fair draws go beyond it less than once in ten million runs
-HIDDEN_FILTER = math.log(1e-8)
 
-_DEFAULTS = (
-    "Look for a default of the library or of the model's generation_config that overrides the declared sampling."
-)
+_FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."
 
 
 def logprob_agreement(case: Case) -> None:
@@ -43,7 +39,10 @@ def logprob_agreement(case: Case) -> None:
             if step.index == update:
                 _check_trainer(case, step, tolerance)
                 _check_constants(case, step, tolerance)
-    _check_draws(case)
+    if not case.declared.objective.moving_reference:
+        _check_reference_stands_still(case)
+    check_draws(case, [seen for batch in timeline.batches for _, seen in _fresh_samples(case, batch)])
+    _note_drift(case, tolerance)
     _check_on_policy(case, 2 * tolerance)
     if len(finite) < len(noises) or tolerance > USELESS_TOLERANCE:
         raise Unmeasured("rounding alone moves this model's log-probabilities too far to judge them; try float32")
@@ -95,7 +94,7 @@ def _check_sampler(case: Case, batch: Batch, tolerance: float) -> None:
     cause, advice = "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
     used = [share.sampler.settings.get("sampling.temperature") for share in batch.shares if share.sampler]
     if other := next((value for value in used if value not in (None, sampling.temperature)), None):
-        cause, advice = f"it ran at temperature {other}, and {sampling.temperature:g} is declared", _DEFAULTS
+        cause, advice = f"it ran at temperature {other}, and {sampling.temperature:g} is declared", SAMPLING_DEFAULTS
     elif any(share.dropout_active for step in case.continuous.steps for share in step.shares):
         cause, advice = "dropout is active in this model, and is not declared", "Generate in eval mode."
     elif sampling.filtered and _worst(recorded - _joined([seen.logprobs for _, seen in pairs])) <= tolerance:
@@ -186,41 +185,23 @@ def _check_constants(case: Case, step: Step, tolerance: float) -> None:
                     step,
                     f"the reference's log-probabilities of sample {row.sample} are {_off(gap, tolerance)} under the "
                     "initial weights" + ("; they follow the policy" if follows else ""),
-                    "Keep a frozen copy of the initial model, and score it as the policy is scored.",
+                    _FROZEN_COPY,
                 )
 
 
-def _check_draws(case: Case) -> None:
-    """Right log-probabilities do not show that the tokens were drawn by them; their ranks do."""
-    pairs = [pair for batch in case.continuous.batches for pair in _fresh_samples(case, batch)]
-    ranks = _joined([seen.ranks for _, seen in pairs])
-    if not len(ranks) or not np.isfinite(ranks).all():
-        case.skip("whether tokens are drawn as often as their probabilities say")
-        return
-    inside = jointly_inside([seen.inside for _, seen in pairs])
-    if inside and min(inside.values()) < HIDDEN_FILTER:
-        narrowest = min(inside, key=lambda name: inside[name])
-        raise Failed(
-            Place("continuous", 1),
-            f"the sampler draws as if with {narrowest}, which is not declared: all {len(ranks)} tokens lie inside "
-            f"it, at a chance of 1e{inside[narrowest] / math.log(10):.0f}",
-            _DEFAULTS,
-            "draws",
-        )
-    # A filter's edge may lie anywhere within the bounds, and the ranks shift with it.
-    edge = np.mean(
-        -np.expm1(_joined([s.filtered_low for _, s in pairs]) - _joined([s.filtered_high for _, s in pairs]))
-    )
-    score = max(0.0, abs(ranks.mean() - 0.5) - edge) * math.sqrt(12 * len(ranks))
-    case.measured.update(draw_bias=float(score), draw_bias_limit=UNFAIR_DRAWS)
-    if score > UNFAIR_DRAWS:
-        raise Failed(
-            Place("continuous", 1),
-            f"the sampler draws {'likelier' if ranks.mean() < 0.5 else 'rarer'} tokens than the declared temperature "
-            f"and filter give ({score:.1f} standard deviations over {len(ranks)} tokens)",
-            _DEFAULTS,
-            "draws",
-        )
+def _check_reference_stands_still(case: Case) -> None:
+    """Exact, where a reference that follows the policy would stay inside a wide tolerance."""
+    for worker in case.arm.continuous.workers:
+        for step in case.continuous.steps:
+            state = worker.updates[step.index].state
+            if worker.start and state and state.reference != worker.start.state.reference:
+                raise Failed(step, "the KL reference's weights changed; it must stay the initial model", _FROZEN_COPY)
+
+
+def _note_drift(case: Case, tolerance: float) -> None:
+    seen = [seen for batch in case.continuous.batches for _, seen in _witnessed_samples(case, batch) if seen.initial]
+    if seen and _worst(_joined([s.logprobs for s in seen]) - _joined([s.initial for s in seen])) <= tolerance:
+        case.skip("telling stale or initial log-probabilities from current ones: training moved them too little")
 
 
 def _check_on_policy(case: Case, tolerance: float) -> None:

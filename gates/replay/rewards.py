@@ -92,6 +92,8 @@ def _explain(replayed: _Replayed, recorded: Rewards, raw: Rewards, wrong: list[i
     def holds(values: Rewards, others: Rewards) -> bool:
         return not set(wrong) & set(_mismatches(values, others))
 
+    if all(math.isnan(replayed.shaped[at] or 0) for at in wrong):
+        return "the reward function returns NaN, which the trainer passes over", "Return None where no score is meant."
     if holds(recorded, replayed.first):
         return (
             "the rewards are unshaped: the length shaping was not applied",

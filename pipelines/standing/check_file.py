@@ -69,7 +69,7 @@ def _command(entry: Entry) -> list[str]:
         words = _texts(entry, "command")
     else:
         try:
-            words = shlex.split(_CONTINUATION.sub(" ", _text(entry, "command")))
+            words = shlex.split(_CONTINUATION.sub(" ", _text(entry, "command").replace("\xa0", " ")))
         except ValueError as error:
             raise InputError(f"{entry.where}: `command`: {str(error).lower()}. Write it as a list of words.") from None
     if not words:
@@ -105,7 +105,9 @@ def _texts(entry: Entry, key: str) -> list[str]:
 
 def _text(entry: Entry, key: str) -> str:
     """As it was written: `1e-6` stays that."""
-    if isinstance(entry.value, list | dict) or not all(c.isprintable() or c.isspace() for c in entry.text):
+    if not all(c.isprintable() or c.isspace() for c in entry.text):
+        raise InputError(f"{entry.where}: `{key}` must hold plain text, and has a character that does not print.")
+    if isinstance(entry.value, list | dict):
         raise InputError(f"{entry.where}: `{key}` must hold plain text. Put a word that has a colon in quotes.")
     return entry.text
 

@@ -1,5 +1,6 @@
 """The command line. Commands are thin, and import what they need when they run."""
 
+import io
 import sys
 import traceback
 
@@ -10,6 +11,8 @@ from rlqual.text import printable
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path or a log may hold what the locale cannot show
     try:
         app(prog_name="rlqual")
     except RlqualError as error:

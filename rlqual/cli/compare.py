@@ -1,6 +1,5 @@
 """`rlqual compare`."""
 
-import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -40,8 +39,6 @@ def compare(
     if as_json and as_markdown:
         raise InputError("--json and --markdown both take standard output. Choose one; --out DIR saves both.")
     result = stage.compare(logs, Options(intended or (), label or (), metric or (), window), out, key)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a log may hold what the locale cannot show
     if as_json:
         write_json(result, sys.stdout)
     else:

@@ -54,7 +54,9 @@ class Recorder:
         self._initial_fingerprints = fingerprints(self._model.named_parameters())
         self._inputs = dataclasses.replace(inputs, hashes=inputs.hashes | {"weights": combine(self._initial_digests)})
 
-        self._replay = replay and phase == "continuous"  # the other phases are held to equal this one
+        self._replay = replay and phase == "continuous"  # the other phases are held to equal this one,
+        self._replay_updates = self._replay or (replay and phase == "resume" and not declared.deterministic)  # or not
+        self._had_signal = False
         self._rescore = rescore if replay and not declared.reward.random else None
         self._witness = Witnessing(self._folder, declared, self._model, witness_model)
         if self._replay:
@@ -165,7 +167,8 @@ class Recorder:
         self._probe = StepProbe(self._model, self._live.optimizer, sorted(set().union(*tokens)))
         self._witness.attendance.weights_moved = any(moved)
         index = self.updates_done + 1
-        if self._replay and self._witness.attendance.update_is_due(index, any(signals), any(off_policies)):
+        self._had_signal |= any(signals)
+        if self._replay_updates and self._witness.attendance.update_is_due(index, any(signals), any(off_policies)):
             with self._witnessing():
                 self._witness.update(index, subjects, self._probe, self._dtype)
 
@@ -175,7 +178,8 @@ class Recorder:
             raise RuntimeError("call gradient() after the last backward pass and before clipping, in every update")
         self.updates_done += 1
         tensors, probes = self._probe.after_step()
-        self._witness.attendance.weights_moved |= bool((probes.weight_before != probes.weight_after).any())
+        changed = bool((probes.weight_before != probes.weight_after).any())
+        self._witness.attendance.weights_moved |= changed and self._had_signal  # decay alone hardly moves them
         dropout = [active for _, _, active in self._micro_batches if active is not None]
         update = records.Update(
             index=self.updates_done,

@@ -45,7 +45,12 @@ class LiveState:
                 yield f"{name}:{slot}", value
 
     def _reference(self) -> str | None:
-        return None if self.reference is None else describe(sorted(map(fingerprint, self.reference.parameters())))
+        if self.reference is None:
+            return None
+        # A policy with its adapter turned off may serve as the reference.
+        adapter = self.reference is self.model and not all(weight.requires_grad for weight in self.model.parameters())
+        weights = (weight for weight in self.reference.parameters() if not (adapter and weight.requires_grad))
+        return describe(sorted(map(fingerprint, weights)))
 
     def _own_parts(self) -> dict[str, Any]:
         parts = {

@@ -183,6 +183,14 @@ FAULTS = {
                 return [0.0] * len(completions)
         """,
     ),
+    "nan-reward-passed-over": Fault(
+        "finite-gradients",
+        "non-finite reward",
+        """
+        def reward(completion_ids, **_):
+            return [float("nan") if sum(ids) % 4 == 0 else float(len(ids)) for ids in completion_ids]
+        """,
+    ),
     "groups-interleaved": Fault(
         "advantage-replay",
         "several prompts",

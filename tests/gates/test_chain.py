@@ -8,8 +8,15 @@ from rlqual.evidence.records import Heldout, Outcome
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence
 from rlqual.gates.judging import judge_arm, judge_gate
 from rlqual.gates.names import CHAIN
-from rlqual.gates.result import Status
+from rlqual.gates.result import Status, Verdict
+from rlqual.packets import load_packet, locate_packet
 from tests.gates.editing import edit_samples, edit_update
+from tests.support.runs import ONE_ARM, result_of, run_tiny
+
+FLAT_AT_FIRST = """
+def reward(prompts, completion_ids, **fields):
+    return [0 if prompt in {flat!r} else sum(ids) for prompt, ids in zip(prompts, completion_ids)]
+"""
 
 
 def statuses(arm):
@@ -102,3 +109,42 @@ def test_a_heldout_prompt_trained_on_under_another_id_is_a_leak(arm):
     leaked = arm.continuous.workers[0].heldout.decodes[0]
     edit_samples(arm.continuous, lambda sample: {"prompt_tokens": leaked.prompt_tokens}, only=2)
     assert f"{leaked.prompt_id} was trained on" in judge_gate(arm, "heldout-equality").cause
+
+
+def test_a_reward_declared_random_may_differ_after_the_restart(arm):
+    edit_samples(arm.resume, lambda sample: {"reward": 1 - sample.reward})
+    assert judge_gate(arm, "resume-recovery").status is Status.FAIL
+    arm.plan = replace(arm.plan, declared=replace(arm.declared, reward=replace(arm.declared.reward, random=True)))
+    assert judge_gate(arm, "resume-recovery").status is Status.UNMEASURED
+    assert judge_gate(arm, "heldout-equality").status is Status.UNMEASURED
+
+
+def test_an_export_equal_to_the_initial_model_fails_however_wide_the_tolerance(arm):
+    worker = arm.resume.workers[0]
+    export = worker.export
+    reloaded = [first + live[len(first) :] for first, live in zip(export.initial, export.live, strict=False)]
+    worker.export = replace(export, noise=10.0, reloaded=reloaded + export.live[len(reloaded) :])
+    assert "matches the base model" in judge_gate(arm, "heldout-equality").cause
+
+
+def test_a_reference_whose_weights_change_fails(arm):
+    updates = arm.continuous.workers[0].updates
+    updates[2] = replace(updates[2], state=replace(updates[2].state, reference="another"))
+    assert "reference's weights changed" in judge_gate(arm, "logprob-agreement").cause
+
+
+def test_a_checkpoint_that_holds_nothing_learned_proves_nothing(tmp_path):
+    reward = tmp_path / "reward.py"
+    reward.write_text(
+        FLAT_AT_FIRST.format(flat=[row.prompt for row in load_packet(locate_packet("sums", tmp_path)).train[:2]])
+    )
+    quiet = ["training.prompts_per_update=1", "optimizer.weight_decay=0", "objective.kl_beta=0"]
+    _, judgement = run_tiny(tmp_path, ONE_ARM, f"reward={reward}:reward", *quiet)
+    assert "nothing learned" in result_of(judgement, "resume-recovery").cause
+    assert judgement.verdict is Verdict.INCONCLUSIVE
+
+
+def test_a_nondeterministic_stack_has_its_resumed_gradient_replayed(tmp_path):
+    _, judgement = run_tiny(tmp_path, ONE_ARM, "training.deterministic=false", "training.prompts_per_update=1")
+    assert result_of(judgement, "gradient-replay").measured["updates"].count(3) == 2
+    assert judgement.verdict is Verdict.QUALIFIED

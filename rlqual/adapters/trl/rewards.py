@@ -61,7 +61,11 @@ class Rewards:
         by_function = torch.tensor(
             [[math.nan if value is None else float(value) for value in each] for each in columns]
         )
-        return [(total, total) for total in total_rewards(by_function.T, trainer.args.reward_weights)]
+        totals = total_rewards(by_function.T, trainer.args.reward_weights)
+        for place, values in enumerate(zip(*columns, strict=True)):
+            if any(value is not None and math.isnan(value) for value in values):  # TRL takes it for None, unsaid
+                totals[place] = math.nan
+        return [(total, total) for total in totals]
 
     def _completion(self, sample: Sample, scored: _Scored) -> Any:
         text = self._tokenizer.decode(sample.tokens, skip_special_tokens=True)
