@@ -10,8 +10,10 @@ import pytest
 
 from rlqual.errors import RlqualError
 from rlqual.evidence import read_run
+from rlqual.evidence.layout import RunFolder
 from rlqual.gates.judging import judge, judge_gate
 from rlqual.gates.result import Status, Verdict
+from rlqual.pipelines.auditing import audit_saved
 from tests.gates.editing import edit_samples, edit_update
 
 NAN = float("nan")
@@ -31,17 +33,17 @@ def copy(healthy_folder, tmp_path):
 
 @pytest.mark.parametrize("harm", HARMS)
 def test_one_harmed_file_makes_the_run_inconclusive(copy, harm):
-    records = [path for path in sorted((copy / "evidence").rglob("*")) if path.suffix in (".json", ".safetensors")]
+    records = [path for path in sorted((copy / "evidence").rglob("*")) if path.suffix not in ("", ".log")]
     kinds = {path.name.split("-0")[0] + path.suffix: path for path in records}
     assert len(kinds) > 10
     for path in kinds.values():
         content = path.read_bytes()
         HARMS[harm](path)
-        judgement = judge(read_run(copy))
+        judgement = audit_saved(RunFolder(copy))
         assert judgement.verdict is Verdict.INCONCLUSIVE, path
         assert judgement.broke_off
         path.write_bytes(content)
-    assert judge(read_run(copy)).verdict is Verdict.QUALIFIED
+    assert audit_saved(RunFolder(copy)).verdict is Verdict.QUALIFIED
 
 
 @pytest.mark.parametrize("seed", range(40))

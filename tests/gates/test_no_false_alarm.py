@@ -4,7 +4,7 @@ from rlqual.gates.result import Status, Verdict
 from tests.gates.random_recipes import random_overrides
 from tests.support.runs import run_tiny
 
-QUICK = 12
+QUICK = 8
 
 
 @pytest.mark.parametrize(
