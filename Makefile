@@ -14,9 +14,11 @@ PUB ?= $(shell $(BIN)/python -c 'import platformdirs; print(platformdirs.user_co
 .PHONY: run test test-long lint install
 
 ## Qualify RECIPE, then verify its receipt. ARGS go to `rlqual run`.
+## A qualified run has no more use for its checkpoints, which take gigabytes; the receipt holds their digests.
 run: $(INSTALLED)
-	$(BIN)/rlqual run $(RECIPE) --out $(OUT) $(ARGS)
-	$(BIN)/rlqual verify $(OUT) --key "$(PUB)"
+	$(BIN)/rlqual run $(RECIPE) --out "$(OUT)" $(ARGS)
+	rm -rf "$(OUT)/checkpoints"
+	$(BIN)/rlqual verify "$(OUT)" --key "$(PUB)"
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
