@@ -42,10 +42,9 @@ def test_a_run_that_cannot_learn_does_not_converge(tmp_path, overrides, fault):
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K's problems")
-def test_gsm8k_in_24_tokens_is_rejected_for_its_length(tmp_path):
+def test_gsm8k_in_24_tokens_does_not_qualify_for_its_length(tmp_path):
     frozen = CliRunner().invoke(app, ["freeze", str(GSM8K), "--out", str(tmp_path / "packet")])
     assert frozen.exit_code == 0, frozen.output
     judgement = qualified(tmp_path, "smoke", ONE_ARM, f"packet={tmp_path / 'packet'}")
-    print(judgement.verdict, [(result.gate, result.cause, result.advice) for result in judgement.failures])
-    assert judgement.verdict is Verdict.REJECTED
-    assert "max_new_tokens" in judgement.failures[0].advice
+    assert judgement.verdict is not Verdict.QUALIFIED
+    assert "max_new_tokens" in result_of(judgement, "mixed-reward-groups").to_json()["cause"]

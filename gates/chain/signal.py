@@ -11,6 +11,8 @@ from rlqual.gates.chain.reward_term import reward_term_pulls
 from rlqual.gates.wording import some
 from rlqual.reference.slopes import advantage_of
 
+LUCKY_SHARE = 0.05
+
 
 def is_mixed(group: Sequence[Sample]) -> bool:
     rewards = [sample.reward for sample in group if sample.reward is not None]
@@ -36,6 +38,21 @@ def mixed_reward_groups(case: Case) -> None:
     case.measured.update(groups=len(groups), mixed=mixed, mixed_required=1)
     if not mixed:
         raise case.never_seen(*_explain_flat_groups(groups))
+    _require_more_than_luck([sample for group in groups for sample in group if sample.reward is not None])
+
+
+def _require_more_than_luck(samples: list[Sample]) -> None:
+    """A response cut off before its answer can still end on the right number."""
+    usual, _ = Counter(sample.reward for sample in samples).most_common(1)[0]
+    others = [sample for sample in samples if sample.reward != usual]
+    truncated = sum(sample.finish == "length" for sample in samples)
+    rare = len(others) <= LUCKY_SHARE * len(samples) and truncated >= (1 - LUCKY_SHARE) * len(samples)
+    if rare and all(sample.finish == "length" for sample in others):
+        raise Unmeasured(
+            f"{truncated} of {len(samples)} responses were truncated, and all rewards are {usual:g} but for "
+            f"{len(others)} of those, which luck explains. Raise sampling.max_new_tokens, so that responses "
+            "reach an answer"
+        )
 
 
 def nonzero_masked_advantages(case: Case) -> None:

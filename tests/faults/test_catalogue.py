@@ -64,9 +64,12 @@ CAUSES = {
     "export-rounded-to-bf16": {"heldout-equality": "export differs from the live model"},
 }
 FAULTS = [entry.id for entry in catalogue().values() if entry.is_fault]
+FIRST_OF_EACH_GATE = {gate: fault for fault in reversed(FAULTS) for gate in CAUSES[fault]}.values()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [fault if fault in FIRST_OF_EACH_GATE else pytest.param(fault, marks=pytest.mark.long) for fault in FAULTS]
+)
 def test_a_fault_is_caught_and_named(trial, fault):
     tried = trial(fault)
     assert tried.twin.problems == []

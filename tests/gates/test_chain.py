@@ -67,6 +67,13 @@ def test_flat_rewards_are_told_apart(arm, change, cause, advice):
     assert advice in result.advice
 
 
+@pytest.mark.parametrize(("finish", "status"), [("length", Status.UNMEASURED), ("stop", Status.PASS)])
+def test_one_reward_among_truncated_responses_counts_only_if_its_own_response_ended(arm, finish, status):
+    edit_samples(arm.continuous, lambda sample: {"reward": 0.0, "finish": "length"})
+    edit_samples(arm.continuous, lambda sample: {} if sample.id else {"reward": 1.0, "finish": finish}, only=1)
+    assert judge_gate(arm, "mixed-reward-groups").status is status
+
+
 def test_a_run_that_broke_off_early_is_not_blamed_for_flat_rewards(arm):
     worker = arm.continuous.workers[0]
     worker.rollouts, worker.updates = {1: worker.rollouts[1]}, {1: worker.updates[1]}
