@@ -14,9 +14,10 @@ from rlqual.evidence.records import PHASES, Outcome
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.judging import judge_arm
 from rlqual.gates.result import Status
-from rlqual.pipelines import folders
+from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import RECEIPT, SUMS
 from rlqual.redaction import redact
+from rlqual.report.files import REPORTS
 from rlqual.workers.worker import DISK_FULL, explain
 
 _NEARLY_FULL_BYTES = 2**20
@@ -27,7 +28,7 @@ def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Out
 
     What an earlier attempt left is moved under attempts/, and so is a receipt for it.
     """
-    with folders.exclusively(folder, arm):
+    with driver_notes.exclusively(folder, arm):
         earlier = saved_outcome(folder, arm, phase)
         if earlier and earlier.status == "finished":
             return earlier
@@ -40,7 +41,7 @@ def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Out
         if reason:
             return save_outcome(folder, arm, phase, Outcome("skipped", reason))
         try:
-            folders.mark_unfinished(folder)
+            driver_notes.mark_unfinished(folder)
             outcome = run()
         except Exception as error:
             outcome = Outcome("broken", explain(error), time.monotonic() - started)
@@ -65,7 +66,7 @@ def save_outcome(folder: RunFolder, arm: str, phase: str, outcome: Outcome) -> O
     if outcome.status == "broken" and DISK_FULL not in outcome.reason and _nearly_full(folder):
         outcome = replace(outcome, reason=f"{DISK_FULL}, and then {outcome.reason}")
     if DISK_FULL in outcome.reason or _nearly_full(folder):
-        folders.release_reserve(folder)
+        driver_notes.release_reserve(folder)
     write_record(folder.outcome(arm, phase), outcome)
     return outcome
 
@@ -74,10 +75,10 @@ def reopen(folder: RunFolder) -> None:
     """Moves the receipt of a run that broke off, and its reports, under attempts/."""
     if not (folder.path / RECEIPT).exists():
         return
-    folders.mark_unfinished(folder)
+    driver_notes.mark_unfinished(folder)
     aside = folders.unused(folder.path / folders.ATTEMPTS, "receipt")
     aside.mkdir()
-    for name in (RECEIPT, SUMS, "gates.json", "report.html", "junit.xml", "summary.md"):
+    for name in (RECEIPT, SUMS, folders.GATES, *REPORTS):
         with suppress(FileNotFoundError):
             (folder.path / name).rename(aside / name)
 

@@ -8,7 +8,8 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.files import sha256_file
 from rlqual.gates.judging import judge
 from rlqual.gates.result import Judgement
-from rlqual.pipelines import folders
+from rlqual.pipelines import driver_notes
+from rlqual.receipts import SUMS
 
 
 def audit(folder: RunFolder) -> Judgement:
@@ -18,7 +19,7 @@ def audit(folder: RunFolder) -> Judgement:
 
 def audit_saved(folder: RunFolder) -> Judgement:
     """As `audit`, for anyone but the run's own driver: a run that is not over is never qualified."""
-    unfinished = folders.why_unfinished(folder)
+    unfinished = driver_notes.why_unfinished(folder)
     if unfinished and not folder.header.exists():
         return Judgement([], [], [unfinished], [])
     run = read_run(folder.path)
@@ -32,7 +33,7 @@ def audit_saved(folder: RunFolder) -> Judgement:
 
 def _changed_since_signing(folder: RunFolder, arm: str) -> Iterator[str]:
     """Covers what no worker's marker does, such as the plan and the packet. Only `verify` checks the signature."""
-    sums = folder.path / "SHA256SUMS"
+    sums = folder.path / SUMS
     for line in sums.read_text(errors="replace").splitlines() if sums.is_file() else []:
         sha256, _, name = line.partition("  ")
         if not name.startswith(f"evidence/{arm}/") or ".." in name.split("/") or name.endswith(".log"):

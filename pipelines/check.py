@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlqual.adapters.script.command import check_command, named_files
 from rlqual.adapters.script.running import run_command
@@ -14,7 +15,8 @@ from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Outcome, Plan, RunHeader
 from rlqual.gates.result import Judgement
-from rlqual.pipelines import folders
+from rlqual.packets import load_packet, locate_packet
+from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.check_pins import ARM, Pinning
 from rlqual.pipelines.qualify import conduct
@@ -30,6 +32,11 @@ class Check:
     options: Options = field(default_factory=Options)
     require: Sequence[str] = ()
     timeout: float | None = None  # seconds, for each phase
+
+
+def heldout_prompts(packet: str | None, base: Path) -> list[dict[str, Any]]:
+    rows = load_packet(locate_packet(packet, base)).heldout if packet is not None else []
+    return [{**row.fields, "prompt": row.prompt} for row in rows]
 
 
 def check(
@@ -66,7 +73,7 @@ def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
 def launch_phase(wanted: Check, pinning: Pinning, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
     """Runs the command once, in the current directory."""
     folder = RunFolder(folder.path.absolute())
-    scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.notes(folder)))
+    scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=driver_notes.home(folder)))
     places = str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch)
     session = Session(phase, *places, socket.gethostname(), os.getpid(), wanted.options)
     try:

@@ -1,46 +1,27 @@
-"""Making a run folder, and the driver's own notes in it, which lie outside the receipt."""
+"""Making a run folder."""
 
-import errno
-import fcntl
 import itertools
 import os
 import re
 import secrets
 import shutil
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-import psutil
-
 from rlqual.errors import InputError
-from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
+from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import RunHeader
-from rlqual.receipts import RECEIPT
+from rlqual.pipelines import driver_notes
 
 ATTEMPTS = "attempts"
-_RESERVE_BYTES = 8 * 2**20
-
-
-@dataclass(frozen=True)
-class Driver:
-    """The process that is working on an unfinished run."""
-
-    host: str
-    pid: int
-    started: float
+GATES = "gates.json"
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def notes(folder: RunFolder) -> Path:
-    return folder.checkpoints(".driver")  # no arm's name begins with a dot
 
 
 def packet_copy(folder: RunFolder, arm: str) -> Path:
@@ -74,7 +55,7 @@ def create(out: Path | None, header: RunHeader) -> RunFolder:
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         try:
-            notes(folder).parent.mkdir()
+            driver_notes.home(folder).parent.mkdir()
         except FileExistsError:
             raise InputError(
                 f"--out {folder.path}: already holds a run, begun a moment ago. Name a new folder."
@@ -82,10 +63,9 @@ def create(out: Path | None, header: RunHeader) -> RunFolder:
     except OSError as error:
         raise _unwritable(folder, error) from None
     with filling(folder):
-        mark_unfinished(folder)
+        driver_notes.mark_unfinished(folder)
         write_record(folder.header, header)
-        # Kept back, so that a receipt still fits when the run has filled the disk.
-        (notes(folder) / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
+        driver_notes.keep_reserve(folder)
     return folder
 
 
@@ -107,57 +87,7 @@ def _unwritable(folder: RunFolder, error: OSError) -> InputError:
     return InputError(f"{folder.path}: cannot be written: {error.strerror}. Choose another with --out.")
 
 
-def release_reserve(folder: RunFolder) -> None:
-    (notes(folder) / "reserve").unlink(missing_ok=True)
-
-
-def mark_unfinished(folder: RunFolder) -> None:
-    write_record(notes(folder) / "unfinished.json", Driver(socket.gethostname(), os.getpid(), _start_time(os.getpid())))
-
-
-def mark_finished(folder: RunFolder) -> None:
-    (notes(folder) / "unfinished.json").unlink(missing_ok=True)
-
-
-def why_unfinished(folder: RunFolder) -> str | None:
-    """None for a run that got its receipt."""
-    marker = notes(folder) / "unfinished.json"
-    if (folder.path / RECEIPT).exists() or not marker.exists():
-        return None
-    try:
-        driver = read_record(marker, Driver)
-    except DamagedEvidence:
-        return "the run did not finish, and has no receipt"
-    who = f"its driver (process {driver.pid} on {driver.host})"
-    if driver.host != socket.gethostname():
-        return f"the run has no receipt: {who} died, or is still running there"
-    if abs(_start_time(driver.pid) - driver.started) < 2:
-        return f"the run has not finished: {who} is still running"
-    return f"the run has no receipt: {who} died before the end"
-
-
-@contextmanager
-def exclusively(folder: RunFolder, arm: str) -> Iterator[None]:
-    """A retry must not take a phase that is running for a broken one."""
-    notes(folder).mkdir(parents=True, exist_ok=True)
-    with (notes(folder) / f"{arm}.lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # any other error is a file system without locks
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise InputError(f"{folder.path}: another process is running the arm `{arm}`. Wait for it.") from None
-        yield
-
-
 def unused(parent: Path, name: str) -> Path:
     """`name-1`, or the first like it that does not exist."""
     parent.mkdir(parents=True, exist_ok=True)
     return next(path for number in itertools.count(1) if not (path := parent / f"{name}-{number}").exists())
-
-
-def _start_time(pid: int) -> float:
-    try:
-        process = psutil.Process(pid)
-        return 0.0 if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
-    except (psutil.Error, ValueError, OverflowError):
-        return 0.0

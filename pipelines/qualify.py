@@ -9,7 +9,7 @@ from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, Outcome, RunHeader
 from rlqual.gates.result import Judgement
-from rlqual.pipelines import folders, stages
+from rlqual.pipelines import driver_notes, stages
 from rlqual.pipelines.attempts import interruption, save_outcome, saved_outcome
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.stages import Progress, silent
@@ -73,7 +73,7 @@ def conduct(
             if not isinstance(error, RlqualError | OSError):
                 logging.getLogger(__name__).exception("The run in %s stopped.", folder.path)
             stopped = explain(error)
-        folders.release_reserve(folder)
+        driver_notes.release_reserve(folder)
         try:
             if stopped:
                 _close_remaining(folder, schedule, stopped)

@@ -1,7 +1,6 @@
 """The stages of a qualification, as plain functions of a run folder. The command line and Dagster both call them."""
 
 import json
-import logging
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from rlqual.evidence.records import Outcome, Plan, RunHeader
 from rlqual.files import write_atomically
 from rlqual.gates.result import Judgement
 from rlqual.packets.packet import MANIFEST, SPLITS
-from rlqual.pipelines import folders
+from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.auditing import audit
 from rlqual.pipelines.inputs import ModelFiles, model_files, model_folder, plan_recipe
@@ -23,6 +22,7 @@ from rlqual.pipelines.predicate import build_predicate
 from rlqual.receipts import RECEIPT, SigningKey, seal
 from rlqual.recipe.loading import recipe_from_json
 from rlqual.recipe.schema import Recipe
+from rlqual.report.files import write_reports
 from rlqual.trainer.job import Job
 from rlqual.workers import Launcher
 
@@ -56,7 +56,7 @@ def prepare(recipe: Recipe, out: Path | None = None, progress: Progress = silent
             write_record(folders.model_files_record(folder, name), digests)
             write_record(folder.plan(name), arm.plan)
         models = _Models({name: str(arm.model_folder) for name, arm in planned.items()})
-        write_record(folders.notes(folder) / "models.json", models)
+        write_record(driver_notes.home(folder) / "models.json", models)
     return folder
 
 
@@ -79,7 +79,7 @@ def job_for(folder: RunFolder, arm: str, phase: str, parts: str | None = None) -
     declared = read_record(folder.plan(arm), Plan).declared
     if declared is None:
         raise InputError(f"{folder.plan(arm)}: declares nothing for the built-in trainer. Start a new run.")
-    models = folders.notes(folder) / "models.json"
+    models = driver_notes.home(folder) / "models.json"
     model = Path(read_record(models, _Models).folders[arm]) if models.exists() else model_folder(settings)
     packet = folders.packet_copy(folder, arm)
     return Job(settings, phase, folder.phase(arm, phase), folder.checkpoints(arm), packet, model, declared, parts)
@@ -93,16 +93,11 @@ def sign(folder: RunFolder, judgement: Judgement, key: SigningKey) -> Path:
     """Writes gates.json and the reports, then the receipt over all of it. A receipt that is there already stays."""
     receipt = folder.path / RECEIPT
     if not receipt.exists():
-        folders.release_reserve(folder)
+        driver_notes.release_reserve(folder)
         run = read_run(folder.path)
         gates = {"format": "rlqual.gates", "version": 1, **to_json(judgement.to_json())}
-        write_atomically(folder.path / "gates.json", json.dumps(gates, indent=2).encode() + b"\n")
-        try:
-            from rlqual.report.files import write_reports
-
-            write_reports(folder.path, run, judgement)
-        except Exception:  # the receipt matters more than its reports
-            logging.getLogger(__name__).exception("The reports of %s could not be written.", folder.path)
+        write_atomically(folder.path / folders.GATES, json.dumps(gates, indent=2).encode() + b"\n")
+        write_reports(folder.path, run, judgement)
         seal(folder.path, build_predicate(folder, run, judgement), key)
-    folders.mark_finished(folder)
+    driver_notes.mark_finished(folder)
     return receipt

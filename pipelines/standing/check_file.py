@@ -1,13 +1,12 @@
 """A YAML file that holds the command and the flags of an `rlqual check`."""
 
-import math
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlqual.errors import InputError
-from rlqual.gates.names import GATE_NAMES
+from rlqual.pipelines.check_rules import check_required_gate, check_split, check_timeout
 from rlqual.recipe.document import Entry, read_file
 from rlqual.text import suggest
 
@@ -32,7 +31,7 @@ class CheckFile:
 def read_check_file(path: Path) -> CheckFile:
     root = read_file(path, str(path), ())
     keys = _known_keys(root)
-    if "version" in keys and (type(keys["version"].value) is not int or keys["version"].value != VERSION):
+    if "version" in keys and keys["version"].text != str(VERSION):
         raise InputError(f"{keys['version'].where}: this release reads `version: {VERSION}`. Else upgrade rlqual.")
     if "command" not in keys:
         raise InputError(f"{path}: a check needs a command, such as `command: python train.py`.")
@@ -47,8 +46,8 @@ def read_check_file(path: Path) -> CheckFile:
         nondeterministic=_switch(keys, "nondeterministic"),
         random_reward=_switch(keys, "random_reward"),
     )
-    if check.updates and check.split_after and check.split_after >= check.updates:
-        raise InputError(f"{keys['split_after'].where}: `split_after` must be less than `updates`.")
+    if "split_after" in keys:
+        check_split(check.split_after, check.updates, f"{keys['split_after'].where}: `split_after`")
     return check
 
 
@@ -92,10 +91,7 @@ def _watched(entry: Entry, folder: Path) -> list[str]:
 def _gates(entry: Entry) -> list[str]:
     gates = [gate.lower() for gate in _texts(entry, "require")]
     for gate in gates:
-        if gate == "convergence":
-            raise InputError(f"{entry.where}: a check is too short to measure `convergence`. Use a recipe.")
-        if gate not in GATE_NAMES:
-            raise InputError(f"{entry.where}: `require`: there is no gate `{gate}`.{suggest(gate, GATE_NAMES)}")
+        check_required_gate(gate, f"{entry.where}: `require`")
     return gates
 
 
@@ -119,8 +115,7 @@ def _count(keys: dict[str, Entry], key: str, least: int) -> int | None:
 
 
 def _seconds(entry: Entry) -> float:
-    if type(entry.value) not in (int, float) or not 0 < entry.value < math.inf:
-        raise InputError(f"{entry.where}: `timeout` must be a number of seconds above 0.")
+    check_timeout(entry.value, f"{entry.where}: `timeout`")
     return float(entry.value)
 
 

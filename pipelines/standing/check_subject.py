@@ -15,7 +15,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Outcome, RunHeader
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines.attempts import attempt_phase
-from rlqual.pipelines.check import Check, launch_phase, prepare_check
+from rlqual.pipelines.check import Check, heldout_prompts, launch_phase, prepare_check
 from rlqual.pipelines.check_pins import Pinning
 from rlqual.pipelines.stages import Progress
 from rlqual.pipelines.standing.check_file import read_check_file
@@ -62,8 +62,7 @@ class CheckSubject:
     def _begin(self, out: Path) -> tuple[Check, Pinning]:
         if out not in self._begun:
             file, home = read_check_file(self.path), self.path.parent
-            rows = load_packet(locate_packet(file.heldout, home)).heldout if file.heldout else []
-            prompts = [{**row.fields, "prompt": row.prompt} for row in rows]
+            prompts = heldout_prompts(file.heldout or None, home)
             options = Options(file.updates, file.split_after, not file.nondeterministic, file.random_reward, prompts)
             with chdir(home):
                 try:

@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 import dagster as dg
-import psutil
 
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
+from rlqual.pipelines import driver_notes
 from rlqual.pipelines.standing.fingerprints import Fingerprint
 
 FOLDER_TAG = "rlqual/run_dir"
@@ -52,7 +52,7 @@ def origin_of(folder: RunFolder) -> Origin | None:
 
 def claim(instance: dg.DagsterInstance, run_id: str, folder: RunFolder | None) -> None:
     """Records which process works on the run, and in which folder."""
-    process = f"{os.getpid()} {psutil.Process().create_time()}"
+    process = f"{os.getpid()} {driver_notes.start_time(os.getpid())}"
     instance.add_run_tags(run_id, {_PROCESS_TAG: process, FOLDER_TAG: str(folder.path) if folder else ""})
 
 
@@ -88,7 +88,6 @@ def fail_abandoned_runs(instance: dg.DagsterInstance) -> None:
 def _is_alive(process: str) -> bool:
     try:
         pid, started = process.split()
-        found = psutil.Process(int(pid))
-        return bool(abs(found.create_time() - float(started)) < 2 and found.status() != psutil.STATUS_ZOMBIE)
-    except (ValueError, psutil.Error):
+        return driver_notes.is_running(int(pid), float(started))
+    except ValueError:
         return False

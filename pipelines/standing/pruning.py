@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rlqual.evidence.layout import RunFolder
-from rlqual.pipelines import folders
+from rlqual.pipelines import driver_notes
 from rlqual.pipelines.standing.ledger import origin_of
 
 
@@ -29,10 +29,10 @@ def was_pruned(folder: RunFolder) -> bool:
 
 def _checkpoints(folder: RunFolder) -> list[Path]:
     """The driver's notes lie among them, and stay. No link is followed."""
-    root = folders.notes(folder).parent
+    root = driver_notes.home(folder).parent
     entries = root.iterdir() if root.is_dir() and not root.is_symlink() else ()
-    return [path for path in entries if path != folders.notes(folder) and path.is_dir() and not path.is_symlink()]
+    return [path for path in entries if path != driver_notes.home(folder) and path.is_dir() and not path.is_symlink()]
 
 
 def _marker(folder: RunFolder) -> Path:
-    return folders.notes(folder) / "pruned"
+    return driver_notes.home(folder) / "pruned"

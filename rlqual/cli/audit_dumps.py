@@ -46,10 +46,10 @@ def rollout_range(text: str | None) -> range | None:
 def holds_a_run(folder: Path, options: "DumpOptions") -> bool:
     """A run that died before its header was written still has its driver's notes."""
     from rlqual.evidence.layout import RunFolder
-    from rlqual.pipelines.folders import notes
+    from rlqual.pipelines import driver_notes
 
     run = RunFolder(folder)
-    ours = run.header.exists() or notes(run).exists() or any(folder.glob("evidence/*/plan.json"))
+    ours = run.header.exists() or driver_notes.home(run).exists() or any(folder.glob("evidence/*/plan.json"))
     if ours and options != type(options)():
         raise InputError(f"{folder}: a run folder records all that the flags for dumps would say. Leave them out.")
     return ours

@@ -1,6 +1,5 @@
 """`rlqual check`."""
 
-import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,8 +9,7 @@ import typer
 
 from rlqual.cli.audit import conclude
 from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag
-from rlqual.errors import InputError
-from rlqual.text import printable, suggest
+from rlqual.cli.signing import announced_key
 
 if TYPE_CHECKING:
     from rlqual.evidence.layout import RunFolder
@@ -59,12 +57,10 @@ def check(
     _check_flags(require or [], updates, split_after, timeout)
     try:
         with Interrupts():
-            from rlqual.packets import load_packet, locate_packet
-            from rlqual.pipelines.check import Check
+            from rlqual.pipelines.check import Check, heldout_prompts
             from rlqual.recorder.session import Options
 
-            rows = load_packet(locate_packet(heldout, Path.cwd())).heldout if heldout is not None else []
-            prompts = [{**row.fields, "prompt": row.prompt} for row in rows]
+            prompts = heldout_prompts(heldout, Path.cwd())
             options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
             folder, judgement = _check(Check(command or [], options, require or [], timeout), out, key)
     except KeyboardInterrupt:
@@ -74,22 +70,13 @@ def check(
 
 
 def _check_flags(require: list[str], updates: int | None, split_after: int | None, timeout: float | None) -> None:
-    from rlqual.gates.names import GATE_NAMES
+    from rlqual.pipelines import check_rules
 
     for gate in require:
-        if gate not in GATE_NAMES:
-            hint = suggest(gate, GATE_NAMES) or f" The gates are {', '.join(GATE_NAMES)}."
-            raise InputError(f"--require {gate}: there is no such gate.{hint}")
-        if gate == "convergence":
-            raise InputError(
-                "--require convergence: a check is too short to measure it. Use a recipe and `rlqual run`."
-            )
-    if updates and split_after and split_after >= updates:
-        raise InputError(
-            f"--split-after {split_after}: an update must follow it. Make it less than --updates {updates}."
-        )
-    if timeout is not None and not (timeout > 0 and math.isfinite(timeout)):
-        raise InputError(f"--timeout {timeout:g}: must be a number of seconds above 0.")
+        check_rules.check_required_gate(gate, "--require")
+    check_rules.check_split(split_after, updates, f"--split-after {split_after}")
+    if timeout is not None:
+        check_rules.check_timeout(timeout, f"--timeout {timeout:g}")
 
 
 def _check(wanted: "Check", out: Path | None, key_file: Path | None) -> "tuple[RunFolder, Judgement]":
@@ -97,12 +84,9 @@ def _check(wanted: "Check", out: Path | None, key_file: Path | None) -> "tuple[R
     from rlqual.pipelines.check import check
     from rlqual.pipelines.folders import check_free
     from rlqual.pipelines.qualify import Interrupted
-    from rlqual.receipts import signing_key
 
     check_free(out)
-    key = signing_key(key_file)
-    if key.created:
-        print(printable(f"Made a signing key: {key.path}. Verify with {key.public_path}."), file=sys.stderr)
+    key = announced_key(key_file)
     with redirect_stdout(sys.stderr), ProgressDisplay() as display:
 
         def show(text: str) -> None:

@@ -9,6 +9,7 @@ import typer
 
 from rlqual.cli.audit import conclude
 from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, print_json
+from rlqual.cli.signing import announced_key
 from rlqual.text import printable
 
 if TYPE_CHECKING:
@@ -59,13 +60,10 @@ def _qualify(
     from rlqual.cli.progress import ProgressDisplay
     from rlqual.pipelines.folders import check_free
     from rlqual.pipelines.qualify import Interrupted, qualify
-    from rlqual.receipts import signing_key
     from rlqual.workers import RayLauncher
 
     check_free(out)
-    key = signing_key(key_file)
-    if key.created:
-        print(printable(f"Made a signing key: {key.path}. Verify with {key.public_path}."), file=sys.stderr)
+    key = announced_key(key_file)
     with redirect_stdout(sys.stderr), ProgressDisplay() as display, RayLauncher(recipe) as launcher:
         if address := next(iter(recipe.arms.values())).workers.address:
             display.update(f"asking the cluster at {address} for workers")

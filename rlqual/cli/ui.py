@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from rlqual.cli.signing import announced_key
 from rlqual.text import printable
 
 
@@ -39,7 +40,6 @@ def ui(
     """
     from rlqual.pipelines.standing.server import serve
     from rlqual.pipelines.standing.settings import Settings
-    from rlqual.receipts import signing_key
 
     settings = Settings.from_environment(
         recipes=recipes,
@@ -51,9 +51,7 @@ def ui(
         keep_checkpoints=keep_checkpoints,
     )
     sys.stdin = io.StringIO()  # runs have no terminal, so a key that needs a typed passphrase is refused now
-    signer = signing_key(key)
-    if signer.created:
-        _say(f"Made a signing key: {signer.path}. Verify with {signer.public_path}.")
+    announced_key(key)
     serve(settings, port, _say)
 
 

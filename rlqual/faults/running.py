@@ -14,7 +14,7 @@ from rlqual.faults.recipes import SAVED_ADAPTER
 from rlqual.faults.trials import Run, Trial
 from rlqual.gates.judging import judge
 from rlqual.models.locating import TINY_MODELS
-from rlqual.pipelines import folders, stages
+from rlqual.pipelines import driver_notes, stages
 from rlqual.pipelines.inputs import model_folder
 from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.schema import Recipe
@@ -67,9 +67,9 @@ class Bench:
             for phase in PHASES:
                 stages.run_phase(folder, arm, phase, self._launcher, parts=parts)
         finally:
-            folders.release_reserve(folder)
+            driver_notes.release_reserve(folder)
             shutil.rmtree(folder.checkpoints(arm), ignore_errors=True)
-        folders.mark_finished(folder)
+        driver_notes.mark_finished(folder)
         evidence = read_run(folder.path)
         return Run(folder.path, judge(evidence), _products(evidence.arms[0]))
 

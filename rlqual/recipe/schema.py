@@ -119,6 +119,7 @@ class Workers:
     address: str | None = None
     sharding: Literal["none", "fsdp2"] = "none"
     wait_seconds: float = _key(120.0, gt=0)  # for a cluster's resources
+    timeout_seconds: float | None = _key(None, gt=0)  # for each phase
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,18 @@ from rlqual.report.markdown import summary
 from rlqual.report.page import page
 from rlqual.report.wording import line
 
+# Smallest first, for a disk that is nearly full.
+REPORTS: dict[str, Callable[[RunEvidence, Judgement], bytes]] = {
+    "summary.md": lambda run, judgement: summary(run.header.name, judgement).encode(),
+    "junit.xml": lambda run, judgement: junit(run.header.name, judgement),
+    "report.html": lambda run, judgement: page(run, judgement).encode(),
+}
+
 
 def write_reports(folder: Path, run: RunEvidence, judgement: Judgement) -> None:
-    """Smallest first, for a disk that is nearly full. A report that fails costs neither another nor the receipt."""
-    reports: dict[str, Callable[[], bytes]] = {
-        "summary.md": lambda: summary(run.header.name, judgement).encode(),
-        "junit.xml": lambda: junit(run.header.name, judgement),
-        "report.html": lambda: page(run, judgement).encode(),
-    }
-    for name, render in reports.items():
+    """A report that fails costs neither another nor the receipt."""
+    for name, render in REPORTS.items():
         try:
-            write_atomically(folder / name, render())
+            write_atomically(folder / name, render(run, judgement))
         except Exception as error:
             logging.getLogger(__name__).warning("%s was not written: %s", line(folder / name), line(repr(error), 300))

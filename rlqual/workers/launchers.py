@@ -1,5 +1,6 @@
 """The driver's side of running a phase."""
 
+import math
 import os
 import shutil
 import sys
@@ -60,10 +61,13 @@ class _SupervisedLauncher:
         supervisor = self._supervisor = self._supervisor or self._start(job.arm)
         job.phase_folder.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=supervisor.scratch))
-        failure, usable = None, False
+        failure, usable, limit = None, False, job.arm.workers.timeout_seconds
         try:
-            failure = supervisor.ask(_assignment(job, scratch), progress.relay)
+            failure = supervisor.ask(_assignment(job, scratch), progress.relay, limit or math.inf)
             usable = not (failure and failure.fatal)
+        except TimeoutError:
+            last = f" Its last progress was: {progress.last}." if progress.last else ""
+            failure = Failure(f"the phase was stopped at workers.timeout_seconds = {limit:g}.{last}")
         except ChildProcessError as error:
             failure = Failure(f"the workers' supervisor {error}. See {logs.OUTPUT}.")
         finally:

@@ -23,6 +23,7 @@ class ProgressReader:
     def __init__(self, phase_folder: Path, progress: Callable[[str], None]) -> None:
         self._path, self._progress = phase_folder / PROGRESS, progress
         self._offset = 0
+        self.last = ""
 
     def relay(self) -> None:
         try:
@@ -33,7 +34,8 @@ class ProgressReader:
             return
         for line in lines:
             self._offset += len(line) + 1
-            self._progress(line.decode(errors="replace"))
+            self.last = line.decode(errors="replace")
+            self._progress(self.last)
 
 
 def keep_output(phase_folder: Path, raw_logs: Iterable[Path], detail: str = "") -> None:

@@ -4,6 +4,7 @@ It leads a session of its own. So Ctrl-C reaches the driver alone, whatever the 
 and when either the driver or the supervisor is killed, the other cleans up.
 """
 
+import math
 import multiprocessing
 import os
 import shutil
@@ -47,12 +48,15 @@ class Supervisor:
             )
         self._connection.send(settings)
 
-    def ask(self, request: object, while_waiting: Callable[[], None]) -> Failure | None:
-        """Raises ChildProcessError if the supervisor has gone."""
+    def ask(self, request: object, while_waiting: Callable[[], None], seconds: float = math.inf) -> Failure | None:
+        """Raises ChildProcessError if the supervisor has gone, and TimeoutError after `seconds`."""
+        deadline = time.monotonic() + seconds
         with self._or_gone():
             self._connection.send(request)
         while not self._connection.poll(POLL_SECONDS):
             while_waiting()
+            if time.monotonic() > deadline:
+                raise TimeoutError
         with self._or_gone():
             answer: Failure | None = self._connection.recv()
         return answer

@@ -49,6 +49,16 @@ def test_of_two_workers_the_one_that_broke_is_named_and_both_end(tmp_path, misha
     assert [psutil.pid_exists(worker.start.process.pid) for worker in workers] == [False, False]
 
 
+def test_a_worker_that_hangs_is_stopped_at_the_phases_limit(tmp_path):
+    freeze = "(here / 'pid').write_text(str(os.getpid())); os.kill(os.getpid(), signal.SIGSTOP)"
+    recipe = load_recipe("tiny", [ONE_ARM, reward_that(freeze, tmp_path), "workers.timeout_seconds=15"])
+    run_tiny(tmp_path, ONE_ARM)  # the fork server's imports would count towards the limit
+    folder = stages.prepare(recipe, tmp_path / "run")
+    carry_on(folder)
+    assert_signed_inconclusive(folder.path, "workers.timeout_seconds = 15. Its last progress was: update 1")
+    assert not psutil.pid_exists(pid := int((tmp_path / "pid").read_text())) or not is_alive(psutil.Process(pid))
+
+
 def test_what_a_dead_worker_started_ends_too(tmp_path):
     mishap = f"(here / 'pid').write_text(str(subprocess.Popen(['sleep', '600']).pid)); {DIE}"
     run_tiny(tmp_path, ONE_ARM, reward_that(mishap, tmp_path))
