@@ -1,6 +1,6 @@
 """Shipped recipes on the real model. Run with `-s` to see the figures."""
 
-from pathlib import Path
+import os
 
 import pytest
 from typer.testing import CliRunner
@@ -15,7 +15,7 @@ from tests.support.runs import ONE_ARM, result_of, shared_key, shared_launcher
 
 pytestmark = pytest.mark.long
 
-GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k" / "problems.jsonl"
+GSM8K = os.environ.get("RLQUAL_GSM8K", "")
 
 
 def qualified(tmp_path, recipe, *overrides):
@@ -41,9 +41,9 @@ def test_a_run_that_cannot_learn_does_not_converge(tmp_path, overrides, fault):
     assert result.status is not Status.PASS
 
 
-@pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K's problems")
+@pytest.mark.skipif(not GSM8K, reason="RLQUAL_GSM8K names no file of GSM8K's problems")
 def test_gsm8k_in_24_tokens_does_not_qualify_for_its_length(tmp_path):
-    frozen = CliRunner().invoke(app, ["freeze", str(GSM8K), "--out", str(tmp_path / "packet")])
+    frozen = CliRunner().invoke(app, ["freeze", GSM8K, "--out", str(tmp_path / "packet")])
     assert frozen.exit_code == 0, frozen.output
     judgement = qualified(tmp_path, "smoke", ONE_ARM, f"packet={tmp_path / 'packet'}")
     assert judgement.verdict is not Verdict.QUALIFIED
