@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import dagster as dg
 
 from rlqual.evidence.records import PHASES
-from rlqual.gates.names import CHAIN, GATE_NAMES
+from rlqual.gates.names import GATE_NAMES
 from rlqual.pipelines import stages
 from rlqual.pipelines.standing import ledger, metadata, overrides
+from rlqual.pipelines.standing.claims import claim
 from rlqual.pipelines.standing.steps import PACKET, Steps, explained
 from rlqual.receipts import RECEIPT
 from rlqual.report.markdown import escape
@@ -68,7 +69,7 @@ def _phase(name: str, after: dg.AssetKey, partitions: dg.StaticPartitionsDefinit
 
 def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
     checks = [
-        dg.AssetCheckSpec(metadata.check_name(gate), asset=GATES, partitions_def=partitions, description=_about(gate))
+        dg.AssetCheckSpec(metadata.check_name(gate), asset=GATES, partitions_def=partitions, description=claim(gate))
         for gate in GATE_NAMES
     ]
 
@@ -125,21 +126,17 @@ def _qualified(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition
             folder = rlqual_steps.folder(context)
             verification, origin = rlqual_steps.verify(folder), ledger.origin_of(folder)
             if not verification.accepted or origin is None:
-                raise dg.Failure(line(f"Not qualified: {listed(verification.problems, 4, '; ')}"), allow_retries=False)
+                raise dg.Failure(line(f"Refused: {listed(verification.problems, 4, '; ')}"), allow_retries=False)
             changes = rlqual_steps.changes_since(context.partition_key, origin, overrides=())
         if changes and origin.overrides:
             context.log.warning("The run qualified with overrides, so it does not speak for the partition itself.")
         elif changes:
-            raise dg.Failure(f"Not qualified: changed since the run began: {listed(changes)}.", allow_retries=False)
+            raise dg.Failure(f"Refused: changed since the run began: {listed(changes)}.", allow_retries=False)
         else:
             receipt = {"receipt": dg.MetadataValue.path(folder.path / RECEIPT), "key": verification.key_id}
             yield dg.MaterializeResult(metadata=receipt | metadata.of_folder(folder))
 
     return qualified
-
-
-def _about(gate: str) -> str:
-    return f"The gate `{gate}`. " + ("It must pass." if gate in CHAIN else "It must pass where the recipe requires it.")
 
 
 def _goes_on_after_a_failure(context: dg.AssetExecutionContext) -> bool:

@@ -74,7 +74,7 @@ def test_qualified_alone_needs_a_receipt_that_verifies_and_is_for_todays_recipe(
     folder = folder_of(qualify(settings, instance, "mine.yaml"))
     assert refusal() is None
     stranger = generate_keys(tmp_path / "stranger").public_path
-    assert "Not qualified" in refusal(dataclasses.replace(settings, trusted_keys=[stranger]))
+    assert "Refused" in refusal(dataclasses.replace(settings, trusted_keys=[stranger]))
     assert refusal(dataclasses.replace(settings, trusted_keys=[stranger, shared_key().public_path])) is None
     (settings.recipes / "mine.yaml").write_text(FAULTY)
     assert "changed since the run began: recipe" in refusal()

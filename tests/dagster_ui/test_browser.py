@@ -95,9 +95,9 @@ def test_tiny_passes_its_checks_and_a_faulty_recipe_shows_its_cause(tmp_path, pa
     assert not [path for path in settings.runs.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
 
     run = read_run(Path(qualified.tags["rlqual/run_dir"]))
-    samples = run.arms[0].continuous.workers[0].rollouts[1].samples
+    judgement, samples = judge(run), run.arms[0].continuous.workers[0].rollouts[1].samples
     samples[:] = [replace(sample, pieces=None, text=MARKUP) for sample in samples]
-    write_reports(tmp_path, run, judge(run))
+    write_reports(tmp_path, run, judgement)
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator("h1").inner_text() == "tiny: qualified"
     assert page.get_by_text(MARKUP).first.is_visible()
