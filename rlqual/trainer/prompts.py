@@ -37,7 +37,24 @@ def stop_token_ids(folder: Path, tokenizer: Any, extra: Sequence[str | int]) -> 
     config = load_config(folder).get_text_config()
     named = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _generation_end(folder)]
     own = {token for value in named for token in (value if isinstance(value, list) else [value]) if token is not None}
+    own |= _turn_end(tokenizer, own)
     return tuple(sorted(own | {_stop_token_id(token, tokenizer, config.vocab_size) for token in extra}))
+
+
+def _turn_end(tokenizer: Any, named: set[int]) -> set[int]:
+    """The special token with which the chat template ends a reply, if it uses none of the `named` ones.
+
+    Some chat models, such as early revisions of Ouro Thinking, name only their base model's end of text.
+    """
+    reply = "The reply ends here"
+    try:
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+        _, found, ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(reply)
+        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    except Exception:  # there is no template, or it raises, which may be anything
+        return set()
+    closing = [token for token in tokenizer(ending, add_special_tokens=False).input_ids if token in special]
+    return set(closing[:1]) if found and named.isdisjoint(closing) else set()
 
 
 def _generation_end(folder: Path) -> Any:

@@ -55,6 +55,15 @@ def test_every_end_token_of_the_generation_config_stops(tmp_path):
     assert plan_of(tiny_arm(model={"name": str(folder)})).declared.sampling.stop_tokens == [1, 7, 8]
 
 
+@pytest.mark.parametrize(
+    ("ending", "stops"), [("<stop>\n", [1, 2]), (" <stop><s>", [1, 2]), ("<stop></s>", [1]), (".\n", [1])]
+)
+def test_a_template_that_never_uses_the_named_end_token_stops_on_its_own(tmp_path, ending, stops):
+    folder = shutil.copytree(locate("tiny"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}<s>{{ m.content }}" + ending + "{% endfor %}")
+    assert plan_of(tiny_arm(model={"name": str(folder)})).declared.sampling.stop_tokens == stops
+
+
 def test_a_prompt_goes_through_the_template_once_and_gets_one_bos():
     tokenizer = load_tokenizer(locate("tiny"))
 
