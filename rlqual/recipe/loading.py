@@ -68,7 +68,7 @@ def _without_version(root: Entry) -> Entry:
     if not isinstance(root.value, dict):
         raise InputError(f"{root.where}: a recipe is a mapping, with lines such as `packet: sums`.")
     version = root.value.get("version")
-    if version is not None and (type(version.value) is not int or version.value != VERSION):
+    if version is not None and str(version.value).strip() not in (f"{VERSION}", f"{VERSION}.0"):
         raise InputError(f"{version.where}: this release reads `version: {VERSION}`. For a later one, upgrade rlqual.")
     return replace(root, value={key: entry for key, entry in root.value.items() if key != "version"})
 

@@ -100,6 +100,11 @@ def test_scalars_are_read_as_their_key_suggests(load):
     assert (arm.optimizer.name, arm.require, arm.sampling.stop_tokens) == ("adamw", ("convergence",), (7, "7"))
 
 
+@pytest.mark.parametrize("version", ["1", '"1"', "'1'", "1.0"])
+def test_the_version_may_be_quoted(load, version):
+    assert load(f"version: {version}").arms == load("{}").arms
+
+
 def test_anchors_and_merge_keys(load):
     recipe = load("arms:\n  on: &a {optimizer: {lr: 1}}\n  off: {<<: *a, packet: sums}")
     assert rates(recipe) == {"on": 1, "off": 1}
@@ -160,6 +165,7 @@ BOMB = "a: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9
         ("arms: [a, b]", r"must map names"),
         ("arms: {a: {workers: {address: 'h:1'}}, b: {}}", r"differs between arms"),
         ("version: 2", r"upgrade rlqual"),
+        ("version: true", r"reads `version: 1`"),
         ("reward: last_number", r"line 1.*Did you mean `last-number`"),
         ("packet: sum", r"Did you mean `sums`"),
         ("", r"empty"),
