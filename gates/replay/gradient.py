@@ -14,9 +14,10 @@ from rlqual.gates.replay.hypotheses import (
     normalisers,
 )
 from rlqual.gates.wording import some
-from rlqual.reference.slopes import NoReference, advantage_of
+from rlqual.reference.slopes import NoReference, advantage_of, completion_offsets
 
 USELESS_TOLERANCE = 0.5
+VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
 
 
 def gradient_replay(case: Case) -> None:
@@ -108,8 +109,7 @@ def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
         case.skip("reduction over several workers")
     if all(row.micro_batch == 0 for batch in replayed for row in batch.step.rows):
         case.skip("accumulation over micro-batches")
-    if not any(row.old_logprobs not in (None, row.logprobs) for batch in replayed for row in batch.step.rows):
-        case.skip("the clipped ratio: every update is on-policy")
+    _note_idle_ratios(case, replayed)
 
     # How far from the evidence each other formula stays, in the update that shows it best.
     residuals: dict[str, float] = {}
@@ -124,3 +124,30 @@ def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
         case.measured.update(nearest_other_formula=nearest, nearest_other_residual=apart[nearest])
     if alike := [name for name, same in hidden.items() if same]:
         case.skip(f"telling `{objective.aggregation}` from {some(alike, 8)}: on these batches they are alike")
+
+
+def _note_idle_ratios(case: Case, replayed: list[TrainedBatch]) -> None:
+    """A clip that no ratio reaches, or a correction with nothing to correct, could be missing unseen."""
+    objective = case.declared.objective
+    if objective.name == "grpo" and objective.score_centering is None:
+        rows = (row for _, step in case.all_steps() for row in step.rows if row.logprobs and row.old_logprobs)
+        ratios = np.exp([gap for row in rows for gap in np.array(row.logprobs) - np.array(row.old_logprobs)])
+        if (ratios == 1).all():
+            case.skip("the clipped ratio: every update is on-policy")
+        elif 1 - objective.clip_low <= ratios.min() and ratios.max() <= 1 + objective.clip_high:
+            case.skip("the clip's bounds: no ratio reached them")
+    corrected = objective.score_centering is not None or objective.importance != "none"
+    if corrected and max(map(_sampler_mismatch, replayed)) < VISIBLE_MISMATCH:
+        what = "importance weights" if objective.score_centering is None else "score centering"
+        case.skip(f"{what}: the sampler's probabilities equal the trainer's, which leaves nothing to correct")
+
+
+def _sampler_mismatch(batch: TrainedBatch) -> float:
+    largest = 0.0
+    for row in batch.scored_rows:
+        sample = batch.timeline.sample_of(row)
+        if sample and sample.logprobs and (offsets := completion_offsets(row, sample)):
+            # Importance weights compare the sampler with the old policy, and centering with the current one.
+            own = row.logprobs if batch.declared.objective.score_centering else row.old_logprobs or row.logprobs
+            largest = max(largest, float(abs(np.array(own) - np.take(sample.logprobs, offsets)).max()))
+    return largest

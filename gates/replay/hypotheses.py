@@ -101,6 +101,13 @@ def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
             batch.weights,
             dataclasses.replace(objective, kl_beta=0.0),
         )
+    if objective.entropy_coef and batch.weights is not None:
+        yield Hypothesis(
+            "entropy_coef = 0 (no gradient from the entropy term)",
+            "Compute the entropy from the logits that carry the gradient.",
+            batch.weights,
+            dataclasses.replace(objective, entropy_coef=0.0),
+        )
 
 
 def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
