@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from rlqual.errors import RlqualError
 from rlqual.evidence.records import Decode
+from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.drawing import SamplerSettings
 from rlqual.trainer.task import sampler_settings
 from rlqual.trainer.team import share
@@ -37,8 +38,11 @@ def evaluate(worker: Worker) -> dict[str, list[float | None]]:
     prompts = [task.prompt_tokens[prompt_id] for prompt_id, _ in own]
     generations = worker.parts.generate_heldout(worker.whole_model(), prompts, [stream for _, stream in own], settings)
     completions = [task.completion(prompt_id, done) for (prompt_id, _), done in zip(own, generations, strict=True)]
+    random_state = global_random_state(worker.device)
+    scores = worker.parts.score(task, completions)
+    set_global_random_state(random_state, worker.device)  # a reward may draw, and the split phase does not evaluate
     rewards = defaultdict(list)
-    for (prompt_id, _), reward in zip(own, worker.parts.score(task, completions), strict=True):
+    for (prompt_id, _), reward in zip(own, scores, strict=True):
         rewards[prompt_id].append(reward)
     return dict(rewards)
 

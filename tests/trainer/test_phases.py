@@ -110,6 +110,15 @@ def test_evaluation_has_streams_of_its_own_and_sees_the_model_learn(tmp_path):
     assert after > before + 0.15
 
 
+def coin_tosses():
+    return dataclasses.replace(Parts(), score=lambda task, completions: torch.rand(len(completions)).tolist())
+
+
+def test_evaluation_leaves_a_random_rewards_generator_where_the_split_phase_has_it(tmp_path):
+    arm = tiny_arm(require=("convergence",), evaluation={"samples_per_prompt": 1})
+    assert_resumed_exactly(train(tmp_path, arm, parts="tests.trainer.test_phases:coin_tosses"))
+
+
 def rewards_of(value):
     return dataclasses.replace(Parts(), score=lambda task, completions: [float(value)] * len(completions))
 
@@ -170,7 +179,7 @@ def test_the_trainer_runs_on_a_host_with_only_torch_and_transformers(tmp_path):
     absent = ["ray", "dagster", "pydantic", "securesystemslib", "peft", "pyarrow", "psutil", "platformdirs"]
     code = (
         f"import pathlib, sys; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = {sys.path}\n"
-        "from tests.trainer.support import *\n"
+        "import rlqual.gates.judging; from tests.trainer.support import *\n"
         f"assert_resumed_exactly(train(pathlib.Path({str(tmp_path)!r}), tiny_arm(training={{'replay': True}})))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
