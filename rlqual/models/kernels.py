@@ -4,7 +4,7 @@ import functools
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,7 @@ _SMALLEST_WEIGHT = 2**16  # below this, the call costs more than it saves
 @contextmanager
 def fast_linears(model: nn.Module, *, frozen: bool = False) -> Iterator[None]:
     """`frozen` promises no gradient and no change of weights inside, so a repacked copy of them can be reused."""
-    usable = _available() and not torch.is_autocast_enabled("cpu")
-    layers = [module for module in model.modules() if _fits(module)] if usable else []
+    layers = [module for module in model.modules() if _is_plain_linear(module) and _suits(module.weight)]
     try:
         for layer in layers:
             vars(layer)["forward"] = _packed(layer) if frozen else functools.partial(_forward, layer)
@@ -26,23 +25,35 @@ def fast_linears(model: nn.Module, *, frozen: bool = False) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
+def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's `linear`, which it falls back on."""
+    if not (_suits(weight) and inputs.numel() and inputs.dtype == weight.dtype):
+        return nn.functional.linear(inputs, weight, bias)
+    output: Tensor = _Product.apply(inputs, weight)  # type: ignore[no-untyped-call]
+    return output if bias is None else output + bias
+
+
+def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    return type(module) is nn.Linear and "forward" not in vars(module) and type(module.weight) is nn.Parameter
+
+
+def _suits(weight: Tensor) -> bool:
+    return (
+        weight.is_cpu
+        and weight.dtype == torch.float32
+        and weight.dim() == 2
+        and weight.numel() >= _SMALLEST_WEIGHT
+        and _available()
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
 @functools.cache
 def _available() -> bool:
     return (
         platform.machine().lower() in ("x86_64", "amd64")
         and torch.backends.mkldnn.is_available()
         and all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
-    )
-
-
-def _fits(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Linear
-        and "forward" not in vars(module)
-        and type(module.weight) is nn.Parameter
-        and module.weight.is_cpu
-        and module.weight.dtype == torch.float32
-        and module.weight.numel() >= _SMALLEST_WEIGHT
     )
 
 
@@ -56,17 +67,14 @@ def _packed(layer: Any) -> Any:
     return functools.partial(_linear, weight=weight, bias=layer.bias)
 
 
-def _forward(layer: Any, inputs: Tensor) -> Any:
-    if not inputs.numel():
-        return nn.functional.linear(inputs, layer.weight, layer.bias)
-    output = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
-    return output if layer.bias is None else output + layer.bias
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return fast_linear(inputs, layer.weight, layer.bias)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         return _linear(inputs, weight)
 
     @staticmethod

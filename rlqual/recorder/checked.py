@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -161,7 +159,7 @@ class CheckedPhase:
         if self.session.phase == "resume" and self._export:
             self.say("exporting and reloading the model")
             self.recorder.export(self._export(Path(self.session.scratch, "export")))
-        self.recorder.finish({"peak_memory_bytes": _peak_memory()})
+        self.recorder.finish()
         # The driver ends the command. To leave first would break the connections of the processes still at work,
         # and let a wrapper script go on to its next line.
         while Path(self.session.scratch).exists():
@@ -202,7 +200,3 @@ class CheckedPhase:
         note = "No row was left to hold out, so the held-out prompts are training prompts with one token changed."
         self.recorder.amend(notes=[f"{note} --heldout names a packet of real ones."])
         return prompts.variations(self._trained)
-
-
-def _peak_memory() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,7 +1,9 @@
 """What a worker reads back about itself, its model and its optimizer."""
 
 import os
+import resource
 import socket
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,14 @@ def this_process() -> Process:
 def device_name(model: nn.Module) -> str:
     device = next(model.parameters()).device
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def peak_memory(model: nn.Module) -> dict[str, float]:
+    unit = 1 if sys.platform == "darwin" else 1024
+    peaks = {"peak_memory_bytes": float(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)}
+    if (device := next(model.parameters()).device).type == "cuda":
+        peaks["peak_gpu_memory_bytes"] = float(torch.cuda.max_memory_allocated(device))
+    return peaks
 
 
 def optimizer_name(optimizer: Any) -> str:

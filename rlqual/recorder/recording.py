@@ -45,6 +45,7 @@ class Recorder:
         witness_model: Callable[[], nn.Module] | None = None,
     ) -> None:
         self.updates_done = 0
+        self.seconds = 0.0  # in this phase's updates, without the witness
         self._rank, self._world_size = rank_and_world_size()
         self._folder = WorkerFolder.of(phase_folder, self._rank)
         self._declared = declared
@@ -194,6 +195,7 @@ class Recorder:
         )
         write_arrays(self._folder.arrays("probes", update.index), probes)
         write_record(self._folder.record("update", update.index), update)
+        self.seconds += update.seconds
         self._micro_batches, self._probe, self._clock = [], None, time.monotonic()
 
     def checkpoint_saved(self) -> None:
@@ -225,7 +227,8 @@ class Recorder:
         self._forward.close()
         self._step_hook.remove()
         files = {path.name: sha256_file(path) for path in sorted(self._folder.path.glob("[a-z]*"))}
-        write_record(self._folder.record("done"), records.Done(files, state, dict(usage or {})))
+        usage = {**(usage or {}), **readback.peak_memory(self._model)}
+        write_record(self._folder.record("done"), records.Done(files, state, usage))
 
     @property
     def _dtype(self) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from rlqual.evidence.arrays import RowGradients
@@ -23,8 +22,7 @@ class Witnessing:
         self, folder: WorkerFolder, declared: Declaration, model: nn.Module, unsharded: Callable[[], nn.Module] | None
     ) -> None:
         self._folder, self._declared, self._model = folder, declared, model
-        self._make_unsharded = unsharded
-        self._unsharded: nn.Module | None = None
+        self._unsharded = unsharded  # gives a sharded model's live weights, whole
         self._initial_weights: dict[str, Tensor] | None = None
         self._initial_scores: list[list[float]] = []
         self.attendance = Attendance(small_model=sum(weight.numel() for weight in model.parameters()) < SMALL_MODEL)
@@ -69,10 +67,4 @@ class Witnessing:
         write_record(self._folder.record("export"), export)
 
     def _plain(self, dtype: str | None) -> PlainModel:
-        if self._make_unsharded is None:
-            return PlainModel(self._model, dtype)
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            self._unsharded = self._make_unsharded() if self._unsharded is None else self._unsharded
-            for name, weight in self._model.named_parameters():
-                self._unsharded.get_parameter(name).copy_(whole(weight))
-        return PlainModel(self._unsharded, dtype)
+        return PlainModel(self._unsharded() if self._unsharded else self._model, dtype)

@@ -1,9 +1,7 @@
-"""Precision, determinism, random state and memory, on CPU and CUDA alike."""
+"""Precision, determinism and random state, on CPU and CUDA alike."""
 
 import os
 import random
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,11 +25,7 @@ def computing_on(name: str, *, deterministic: bool) -> Iterator[torch.device]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with a fixed one
         if not torch.cuda.is_available():
             raise InputError("workers.device: `cuda` was asked for, and torch finds no GPU. Use `cpu` or `auto`.")
-        device = (
-            torch.device("cuda", device.index or 0)
-            if ":" in name
-            else torch.device("cuda", torch.cuda.current_device())
-        )
+        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         torch.cuda.set_device(device)
     mode, filling = torch.get_deterministic_debug_mode(), torch._C._get_deterministic_fill_uninitialized_memory()
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
@@ -81,11 +75,3 @@ def set_global_random_state(state: dict[str, Tensor], device: torch.device) -> N
     torch.set_rng_state(state["torch"].clone())
     if device.type == "cuda":
         torch.cuda.set_rng_state(state["cuda"].clone(), device)
-
-
-def peak_memory(device: torch.device) -> dict[str, float]:
-    unit = 1 if sys.platform == "darwin" else 1024
-    peaks = {"peak_memory_bytes": float(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)}
-    if device.type == "cuda":
-        peaks["peak_gpu_memory_bytes"] = float(torch.cuda.max_memory_allocated(device))
-    return peaks

@@ -1,10 +1,9 @@
 """One worker's way through a phase."""
 
-import time
 from collections.abc import Callable
 
 from rlqual.trainer.checkpoints import checkpoint_path
-from rlqual.trainer.devices import computing_on, peak_memory
+from rlqual.trainer.devices import computing_on
 from rlqual.trainer.heldout import check_export, decode_heldout, evaluate
 from rlqual.trainer.job import Job
 from rlqual.trainer.lagged import RemoteSampler
@@ -40,10 +39,8 @@ def _run(worker: Worker, progress: Callable[[str], None]) -> None:
         recorder.evaluation("before", evaluate(worker))
 
     progress("training")
-    started = time.perf_counter()
     while worker.updates_done < worker.last_update:
         progress(run_update(worker))
-    speed = worker.tokens_trained / (time.perf_counter() - started)
 
     if phase == "split":
         progress("saving the checkpoint")
@@ -58,4 +55,4 @@ def _run(worker: Worker, progress: Callable[[str], None]) -> None:
     if evaluating:
         progress("sampling held-out rewards after training")
         recorder.evaluation("after", evaluate(worker))
-    recorder.finish(usage={"tokens_per_second": speed, **peak_memory(worker.device)})
+    recorder.finish(usage={"tokens_per_second": worker.tokens_trained / recorder.seconds})

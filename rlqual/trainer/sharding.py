@@ -40,12 +40,6 @@ def own_part(tensor: Any) -> Tensor:
     return part
 
 
-def gathered(tensor: Any) -> Tensor:
-    """For a sharded tensor, every worker must ask at the same time."""
-    whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
-    return whole
-
-
 def save_shards(tensors: dict[str, Tensor], folder: Path) -> None:
     """A torch distributed checkpoint, as safetensors: its default format keeps a pickle."""
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rlqual.evidence.codec import from_json, to_json
+from rlqual.recorder.tensors import whole
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.devices import seed_everything
 from rlqual.trainer.job import Job
@@ -17,7 +18,7 @@ from rlqual.trainer.logprobs import Scoring
 from rlqual.trainer.parts import load_parts
 from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.rollouts import Batch, Order, collect
-from rlqual.trainer.sharding import gathered, shard
+from rlqual.trainer.sharding import shard
 from rlqual.trainer.team import Team
 from rlqual.witness.rewards import Rescorer
 
@@ -85,7 +86,7 @@ class Worker:
         if self._unsharded is None:
             return self.model
         for name, weight in trainable(self.model).items():
-            copy_weights(self._unsharded, {name: gathered(weight.detach())})
+            copy_weights(self._unsharded, {name: whole(weight)})
         return self._unsharded
 
     def weights_for_sampler(self) -> dict[str, Tensor] | None:
@@ -94,7 +95,7 @@ class Worker:
         weights = {name: weight.detach() for name, weight in trainable(self.model).items()}
         if isinstance(self.sampler, LocalSampler) and not self.sharded:
             return weights
-        return {name: gathered(weight).to("cpu", copy=True) for name, weight in weights.items()}
+        return {name: whole(weight).to("cpu", copy=True) for name, weight in weights.items()}
 
     def settings(self) -> dict[str, Any]:
         """Read back from the live loss and sampler. A remote sampler reports its own with each rollout."""

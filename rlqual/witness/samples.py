@@ -44,7 +44,7 @@ def witness_samples(
     samples = sorted((sample for sample in samples if sample.tokens), key=lambda sample: -len(sample.tokens))
     sequences = [(sample.prompt_tokens + sample.tokens, len(sample.prompt_tokens)) for sample in samples]
     temperature = sampling.temperature
-    longest = sequences[:NOISE_SEQUENCES]
+    longest = sequences[:NOISE_SEQUENCES]  # run again below, which costs less than holding their logits
     noise = largest_gap(score(plain, longest, temperature), score(plain, longest, temperature, noisy=True))
     slack = logprob_tolerance(plain.dtype, noise)
     at_start = score(plain, sequences, temperature, weights=initial) if initial else None

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlqual.witness import products
+from rlqual.models.kernels import fast_linear
 
 
 class Taps(TorchFunctionMode):
@@ -47,8 +47,8 @@ class Taps(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs, tap = args[0], self._matrices.get(id(args[1]))
         weight = args[1] if tap is None else args[1].detach()
-        quick = func is F.linear and self._quick and products.suits(inputs, weight)
-        output = (products.linear if quick else func)(inputs, weight, *args[2:], **kwargs)
+        quick = func is F.linear and self._quick and not weight.requires_grad
+        output = (fast_linear if quick else func)(inputs, weight, *args[2:], **kwargs)
         if tap is None:
             return output
         rows, columns, zero = tap
