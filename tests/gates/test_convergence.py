@@ -50,3 +50,9 @@ def test_a_rate_too_low_to_learn_is_inconclusive(tmp_path):
     _, judgement = run_tiny(tmp_path, ONE_ARM, "require=[convergence]", "optimizer.lr=1e-7")
     assert "which chance explains" in result_of(judgement, "convergence").cause
     assert judgement.verdict is Verdict.INCONCLUSIVE
+
+
+def test_a_negated_loss_does_not_pass(tmp_path):
+    _, judgement = run_tiny(tmp_path, *LEARNING, parts="rlqual.faults.injections.losses:loss_sign_flipped")
+    assert "reward does not rise but falls" in result_of(judgement, "convergence").cause
+    assert judgement.verdict is Verdict.REJECTED

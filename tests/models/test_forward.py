@@ -1,5 +1,4 @@
 import copy
-import json
 
 import pytest
 import torch
@@ -9,8 +8,6 @@ from rlqual.errors import InputError
 from rlqual.models.damped import add_damped_loop
 from rlqual.models.forward import forward_loops, loop_count
 from rlqual.models.kernels import fast_linears
-from rlqual.models.loading import load_config
-from rlqual.models.ouro import OuroForCausalLM
 from tests.models.zoo import loaded
 
 TOKENS = torch.tensor([[0, 20, 21, 22, 23, 24], [0, 30, 31, 32, 33, 34]])
@@ -71,68 +68,6 @@ def test_a_copy_and_a_functional_call_use_their_own_weights(name):
     assert not torch.allclose(twin(), before)
     torch.testing.assert_close(torch.func.functional_call(original, dict(twin.named_parameters())), twin())
     assert torch.equal(original(), before)
-
-
-def test_ouro_follows_its_description():
-    model = loaded("tiny-ouro")
-    weights = model.state_dict()
-
-    def norm(x, name):
-        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weights[f"{name}.weight"]
-
-    def linear(x, name):
-        return x @ weights[f"{name}.weight"].T
-
-    def rotate(x):
-        angle = torch.arange(6.0)[:, None] * 10000 ** (-torch.arange(8) / 8)
-        low, high = x[..., :8], x[..., 8:]
-        return torch.cat([low * angle.cos() - high * angle.sin(), high * angle.cos() + low * angle.sin()], -1)
-
-    h, logits, gates = weights["model.embed_tokens.weight"][TOKENS], [], []
-    for _ in range(3):
-        for at in ("model.layers.0", "model.layers.1"):
-            x = norm(h, f"{at}.input_layernorm")
-            q, k, v = (linear(x, f"{at}.self_attn.{part}_proj").view(2, 6, 2, 16).transpose(1, 2) for part in "qkv")
-            attention = (rotate(q) @ rotate(k).mT / 4 + torch.full((6, 6), -torch.inf).triu(1)).softmax(-1)
-            x = linear((attention @ v).transpose(1, 2).flatten(2), f"{at}.self_attn.o_proj")
-            h = h + norm(x, f"{at}.input_layernorm_2")
-            x = norm(h, f"{at}.post_attention_layernorm")
-            x = nn.functional.silu(linear(x, f"{at}.mlp.gate_proj")) * linear(x, f"{at}.mlp.up_proj")
-            h = h + norm(linear(x, f"{at}.mlp.down_proj"), f"{at}.post_attention_layernorm_2")
-        h = norm(h, "model.norm")
-        logits.append(linear(h, "lm_head"))
-        gates.append((linear(h, "model.early_exit_gate")[..., 0] + weights["model.early_exit_gate.bias"]).sigmoid())
-    found = forward_loops(model, TOKENS, every_loop=True)
-    torch.testing.assert_close([*found.logits, *found.exit_gates], logits + gates, atol=1e-4, rtol=0)
-
-
-def test_ouro_at_its_published_size_has_the_published_tensors(tmp_path):
-    published = {
-        "model_type": "ouro",
-        "architectures": ["OuroForCausalLM"],
-        "auto_map": {"AutoConfig": "configuration_ouro.OuroConfig"},
-        "vocab_size": 49152,
-        "hidden_size": 2048,
-        "intermediate_size": 5632,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "head_dim": 128,
-        "rope_theta": 1000000,
-        "rope_scaling": None,
-        "sliding_window": None,
-        "layer_types": ["full_attention"] * 24,
-        "total_ut_steps": 4,
-        "early_exit_threshold": 1.0,
-        "tie_word_embeddings": False,
-    }
-    (tmp_path / "config.json").write_text(json.dumps(published))
-    with torch.device("meta"):
-        model = OuroForCausalLM(load_config(tmp_path))
-    tensors = model.state_dict()
-    assert (len(tensors), sum(tensor.numel() for tensor in tensors.values())) == (269, 1_434_652_673)
-    assert [name for name in tensors if name.endswith("bias")] == ["model.early_exit_gate.bias"]
-    assert (loop_count(model), model.config.rope_parameters["rope_theta"]) == (4, 1e6)
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -1,5 +1,5 @@
 # The full qualification: `ouro-1.4b`, trained until held-out reward must have risen. Freeze its packet first:
-#   rlqual freeze gsm8k.jsonl --out gsm8k-packet
+#   rlqual freeze gsm8k.jsonl --out gsm8k-packet --train 240 --heldout 64
 model: {name: ByteDance/Ouro-1.4B-Thinking, dtype: float32, loops: 4}
 packet: gsm8k-packet
 reward: last-number
