@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from rlqual.packets.cells import from_text
 from rlqual.packets.values import BadRow
 from rlqual.text import suggest
 
@@ -46,7 +47,9 @@ def find_key(record: dict[str, Any], name: str) -> str | None:
 
 
 def look_up(record: Any, name: str, default: Any = None) -> Any:
-    """A field in any letter case. A dot reaches into a nested one."""
+    """A field in any letter case. A dot reaches into a nested one, also where a table's cell spells that."""
+    if isinstance(record, str):
+        record = from_text(record)
     if not isinstance(record, dict):
         return default
     if (key := find_key(record, name)) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlqual.errors import InputError
 from rlqual.packets.rows import Row
-from rlqual.packets.stored import restore
+from rlqual.packets.stored import is_sound, restore
 from rlqual.packets.values import BadRow, plain
 from rlqual.text import suggest
 
@@ -18,6 +18,7 @@ SPLITS = ("train.jsonl", "heldout.jsonl")
 MAX_FILE_BYTES = 256 * 2**20
 _SHIPPED = Path(__file__).resolve().parent
 _REFREEZE = "Restore the file, or make a new packet with `rlqual freeze`."
+_CONVERTED = " Only its line endings differ: if Git converted them, mark the packet `-text` in .gitattributes."
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _read(path: Path) -> bytes:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = plain(json.loads(_read(path)))
+        manifest = plain(json.loads(_read(path)), -3)  # a row's values may lie three levels further down here
     except (ValueError, RecursionError, BadRow) as error:
         raise InputError(f"{path}: not a readable manifest ({error}). {_REFREEZE}") from None
     if not isinstance(manifest, dict) or "format_version" not in manifest:
@@ -92,8 +93,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     hashes, fields = manifest.get("sha256"), manifest.get("fields", {})
     if not isinstance(hashes, dict) or not all(isinstance(hashes.get(name), str) for name in SPLITS):
         raise InputError(f"{path}: `sha256` must hold the hashes of {' and '.join(SPLITS)}. {_REFREEZE}")
-    names = fields.get("source_names", {}) if isinstance(fields, dict) else None
-    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+    if not is_sound(fields):
         raise InputError(f"{path}: `fields` is damaged. {_REFREEZE}")
     return manifest
 
@@ -103,7 +103,7 @@ def _read_split(path: Path, manifest: dict[str, Any], seen: dict[str, str]) -> l
     found, frozen = hashlib.sha256(content).hexdigest(), manifest["sha256"][path.name]
     if found != frozen:
         only_line_ends = hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest() == frozen
-        hint = " Only its line endings differ, as after a Git checkout that converts them." if only_line_ends else ""
+        hint = _CONVERTED if only_line_ends else ""
         raise InputError(
             f"{path}: changed since it was frozen (SHA-256 {found[:12]}, manifest {frozen[:12]}).{hint} {_REFREEZE}"
         )

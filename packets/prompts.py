@@ -1,14 +1,12 @@
 """Prompts as data sets spell them, brought to text or to role-and-content messages."""
 
-import ast
-import json
 import re
 import reprlib
-import warnings
 from typing import Any
 
+from rlqual.packets.cells import parse_nested
 from rlqual.packets.rows import Prompt
-from rlqual.packets.values import BadRow, plain
+from rlqual.packets.values import BadRow
 
 _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\]\s*""", re.DOTALL)
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -16,7 +14,9 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 def as_prompt(value: Any) -> Prompt:
     if isinstance(value, str) and _SPELLED_MESSAGES.fullmatch(value):
-        value = _parse_cell(value)
+        value = parse_nested(value)
+        if value is None:
+            raise BadRow("the prompt looks like a list of chat messages, but is not valid JSON. Write it as JSON")
     if isinstance(value, str) and value.strip():
         return value
     if isinstance(value, list) and value:
@@ -32,17 +32,6 @@ def with_system(prompt: Prompt, system: str) -> Prompt:
     if messages[0]["role"] == "system":
         raise BadRow("the prompt has a system message already. Leave out --system")
     return [{"role": "system", "content": system}, *messages]
-
-
-def _parse_cell(cell: str) -> Any:
-    """A table holds messages as JSON or, written by pandas, as a Python literal."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return plain(parse(cell), 1)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    raise BadRow("the prompt looks like a list of chat messages, but is not valid JSON. Write it as JSON")
 
 
 def _as_message(turn: Any) -> dict[str, str]:

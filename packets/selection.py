@@ -4,9 +4,10 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from rlqual.packets.cells import as_text, from_text, neutral
 from rlqual.packets.columns import fold
 from rlqual.packets.rows import Prompt, normalise, prompt_id
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, as_text, from_text, to_json
+from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, to_json
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,7 @@ class Candidate:
 
 
 def _untyped(value: Any) -> str:
-    value = from_text(value) if isinstance(value, str) else value
-    return normalise(as_text(int(value) if isinstance(value, float) and value.is_integer() else value))
+    return normalise(as_text(neutral(from_text(value) if isinstance(value, str) else value)))
 
 
 class Selection:

@@ -21,7 +21,7 @@ class BadRow(Exception):
 def plain(value: Any, depth: int = 0) -> Any:
     """A copy with Unix line ends, and None for NaN, which tables use for a gap."""
     if isinstance(value, str):
-        return value.replace("\r\n", "\n")
+        return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | decimal.Decimal):
@@ -39,21 +39,3 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     raise BadRow(f"holds a value of type {type(value).__name__}; a packet holds text and numbers. Drop that column")
-
-
-def as_text(value: Any) -> str:
-    """How a table's cell would spell the value."""
-    return value if isinstance(value, str) else to_json(value)
-
-
-def from_text(cell: str) -> Any:
-    """The number, truth value, list or mapping that a cell spells, or else the cell. `007` and `1.10` stay text."""
-    if not cell or cell[0] not in "-0123456789[{tfTF":
-        return cell
-    if cell.lower() in ("true", "false"):
-        return cell.lower() == "true"
-    try:
-        value = json.loads(cell)
-        return plain(value, 1) if isinstance(value, list | dict) or repr(value) == cell else cell
-    except (ValueError, RecursionError, BadRow):
-        return cell

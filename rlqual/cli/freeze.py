@@ -1,5 +1,6 @@
 """`rlqual freeze`."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -39,6 +40,7 @@ def freeze(
         salt=salt,
         progress=lambda rows: print(f"Read {rows:,} rows", file=sys.stderr),
     )
+    _warn_of_decimal_commas([str(row.fields.get("answer")) for row in packet.train + packet.heldout])
     if as_json:
         print_json({"packet": str(out), "sha256": packet.sha256, "manifest": packet.manifest})
         return
@@ -47,3 +49,14 @@ def freeze(
     print(printable(f"Froze {train} training and {heldout} held-out prompts of {rows:,} rows into {out}"))
     print(printable(f"Prompts from `{options['prompt_field']}`, {answers}. Packet SHA-256 {packet.sha256[:12]}."))
     print(printable(f"Use it in a recipe as `packet: {out}`."))
+
+
+def _warn_of_decimal_commas(answers: list[str]) -> None:
+    """Answers are kept as written, since `1,5` may as well be a list."""
+    doubtful = [answer for answer in answers if re.fullmatch(r"-?[\d.\s]+,(\d{1,2}|\d{4,})", answer)]
+    if doubtful and all(re.fullmatch(r"-?[\d.,\s]+", answer) for answer in answers):
+        print(
+            printable(f"Warning: the answer `{doubtful[0][:40]}` is kept as written. If that is a decimal comma,"),
+            "the built-in rewards will misread it: save the file with decimal points, and freeze it again.",
+            file=sys.stderr,
+        )

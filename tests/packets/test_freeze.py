@@ -5,14 +5,17 @@ import json
 import tempfile
 from pathlib import Path
 
+import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
+from rlqual.cli.app import app
 from rlqual.errors import InputError
-from rlqual.packets import freeze, json_source, prompt_id
+from rlqual.packets import freeze, json_source, load_packet, prompt_id
 from rlqual.packets.values import MAX_ROW_CHARACTERS
 
 ROWS = [
@@ -42,6 +45,10 @@ def parquet(rows):
 
 def renamed(rename):
     return [{rename(name): value for name, value in row.items()} for row in ROWS]
+
+
+def respelled(spell):
+    return [row | {"answer": spell(row["answer"]), "level": spell(row["level"])} for row in ROWS]
 
 
 def frozen(folder, name, content, **options):
@@ -78,12 +85,58 @@ SAME_DATA = {
     "unicode.txt": table(ROWS, "\t").encode("utf-16"),
     "unmarked.csv": table(ROWS).encode("utf-16-be"),
     "plain.parquet": parquet(ROWS),
+    "numbers-as-text.jsonl": jsonl(respelled(str)),
+    "floats.parquet": parquet(respelled(float)),
+    "floats.csv": table(respelled(float)),
+    "scientific.csv": table(respelled("{:.3E}".format)),
+    "mac.csv": table(ROWS).replace("\n", "\r"),
+    "mac.jsonl": jsonl(ROWS).replace("\\n", "\\r"),
 }
 
 
 @pytest.mark.parametrize("name", SAME_DATA)
 def test_the_same_data_gives_the_same_splits(tmp_path, name):
     assert splits(frozen(tmp_path, name, SAME_DATA[name])) == splits(frozen(tmp_path, "clean.jsonl", jsonl(ROWS)))
+
+
+CELLS = [
+    st.integers(-99, 99) | st.sampled_from([0.5, 2.0, 1e-7]),
+    st.booleans(),
+    st.sampled_from(["12", "2.0", "TRUE", "[1,2]", "", "007", "a b"]),
+    st.lists(st.sampled_from([1, 1.5, 2.0]), max_size=2),
+    st.fixed_dictionaries({"a": st.sampled_from([1, 0.5])}, optional={"b": st.sampled_from(["it's", "3", None])}),
+]
+
+
+def column(gaps):
+    return st.one_of([st.lists(cell | gaps, min_size=3, max_size=3) for cell in CELLS])
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(column(st.nothing()).filter(lambda answers: "" not in answers), column(st.none()))
+def test_any_values_give_one_pair_of_files_and_reach_the_reward_unchanged(answers, extras):
+    rows = [{"prompt": f"p{at}", "answer": answers[at], "extra": extras[at]} for at in range(3)]
+    files = {"a.jsonl": jsonl(rows), "a.csv": table(rows), "a.parquet": parquet(rows)}
+    with tempfile.TemporaryDirectory() as folder:
+        packets = [frozen(folder, name, content, train=2, heldout=1) for name, content in files.items()]
+        assert splits(packets[0]) == splits(packets[1]) == splits(packets[2])
+    from_parquet = pyarrow.Table.from_pylist(rows).to_pylist()
+    for packet, expected in [(packets[0], rows), (packets[2], from_parquet)]:
+        found = sorted(packet.train + packet.heldout, key=lambda row: row.prompt)
+        found = [{"prompt": row.prompt} | row.fields for row in found]
+        assert json.dumps(found, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+
+@pytest.mark.parametrize(
+    ("answers", "warned"), [(["12,5", "3"], True), (["1,000", "3"], False), (["1,5", "x = 2"], False)]
+)
+def test_a_decimal_comma_is_kept_with_a_warning(tmp_path, answers, warned):
+    (tmp_path / "a.csv").write_text(table([{"prompt": f"p{each}", "answer": each} for each in answers], ";"))
+    words = ["freeze", tmp_path / "a.csv", "--out", tmp_path, "--train", 1, "--heldout", 1]
+    done = CliRunner().invoke(app, list(map(str, words)))
+    assert ("decimal comma" in done.stderr) == warned
+    packet = load_packet(tmp_path)
+    assert {row.fields["answer"] for row in packet.train + packet.heldout} == set(answers)
 
 
 def test_rows_arrive_whole(tmp_path):
@@ -128,6 +181,13 @@ def test_verls_layout(tmp_path):
     assert row.prompt[0]["content"] == f"It's {row.fields['answer']}?"
     assert (row.fields["data_source"], row.fields["extra_info"]) == ("s", {"i": 1})
     assert splits(packet) == splits(frozen(tmp_path, "verl.jsonl", jsonl(rows)))
+    assert frozen(tmp_path, "pandas.csv", table(rows)).train == packet.train
+
+
+def test_messages_as_pandas_prints_those_of_a_parquet_file(tmp_path):
+    rows = [row | {"prompt": [{"role": "system", "content": "Sum.\n"}, *row["prompt"]]} for row in CHATS]
+    printed = [row | {"prompt": numpy.array(row["prompt"])} for row in rows]
+    assert splits(frozen(tmp_path, "a.csv", table(printed))) == splits(frozen(tmp_path, "a.jsonl", jsonl(rows)))
 
 
 def test_options(tmp_path):

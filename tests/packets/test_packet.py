@@ -43,6 +43,7 @@ def test_the_shipped_sums_are_right_and_no_pair_of_operands_recurs(sums):
         ("manifest.json", lambda text: "[]", "no `format_version`"),
         ("manifest.json", lambda text: text.replace('_version": 1', '_version": 2'), "this rlqual reads 1"),
         ("manifest.json", lambda text: text.replace("heldout.jsonl", "other"), "must hold the hashes"),
+        ("manifest.json", lambda text: text.replace('names": {}', 'values": {"a": 1}'), "`fields` is damaged"),
     ],
 )
 def test_a_packet_that_no_longer_matches_is_refused(sums, name, edit, message):
