@@ -1,8 +1,6 @@
-"""Ed25519 keys, as PEM files."""
+"""Making a signing key, and choosing the one that signs."""
 
-import getpass
 import os
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +9,13 @@ from typing import TYPE_CHECKING
 from rlqual.errors import InputError
 from rlqual.files import write_atomically
 from rlqual.receipts.exclusive import create_exclusively
+from rlqual.receipts.key_files import KEYGEN, PRIVATE, PUBLIC, load_private_key, load_public_key, parse_private_key
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from securesystemslib.signer import Key, Signer  # type: ignore[attr-defined]
+    from securesystemslib.signer import Signer  # type: ignore[attr-defined]
 
 KEY_VARIABLE = "RLQUAL_SIGNING_KEY"
-PASSPHRASE_VARIABLE = "RLQUAL_KEY_PASSPHRASE"
-_PRIVATE, _PUBLIC = "rlqual.key", "rlqual.pub"
-_MAX_KEY_BYTES = 1 << 16
-_KEYGEN = "Make a pair with `rlqual keygen --out DIR`."
 
 
 @dataclass(frozen=True)
@@ -36,27 +31,27 @@ class SigningKey:
 
 def generate_keys(folder: Path, passphrase: str | None = None) -> SigningKey:
     """Writes a new pair into `folder`, and never replaces a key."""
-    private = None if os.path.lexists(folder / _PUBLIC) else _create(folder, passphrase)
+    private = None if os.path.lexists(folder / PUBLIC) else _create(folder, passphrase)
     if private is None:
         raise InputError(f"{folder}: holds a key already, which earlier receipts may need. Choose another --out.")
     _publish(private, folder)
-    return _as_signing_key(private, folder / _PRIVATE, created=True)
+    return _as_signing_key(private, folder / PRIVATE, created=True)
 
 
 def signing_key(path: Path | None = None) -> SigningKey:
     """The key at `path`, else the one in RLQUAL_SIGNING_KEY, else the user's own, which the first call makes."""
     if path is not None:
-        return _as_signing_key(_load_private(_read(path), str(path)), path)
+        return _as_signing_key(load_private_key(path), path)
     value = os.environ.get(KEY_VARIABLE, "").strip()
     if "-----BEGIN" in value:
-        return _as_signing_key(_load_private(_as_pem(os.fsencode(value.replace("\\n", "\n"))), KEY_VARIABLE), None)
+        return _as_signing_key(parse_private_key(os.fsencode(value), KEY_VARIABLE), None)
     if value:
         with suppress(OSError, RuntimeError):
             if (named := Path(value).expanduser()).exists():
                 return signing_key(named)
         # The value may be a secret in the wrong form, so it is shown only if it is plainly a file's name.
         shown = f" ({value})" if value.endswith((".key", ".pem")) else ""
-        raise InputError(f"{KEY_VARIABLE}: neither the path of an existing file{shown} nor a PEM key. {_KEYGEN}")
+        raise InputError(f"{KEY_VARIABLE}: neither the path of an existing file{shown} nor a PEM key. {KEYGEN}")
     return _own_key()
 
 
@@ -64,10 +59,10 @@ def _own_key() -> SigningKey:
     import platformdirs
 
     folder = platformdirs.user_config_path("rlqual")
-    path = folder / _PRIVATE
+    path = folder / PRIVATE
     new = None if os.path.lexists(path) else _create(folder, None)
-    private = new or _load_private(_read(path), str(path))
-    if new or not (folder / _PUBLIC).exists():
+    private = new or load_private_key(path)
+    if new or not (folder / PUBLIC).exists():
         _publish(private, folder)
     return _as_signing_key(private, path, created=new is not None)
 
@@ -83,7 +78,7 @@ def _create(folder: Path, passphrase: str | None) -> "Ed25519PrivateKey | None":
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
             content = private.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, encryption)
-            create_exclusively(folder / _PRIVATE, content, 0o600)
+            create_exclusively(folder / PRIVATE, content, 0o600)
             return private
     except OSError as error:
         raise InputError(
@@ -99,11 +94,11 @@ def _publish(private: "Ed25519PrivateKey", folder: Path) -> None:
     content = private.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
     try:
         with suppress(FileExistsError):
-            create_exclusively(folder / _PUBLIC, content)
-        if (folder / _PUBLIC).read_bytes() != content:  # left behind by a key that was deleted
-            write_atomically(folder / _PUBLIC, content)
+            create_exclusively(folder / PUBLIC, content)
+        if (folder / PUBLIC).read_bytes() != content:  # left behind by a key that was deleted
+            write_atomically(folder / PUBLIC, content)
     except OSError as error:
-        raise InputError(f"{folder / _PUBLIC}: cannot be written: {error.strerror}.") from None
+        raise InputError(f"{folder / PUBLIC}: cannot be written: {error.strerror}.") from None
 
 
 def _as_signing_key(private: "Ed25519PrivateKey", path: Path | None, created: bool = False) -> SigningKey:
@@ -115,71 +110,3 @@ def _as_signing_key(private: "Ed25519PrivateKey", path: Path | None, created: bo
         if path is not None and load_public_key(path.with_suffix(".pub")).keyid == signer.public_key.keyid:
             public_path = path.with_suffix(".pub")
     return SigningKey(path, public_path, signer.public_key.keyid, created, signer)
-
-
-def _load_private(content: bytes, name: str) -> "Ed25519PrivateKey":
-    from cryptography.exceptions import UnsupportedAlgorithm
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.serialization import load_pem_private_key
-
-    if b"PUBLIC KEY" in content and b"PRIVATE KEY" not in content:
-        raise InputError(f"{name}: this is a public key. Signing takes the private one, {_PRIVATE}.")
-    encrypted = b"BEGIN ENCRYPTED PRIVATE KEY" in content
-    try:
-        private = load_pem_private_key(content, os.fsencode(ask_passphrase(name)) if encrypted else None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        if encrypted:
-            raise InputError(f"{name}: the passphrase does not open this key. Check {PASSPHRASE_VARIABLE}.") from None
-        raise InputError(f"{name}: not a private key in PKCS #8 PEM form. {_KEYGEN}") from None
-    if not isinstance(private, Ed25519PrivateKey):
-        raise InputError(f"{name}: not an Ed25519 key. {_KEYGEN}")
-    return private
-
-
-def load_public_key(path: Path) -> "Key":
-    from cryptography.exceptions import UnsupportedAlgorithm
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-    from cryptography.hazmat.primitives.serialization import load_pem_public_key
-    from securesystemslib.signer import SSlibKey  # type: ignore[attr-defined]
-
-    content = _read(path)
-    if b"PRIVATE KEY" in content:
-        raise InputError(f"{path}: this is a private key. Verifying takes the public one, {_PUBLIC}.")
-    if content.count(b"BEGIN PUBLIC KEY") > 1:
-        raise InputError(f"{path}: holds several keys. Put each in its own file, and repeat --key.")
-    try:
-        public = load_pem_public_key(content)
-    except (ValueError, UnsupportedAlgorithm):
-        raise InputError(f"{path}: not a public key in PEM form. Name the signer's {_PUBLIC}.") from None
-    if not isinstance(public, Ed25519PublicKey):
-        raise InputError(f"{path}: not an Ed25519 key. Name the signer's {_PUBLIC}.")
-    return SSlibKey.from_crypto(public)
-
-
-def ask_passphrase(name: str, confirm: bool = False) -> str:
-    """From the environment, or else from the person at the terminal."""
-    if passphrase := os.environ.get(PASSPHRASE_VARIABLE):
-        return passphrase
-    if sys.stdin is not None and sys.stdin.isatty():
-        with suppress(EOFError):
-            passphrase = getpass.getpass(f"Passphrase for {name}: ")
-            if passphrase and confirm and getpass.getpass("The same again: ") != passphrase:
-                raise InputError("the two passphrases differ. Try again.")
-    if not passphrase:
-        raise InputError(f"{name}: an encrypted key needs a passphrase. Set {PASSPHRASE_VARIABLE}, or use a terminal.")
-    return passphrase
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return _as_pem(file.read(_MAX_KEY_BYTES))
-    except OSError as error:
-        shown = "the key" if "-----" in str(path) else path  # someone passed a key where its path belongs
-        raise InputError(f"{shown}: cannot be read as a key file: {error.strerror}. {_KEYGEN}") from None
-
-
-def _as_pem(content: bytes) -> bytes:
-    """Undoes what editors and shells do to a pasted key."""
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    return "".join(f"{line.strip()}\n" for line in text.splitlines() if line.strip()).encode()

@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from rlqual.errors import InputError
 from rlqual.files import sha256_file
-from rlqual.receipts.keys import load_public_key
+from rlqual.receipts.key_files import load_public_key
 from rlqual.receipts.listing import list_evidence
 from rlqual.receipts.statement import PAYLOAD_TYPE, RECEIPT, SUMS, Statement
-from rlqual.text import suggest
+from rlqual.receipts.verdicts import verdict_problems
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key  # type: ignore[attr-defined]
 
 _MAX_BYTES = 64 * 2**20
+_KINDS = {
+    "qualification": "a run's receipt, and no comparison of logs. Check it with `rlqual verify`",
+    "comparison": "a comparison of logs, and no run's receipt. Check it with `rlqual verify-comparison`",
+}
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,11 @@ class Verification:
     predicate: dict[str, Any] = field(default_factory=dict)
     """Empty unless a trusted key signed it."""
     kind: str | None = None
-    """`qualification`, or `comparison`, which qualifies nothing even when it is accepted."""
+    """What the receipt is of, `qualification` or `comparison`. None unless a trusted key signed it."""
     key_id: str | None = None
     files: int = 0
+    intact: bool = False
+    """The folder is as a trusted key signed it, so its files are safe to read."""
 
     @property
     def accepted(self) -> bool:
@@ -39,8 +45,10 @@ class _Unusable(Exception):
     """The receipt, or its list of sums, cannot be relied on."""
 
 
-def verify(folder: Path, trusted_keys: Sequence[Path], require: Sequence[str] = ()) -> Verification:
-    """Checks `folder` against public key files. Raises InputError only if the folder or a key cannot be used."""
+def verify(
+    folder: Path, trusted_keys: Sequence[Path], require: Sequence[str] = (), *, kind: str = "qualification"
+) -> Verification:
+    """Accepts only a receipt of that `kind`. Raises InputError only if the folder or a key file cannot be used."""
     if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         hint = f"Name its folder, {folder.parent}." if folder.name == RECEIPT else "Name the folder of a run."
         raise InputError(f"{folder}: not a folder. {hint}")
@@ -55,11 +63,12 @@ def verify(folder: Path, trusted_keys: Sequence[Path], require: Sequence[str] = 
     except _Unusable as error:
         return Verification([str(error)])
     problems = list(_file_problems(folder, statement))
-    if statement.kind == "qualification":
-        problems += _verdict_problems(statement.predicate, require)
-    elif require:
-        problems.append(f"this is a signed {statement.kind}: it has no gates, so it cannot meet --require")
-    return Verification(problems, statement.predicate, statement.kind, key_id, len(statement.digests))
+    intact = not problems
+    if statement.kind != kind:
+        problems.insert(0, f"this is {_KINDS[statement.kind]}")
+    elif kind == "qualification" or require:
+        problems += verdict_problems(statement.predicate, require)
+    return Verification(problems, statement.predicate, statement.kind, key_id, len(statement.digests), intact)
 
 
 def _lies_inside(path: Path, folder: Path) -> bool:
@@ -128,30 +137,3 @@ def _file_problems(folder: Path, statement: Statement) -> Iterator[str]:
             yield f"{SUMS} was changed after signing"
     except _Unusable as error:
         yield str(error)
-
-
-def _verdict_problems(predicate: dict[str, Any], require: Sequence[str]) -> Iterator[str]:
-    gates = predicate.get("gates")
-    if not isinstance(gates, list) or not all(map(_is_result, gates)):
-        yield "the receipt's gate results are malformed"
-        return
-    failed = [result for result in gates if result["status"] == "fail"]
-    if (verdict := predicate.get("verdict")) != "qualified":
-        first = f": {failed[0]['gate']} failed in arm {failed[0]['arm']}" if failed else ""
-        yield f"the verdict is {verdict}, not qualified{first}"
-    elif failed or not any(result["status"] == "pass" for result in gates):
-        yield "the verdict is qualified, but the receipt's own gate results do not bear that out"
-    names = {result["gate"] for result in gates}
-    for gate in dict.fromkeys(require):
-        if gate not in names:
-            yield f"the required gate {gate} is not in this receipt.{suggest(gate, names)}"
-            continue
-        for arm in dict.fromkeys(result["arm"] for result in gates):
-            statuses = {result["status"] for result in gates if (result["arm"], result["gate"]) == (arm, gate)}
-            if statuses != {"pass"}:
-                status = min(statuses - {"pass"}, default="absent")
-                yield f"the required gate {gate} did not pass in arm {arm}: its status is {status}"
-
-
-def _is_result(result: object) -> bool:
-    return isinstance(result, dict) and all(isinstance(result.get(key), str) for key in ("arm", "gate", "status"))

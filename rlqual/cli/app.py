@@ -14,7 +14,7 @@ from rlqual.cli.graddiff import graddiff
 from rlqual.cli.keygen import keygen
 from rlqual.cli.run import run
 from rlqual.cli.ui import ui
-from rlqual.cli.verify import verify
+from rlqual.cli.verify import verify, verify_comparison
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)
@@ -25,6 +25,7 @@ app.command()(keygen)
 app.command()(freeze)
 app.command()(graddiff)
 app.command()(compare)
+app.command()(verify_comparison)
 app.command()(faults)
 app.command()(ui)
 

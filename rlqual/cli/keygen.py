@@ -17,7 +17,8 @@ def keygen(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a key pair for signing receipts."""
-    from rlqual.receipts.keys import ask_passphrase, generate_keys
+    from rlqual.receipts import generate_keys
+    from rlqual.receipts.key_files import ask_passphrase
 
     key = generate_keys(out, ask_passphrase("the new key", confirm=True) if encrypt else None)
     if as_json:

@@ -1,4 +1,4 @@
-"""`rlqual verify`."""
+"""`rlqual verify` and `rlqual verify-comparison`. They are apart so that a 0 from `verify` always means qualified."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from rlqual.receipts import Verification
 
 _MAX_PROBLEMS_SHOWN = 20
+_Keys = Annotated[list[Path], typer.Option(help="A public key to trust. Repeat it for several.", metavar="PUB")]
 
 
 def verify(
     folder: Annotated[Path, typer.Argument(help="A run folder.", metavar="DIR")],
-    key: Annotated[list[Path], typer.Option(help="A public key to trust. Repeat it for several.", metavar="PUB")],
+    key: _Keys,
     require: Annotated[
         list[str] | None, typer.Option(help="A gate that must have passed in every arm.", metavar="GATE")
     ] = None,
@@ -44,10 +45,34 @@ def verify(
     if overrides and recipe is None:
         raise InputError("--set changes a recipe. Name that recipe with --recipe.")
     result = receipts.verify(folder, key, require or ())
-    if recipe is not None:
-        result = replace(result, problems=result.problems + _recipe_problems(result, recipe, overrides or []))
-    if command or script:
-        result = replace(result, problems=result.problems + _script_problems(result, folder, command or [], script))
+    changes = []
+    if result.intact and result.kind == "qualification":  # else its pins could lead anywhere, and it is refused already
+        if recipe is not None:
+            from rlqual.pipelines import pins
+
+            changes += pins.changes_since(result.predicate, recipe, overrides or [])
+        if command or script:
+            from rlqual.pipelines import check_pins
+
+            changes += check_pins.changes_since(folder, result.predicate, command or [], script)
+    _conclude(folder, replace(result, problems=result.problems + changes), as_json)
+
+
+def verify_comparison(
+    folder: Annotated[Path, typer.Argument(help="What `rlqual compare --out` wrote.", metavar="DIR")],
+    key: _Keys,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check that a signed comparison of logs is intact, whatever it found."""
+    from rlqual import receipts
+
+    _conclude(folder, receipts.verify(folder, key, kind="comparison"), as_json)
+
+
+def _conclude(folder: Path, result: "Verification", as_json: bool) -> None:
+    from rlqual.receipts.verdicts import not_measured
+
+    unmeasured = not_measured(result.predicate)
     if as_json:
         print_json(
             {
@@ -58,51 +83,23 @@ def verify(
                 "verdict": result.predicate.get("verdict"),
                 "key_id": result.key_id,
                 "files": result.files,
-                "not_measured": _not_measured(result),
+                "not_measured": unmeasured,
             }
         )
     else:
-        for line in _acceptance(folder, result) if result.accepted else _refusal(folder, result.problems):
+        for line in _acceptance(folder, result, unmeasured) if result.accepted else _refusal(folder, result.problems):
             print(printable(line).replace("\n", "\\n"))  # a file's name must not be able to forge a line
     if not result.accepted:
         raise typer.Exit(EXIT_REJECTED)
 
 
-def _recipe_problems(result: "Verification", recipe: str, overrides: list[str]) -> list[str]:
-    if result.kind is None:
-        return []  # nothing in an untrusted receipt is worth comparing, and it is refused already
-    if result.kind != "qualification":
-        return [f"this is a signed {result.kind}: it qualifies no recipe, so it cannot meet --recipe"]
-    from rlqual.pipelines.pins import changes_since
-
-    return changes_since(result.predicate, recipe, overrides)
-
-
-def _script_problems(result: "Verification", folder: Path, command: list[str], script: Path | None) -> list[str]:
-    if result.kind is None:
-        return []
-    if result.kind != "qualification":
-        return [f"this is a signed {result.kind}: it qualifies no script"]
-    from rlqual.pipelines.check_pins import changes_since
-
-    return changes_since(folder, result.predicate, command, script)
-
-
-def _not_measured(result: "Verification") -> list[str]:
-    gates = result.predicate.get("gates") if result.kind == "qualification" else None
-    if not isinstance(gates, list):
-        return []
-    unmeasured = [each for each in gates if isinstance(each, dict) and each.get("status") == "unmeasured"]
-    return list(dict.fromkeys(str(each.get("gate")) for each in unmeasured))
-
-
-def _acceptance(folder: Path, result: "Verification") -> list[str]:
+def _acceptance(folder: Path, result: "Verification", unmeasured: list[str]) -> list[str]:
     intact = f"Signed by key {str(result.key_id)[:12]}; files intact: {result.files}."
-    if result.kind != "qualification":
-        return [f"Intact: {folder} is a signed {result.kind}. It qualifies nothing.", intact]
+    if result.kind == "comparison":
+        return [f"Intact: {folder} is a comparison of logs. Its verdict is {result.predicate.get('verdict')}.", intact]
     lines = [f"Accepted: {folder} is qualified.", intact]
-    if not_measured := _not_measured(result):
-        lines.append(f"Not measured: {', '.join(not_measured)}.")
+    if unmeasured:
+        lines.append(f"Not measured: {', '.join(unmeasured)}.")
     return lines
 
 

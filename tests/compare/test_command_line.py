@@ -68,7 +68,7 @@ def test_a_signed_comparison_is_bound_to_its_logs(tmp_path):
     key, out = generate_keys(tmp_path / "keys"), tmp_path / "out"
     done = compare(B, O, "--out", out, "--key", key.path, "--json")
     assert (out / "comparison.json").read_text() == done.stdout
-    receipt = verify(out, [key.public_path])
+    receipt = verify(out, [key.public_path], kind="comparison")
     assert (receipt.accepted, receipt.kind, receipt.predicate["verdict"]) == (True, "comparison", "confounded")
     expected = {
         launch["log"]: launch["sha256"] for launch in json.loads((ARMS / "expected.json").read_text())["launches"]
@@ -76,7 +76,7 @@ def test_a_signed_comparison_is_bound_to_its_logs(tmp_path):
     assert [log["sha256"] for log in receipt.predicate["logs"]] == [expected["B.log"], expected["O.log"]]
     assert compare(B, M, "--out", out, "--key", key.path).returncode == 2
     (out / "comparison.md").write_text("All is well.")
-    assert not verify(out, [key.public_path]).accepted
+    assert not verify(out, [key.public_path], kind="comparison").accepted
 
 
 @pytest.mark.parametrize(("other", "passed"), [(M, True), (O, False)])
@@ -91,4 +91,4 @@ def test_the_asset_reports_and_checks(tmp_path, other, passed):
         run_config = {"ops": {"comparison": {"config": config}}}
         result = dg.materialize([comparison_asset()], run_config=run_config, instance=instance)
     assert [check.passed for check in result.get_asset_check_evaluations()] == [passed]
-    assert verify(tmp_path / result.run_id, [key.public_path]).accepted
+    assert verify(tmp_path / result.run_id, [key.public_path], kind="comparison").accepted

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives import serialization as pem
@@ -11,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from rlqual.errors import InputError
 from rlqual.receipts import generate_keys, signing_key
-from rlqual.receipts.keys import load_public_key
+from rlqual.receipts.key_files import load_public_key
 
 
 def test_a_new_key_is_private_and_never_replaced(key):
@@ -74,6 +75,17 @@ def test_a_secret_in_the_wrong_form_is_not_echoed(key, monkeypatch):
         with pytest.raises(InputError, match="RLQUAL_SIGNING_KEY") as raised:
             signing_key(None)
         assert body not in str(raised.value)
+        with pytest.raises(InputError, match="cannot be read") as raised:
+            signing_key(Path(value))
+        assert body[-20:] not in str(raised.value)
+
+
+@pytest.mark.parametrize("line_end", ["\\n", "\\r\\n", " "])
+def test_a_key_that_a_ci_system_put_on_one_line(key, monkeypatch, line_end):
+    for path in (key.path, key.public_path):
+        path.write_text(path.read_text().replace("\n", line_end))
+    monkeypatch.setenv("RLQUAL_SIGNING_KEY", key.path.read_text())
+    assert signing_key().key_id == signing_key(key.path).key_id == load_public_key(key.public_path).keyid == key.key_id
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

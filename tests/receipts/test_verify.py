@@ -7,7 +7,6 @@ import random
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from securesystemslib.dsse import Envelope
@@ -15,6 +14,8 @@ from typer.testing import CliRunner
 
 from rlqual.cli.app import app
 from rlqual.errors import InputError, RlqualError
+from rlqual.evidence.codec import write_record
+from rlqual.pipelines.check_pins import Pins
 from rlqual.receipts import RECEIPT, SUMS, generate_keys, seal, verify
 from rlqual.receipts.statement import PAYLOAD_TYPE, PREDICATE_TYPES, Statement
 
@@ -49,8 +50,8 @@ def run(unsealed, key):
     return unsealed
 
 
-def cli(*arguments):
-    return CliRunner().invoke(app, ["verify", *map(str, arguments)])
+def cli(*arguments, command="verify"):
+    return CliRunner().invoke(app, [command, *map(str, arguments)])
 
 
 def test_an_untouched_run_is_accepted_also_when_moved_and_without_its_checkpoints(run, key, tmp_path):
@@ -178,15 +179,42 @@ def test_a_required_gate_must_pass_in_every_arm(run, key, gate, problem):
     assert problem in found
 
 
-def test_a_comparison_is_intact_but_qualifies_nothing(unsealed, key):
-    seal(unsealed, QUALIFIED, key, kind="comparison")
-    plain = cli(unsealed, "--key", key.public_path)
-    assert plain.exit_code == 0
-    assert "It qualifies nothing" in plain.stdout
-    for flag, value in [("--require", "input-audit"), ("--recipe", "tiny")]:
-        refused = cli(unsealed, "--key", key.public_path, flag, value)
+@pytest.mark.parametrize("predicate", [{"verdict": "controlled"}, QUALIFIED])
+def test_a_comparison_never_satisfies_verify(unsealed, key, predicate):
+    seal(unsealed, predicate, key, kind="comparison")
+    for flags in ([], ["--require", "input-audit"], ["--recipe", "tiny"], ["--", "python", "train.py"]):
+        refused = cli(unsealed, "--key", key.public_path, *flags)
         assert refused.exit_code == 1
-        assert f"cannot meet {flag}" in refused.stdout
+        assert "this is a comparison of logs" in refused.stdout
+        assert "qualified" not in refused.stdout
+    printed = json.loads(cli(unsealed, "--key", key.public_path, "--json").stdout)
+    assert (printed["accepted"], printed["kind"]) == (False, "comparison")
+
+
+def test_a_comparison_has_its_own_command(unsealed, key):
+    seal(unsealed, {"verdict": "confounded"}, key, kind="comparison")
+    intact = cli(unsealed, "--key", key.public_path, command="verify-comparison")
+    assert intact.exit_code == 0
+    assert "is a comparison of logs. Its verdict is confounded" in intact.stdout
+    assert "qualified" not in intact.stdout
+    (unsealed / "recipe.json").write_text("x")
+    assert cli(unsealed, "--key", key.public_path, command="verify-comparison").exit_code == 1
+
+
+def test_a_run_is_no_comparison(run, key):
+    refused = cli(run, "--key", key.public_path, command="verify-comparison")
+    assert refused.exit_code == 1
+    assert "this is a run's receipt" in refused.stdout
+
+
+def test_pins_that_changed_after_signing_are_not_followed(unsealed, key):
+    pins = unsealed / "evidence/script/pins.json"
+    write_record(pins, Pins(None, {}))
+    seal(unsealed, QUALIFIED | {"command": ["python"]}, key)
+    assert cli(unsealed, "--key", key.public_path, "--", "python").exit_code == 0
+    write_record(pins, Pins(None, {str(key.path): "0" * 64}))
+    refused = cli(unsealed, "--key", key.public_path, "--json", "--", "python")
+    assert json.loads(refused.stdout)["problems"] == ["evidence/script/pins.json was changed after signing"]
 
 
 def test_a_receipt_is_never_replaced(run, key):
@@ -238,7 +266,7 @@ def test_a_change_since_the_receipt_refuses_it(run, key, monkeypatch):
     def changes_since(predicate, recipe, overrides):
         return [f"{recipe} was {predicate['verdict']} without {each}" for each in overrides]
 
-    monkeypatch.setitem(sys.modules, "rlqual.pipelines.pins", SimpleNamespace(changes_since=changes_since))
+    monkeypatch.setattr("rlqual.pipelines.pins.changes_since", changes_since)
     assert cli(run, "--key", key.public_path, "--recipe", "tiny").exit_code == 0
     refused = cli(run, "--key", key.public_path, "--recipe", "tiny", "--set", "optimizer.lr=1")
     assert refused.exit_code == 1
