@@ -163,6 +163,26 @@ def test_an_error_before_training_is_shown_without_secrets(tmp_path):
     assert "inconclusive" in verify(tmp_path).stdout
 
 
+def test_the_script_gets_no_signing_key_and_its_raw_output_is_in_no_file(tmp_path):
+    script = """
+import os, pathlib
+print(os.environ["MY_TOKEN"])
+seen = any(b"swordfish" in file.read_bytes() for file in pathlib.Path("run").rglob("*") if file.is_file())
+raise OSError(seen, {"RLQUAL_SIGNING_KEY", "RLQUAL_KEY_PASSPHRASE"} & set(os.environ))
+"""
+    (tmp_path / "train.py").write_text(script)
+    secrets = dict.fromkeys(["MY_TOKEN", "RLQUAL_SIGNING_KEY", "RLQUAL_KEY_PASSPHRASE"], "swordfish")
+    done = check_by_command_line(tmp_path, "--", sys.executable, "train.py", environment=secrets)
+    assert "False] set()" in json.loads(done.stdout)["broke_off"][0]
+
+
+@pytest.mark.parametrize("command", [["MY_TOKEN=swordfish", "python"], ["python train.py --api-key swordfish"]])
+def test_a_command_that_cannot_start_is_not_echoed_with_its_secret(tmp_path, command):
+    done = rlqual(tmp_path, "check", "--", *command)
+    assert done.returncode == 2
+    assert "swordfish" not in done.stderr
+
+
 def test_a_timeout_ends_every_process_of_the_command(tmp_path):
     (tmp_path / "train.py").write_text(
         "import pathlib, subprocess, time\n"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlqual.errors import InputError
+from rlqual.redaction import redact
 
 EXAMPLE = "rlqual check -- python train.py"
 MAX_PINNED_BYTES = 2**30
@@ -24,7 +25,9 @@ def check_command(command: Sequence[str]) -> None:
     program = command[0]
     if shutil.which(program) is None:
         if " " in program.strip():
-            raise InputError(f"`{program}` is one word. Give the command without quotes: `{EXAMPLE}`.")
+            raise InputError(f"`{redact(program, command)}` is one word. Give the command without quotes: `{EXAMPLE}`.")
+        if assigned := re.match(r"(\w+)=", program):
+            raise InputError(f"`{assigned[1]}=...` is no program. Set the variable before `rlqual`, or after `-- env`.")
         if program.endswith(".py") and os.path.exists(program):  # noqa: PTH110 (a word may be no valid path)
             raise InputError(f"{program}: is not a program. Say what runs it: `rlqual check -- python {program}`.")
         raise InputError(f"`{program}`: no such program. Give the command that starts your job, as in `{EXAMPLE}`.")

@@ -15,6 +15,7 @@ from typing import Any
 
 from rlqual.errors import RlqualError
 from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
+from rlqual.redaction import redact
 
 HOOKED = "hooked"  # a file in the scratch folder
 UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
@@ -75,7 +76,7 @@ def _explain(error: BaseException) -> str:
     where = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in own[-1:])
     if isinstance(error, RlqualError):
         return f"the check stopped{where}: {error}"
-    return f"the script raised {type(error).__name__}{where}: {str(error).strip()[:1000]}"
+    return f"the script raised {type(error).__name__}{where}: {redact(str(error)).strip()[:1000]}"
 
 
 def _after_import(name: str, then: Callable[[ModuleType], None]) -> None:

@@ -1,25 +1,29 @@
 """The driver's side of one phase: starts the command, follows it, and leaves none of its processes behind."""
 
 import os
-import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 from rlqual.adapters.script.command import ignoring_flag, is_python
 from rlqual.adapters.script.hooks import HOOKED, UNOBSERVED
+from rlqual.adapters.script.processes import end_family, family
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
+from rlqual.receipts.key_files import PASSPHRASE_VARIABLE
+from rlqual.receipts.keys import KEY_VARIABLE
 from rlqual.recorder.run import SESSION_VARIABLE
 from rlqual.recorder.session import ERRORS, Session
 from rlqual.redaction import redact
 from rlqual.workers import logs
-from rlqual.workers.supervisor import POLL_SECONDS, describe_exit, end_session
+from rlqual.workers.supervisor import POLL_SECONDS, describe_exit
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _NO_TRACKERS = {
@@ -42,24 +46,25 @@ def run_command(
     session_file, output = scratch / "session.json", scratch / "script.log"
     write_record(session_file, session)
     session.folder().mkdir(parents=True, exist_ok=True)
-    search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    ours = {SESSION_VARIABLE: str(session_file), "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
-    with output.open("wb") as log:
+    # The raw output has no name, so a driver that is killed leaves no secret in the run folder.
+    with tempfile.TemporaryFile(dir=scratch) as log:
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | _NO_TRACKERS | ours,
+            env=_environment(session_file),
             start_new_session=True,
         )
-    try:
-        stopped = _follow(process, session, timeout, logs.ProgressReader(scratch, progress))
-    finally:
-        _end(process, str(session_file))
-        printed = redact(_tail(output), command)
-        output.write_text(printed, encoding="utf-8")
-        logs.keep_output(session.folder(), [output])
+        try:
+            stopped = _follow(process, session, timeout, logs.ProgressReader(scratch, progress))
+        finally:
+            end_family(process, str(session_file))
+            printed = redact(_tail(log), command)
+            log.truncate(0)  # on a full disk, this makes room for the end of it
+            with suppress(OSError):
+                output.write_text(printed, encoding="utf-8")
+            logs.keep_output(session.folder(), [output])
     seconds = round(time.monotonic() - started, 3)
     if _is_complete(session):
         return Outcome("finished", "", seconds)
@@ -69,6 +74,14 @@ def run_command(
     reason = stopped or _why_ended(session, process.returncode, lines)
     where = f" Its output is in {session.phase}/{logs.OUTPUT}." if lines else ""
     return Outcome("broken", redact(reason.rstrip(".") + "." * (not reason.endswith("?")) + where, command), seconds)
+
+
+def _environment(session_file: Path) -> dict[str, str]:
+    """The script that is being judged does not get the key that signs the verdict."""
+    inherited = {name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, PASSPHRASE_VARIABLE)}
+    search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    ours = {SESSION_VARIABLE: str(session_file), "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
+    return inherited | _NO_TRACKERS | ours
 
 
 def _follow(
@@ -93,45 +106,13 @@ def _follow(
 
 
 def _runs_unhooked(process: subprocess.Popen[bytes]) -> bool:
-    for child in _family(process):
+    for child in family(process):
         with suppress(psutil.Error):
             words, environment = child.cmdline(), child.environ()
             trains = words and is_python(words[0]) and environment and time.time() - child.create_time() > 2
             if trains and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", "")):
                 return True
     return False
-
-
-def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    try:
-        parent = psutil.Process(process.pid)
-        return [parent, *parent.children(recursive=True)] if process.returncode is None else []
-    except psutil.Error:
-        return []
-
-
-def _end(process: subprocess.Popen[bytes], session_file: str) -> None:
-    """torchrun gives each worker a session of its own. One that outlives it is known by this phase's variable."""
-    members = _family(process)
-    for other in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if other.environ().get(SESSION_VARIABLE) == session_file:
-                members.append(other)
-    for member in members:
-        with suppress(psutil.Error):
-            member.send_signal(signal.SIGKILL)
-    end_session(process.pid)
-    process.wait()
-    deadline = time.monotonic() + 30  # the next phase needs their ports and GPU memory
-    while any(map(_is_alive, members)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
 
 
 def _start(session: Session) -> Start | None:
@@ -169,8 +150,7 @@ def _why_ended(session: Session, status: int, lines: list[str]) -> str:
     return f"the script ended by itself {_how_far(session)}. If its job is that short, say so with --updates"
 
 
-def _tail(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - _READ_BYTES))
-        text = file.read().decode(errors="replace")
+def _tail(file: IO[bytes]) -> str:
+    start = file.seek(max(0, file.seek(0, os.SEEK_END) - _READ_BYTES))
+    text = file.read().decode(errors="replace")
     return text.partition("\n")[2] if start else text
