@@ -1,4 +1,5 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from rlqual.errors import InputError
 from rlqual.rewards import Completion, last_number, load_reward
 
-SOLUTIONS = Path(__file__).resolve().parents[3] / "shared/data/gsm8k/solutions.jsonl"
+GSM8K = os.environ.get("RLQUAL_GSM8K", "")
+SOLUTIONS = Path(GSM8K).parent / "solutions.jsonl"
 
 
 def completions(*pairs):
@@ -64,9 +66,9 @@ def test_only_the_final_number_counts(before, number):
     assert last_number(f"{number} {before} so {number + 1}.", str(number)) == 0
 
 
-@pytest.mark.skipif(not SOLUTIONS.exists(), reason="needs the GSM8K solutions, which are kept outside the repository")
+@pytest.mark.skipif(not (GSM8K and SOLUTIONS.exists()), reason="needs solutions.jsonl beside RLQUAL_GSM8K's file")
 def test_last_number_agrees_with_the_gsm8k_labels():
-    problems = [json.loads(line) for line in SOLUTIONS.read_text().splitlines()]
+    problems = [json.loads(line) for line in SOLUTIONS.read_text("utf-8").splitlines()]
     labelled = [(each, row["ground_truth"]) for row in problems for each in row.values() if isinstance(each, dict)]
     assert len(labelled) == 800
     assert [each for each, truth in labelled if last_number(each["solution"], truth) != each["is_correct"]] == []
