@@ -4,10 +4,13 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from rlqual.compare.conclusion import listed
 from rlqual.launchlogs import Launch, Step
+from rlqual.launchlogs.series import columns
 
 # The first name that a step holds is the curve's.
 CURVES = {
@@ -26,6 +29,7 @@ CURVES = {
 }
 _FLAT_AFTER = 3  # two equal means are common with few samples and a reward of 0 or 1
 _EXAMPLES = 5
+_BATCH = 256
 
 
 class Point(NamedTuple):
@@ -63,15 +67,18 @@ class Curve:
         self.tail = deque[Point](maxlen=window)
         self._window = window
 
-    def add(self, point: Point) -> None:
-        self.count += 1
-        if self.count <= self._window:
-            self.head.append(point)
-        self.tail.append(point)
-        self.flat = self.flat and point.value == self.head[0].value
-        if not math.isfinite(point.value):
-            self.non_finite += 1
-            self.first_non_finite = self.first_non_finite or point
+    def extend(self, steps: Sequence[Step], values: Sequence[float]) -> None:
+        def points(rows: Iterable[int]) -> list[Point]:
+            return [Point(steps[row].number, steps[row].line, values[row]) for row in rows]
+
+        rows = range(len(steps))
+        self.count += len(steps)
+        self.head += points(rows[: self._window - len(self.head)])
+        self.tail += points(rows[-self._window :])
+        self.flat = self.flat and all(value == self.head[0].value for value in values)
+        if not math.isfinite(sum(values)) and (bad := [row for row in rows if not math.isfinite(values[row])]):
+            self.non_finite += len(bad)
+            self.first_non_finite = self.first_non_finite or points(bad)[0]
 
     @property
     def windows(self) -> tuple[Window, Window]:
@@ -90,14 +97,15 @@ class Progress:
     strides: Counter[int] = field(default_factory=Counter)
     jumps: dict[int, list[tuple[int, int, int]]] = field(default_factory=dict)  # by size: from, to, line
 
-    def add(self, step: Step) -> None:
-        if self.last:
-            stride = step.number - self.last.number
-            if stride in self.strides or len(self.strides) < 1000:
-                self.strides[stride] += 1
-                if self.strides[stride] <= _EXAMPLES:
-                    self.jumps.setdefault(stride, []).append((self.last.number, step.number, step.line))
-        self.count, self.first, self.last = self.count + 1, self.first or step, step
+    def extend(self, steps: Sequence[Step]) -> None:
+        strides = self.strides
+        for before, step in pairwise([self.last, *steps] if self.last else steps):
+            stride = step.number - before.number
+            if stride in strides or len(strides) < 1000:
+                strides[stride] = seen = strides[stride] + 1
+                if seen <= _EXAMPLES:
+                    self.jumps.setdefault(stride, []).append((before.number, step.number, step.line))
+        self.count, self.first, self.last = self.count + len(steps), self.first or steps[0], steps[-1]
 
     @property
     def stride(self) -> int:
@@ -141,24 +149,19 @@ def _follow(
     curves: dict[str, Curve],
     progress: Progress | None = None,
 ) -> None:
-    names: tuple[str, ...] = ()
-    columns: list[tuple[Curve, int]] = []
-    trained = False
-    for step in steps:
-        if step.names is not names and step.names != names:
-            columns, trained = [], False
-            for label, candidates in wanted.items():
-                candidates = (curves[label].metric,) if label in curves else candidates
-                if metric := next((name for name in candidates if name in step.names), None):
-                    columns.append((curves.setdefault(label, Curve(metric, window)), step.names.index(metric)))
-            # A resumed run validates at the step that it loaded, and that repeats nothing.
-            trained = not all(name.startswith(("val", "eval", "test", "timing", "perf")) for name in step.names)
-            trained = trained and "train_runtime" not in step.names
-        names = step.names
-        for curve, column in columns:
-            curve.add(Point(step.number, step.line, step.values[column]))
-        if progress and trained:
-            progress.add(step)
+    for names, alike in groupby(steps, attrgetter("names")):
+        shown = []
+        for label, candidates in wanted.items():
+            candidates = (curves[label].metric,) if label in curves else candidates
+            if metric := next((name for name in candidates if name in names), None):
+                shown.append(curves.setdefault(label, Curve(metric, window)))
+        # A resumed run validates at the step that it loaded, and that repeats nothing.
+        trained = not all(name.startswith(("val", "eval", "test", "timing", "perf")) for name in names)
+        while batch := list(islice(alike, _BATCH)):
+            for curve, values in zip(shown, columns(batch, [names.index(c.metric) for c in shown]), strict=True):
+                curve.extend(batch, values)
+            if progress and trained and "train_runtime" not in names:
+                progress.extend(batch)
 
 
 def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:

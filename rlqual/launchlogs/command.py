@@ -12,7 +12,7 @@ from rlqual.launchlogs.plain_yaml import flow_value, scalar
 from rlqual.launchlogs.preludes import Command
 from rlqual.launchlogs.pretty import Lines
 from rlqual.launchlogs.records import Record
-from rlqual.launchlogs.writers import DRIVER, Writer
+from rlqual.launchlogs.writers import Writer
 
 _QUOTED = r"""'([^']*+)'|"((?:[^"\\]|\\.)*+)"|\\(.)"""
 _WORD = re.compile(rf"""(?:{_QUOTED}|\$\([^()]*+(?:\([^()]*+\)[^()]*+)?\)|[^\s'"\\])++""")
@@ -22,7 +22,10 @@ _MORE = re.compile(r"""\s*['"]?\+{0,2}[a-z_]\w*\.[\w.]+=""")
 _VARIABLE = re.compile(r"\$[\w{(@*]|`.*`")
 _ENDS_COMMAND = re.compile(r"\d?>|&|\||;")
 _PROGRAM = re.compile(r"(?:^|\s)-m +[\w.]+|\.(?:py|sh)(?=\s)")
-_LAUNCHER = r"^(?!\s*#).{0,4000}?(?:\b(?:python[\d.]*|torchrun|uv run|bash|sh)|PYTHON\w*\}?\"?) "
+_LAUNCHER = (
+    r"^(?!\s*#)(?=.*(?: -m |\.(?:py|sh) (?!in |line )))"
+    r".{0,4000}?(?:\b(?:python[\d.]*|torchrun|uv run|bash|sh)|PYTHON\w*\}?\"?) "
+)
 _MODULES = {"skyrl": "skyrl", "verl.": "verl", "main_ppo": "verl", "run_grpo": "nemo-rl"}
 
 
@@ -133,8 +136,7 @@ def _declare(config: Config, key: str, text: str, line: int) -> None:
 
 
 def _command(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    if writer == DRIVER:  # a worker's text may be a model's
-        ledger.open(_Command(ledger, writer, [(line, found.string)]))
+    ledger.open(_Command(ledger, writer, [(line, found.string)]))
 
 
 def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
@@ -151,8 +153,8 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
         launch.source, launch.config, launch.last_line = "command", config.settings, line
 
 
+_FAILED = "Error executing job with overrides: "
 RECORDS = [
-    Record("with overrides: ", re.compile(r"Error executing job with overrides: (\[.*)"), _hydra_error),
-    Record(" -m ", re.compile(_LAUNCHER), _command),
-    Record(re.compile(r"\.(?:py|sh) (?!in |line )"), re.compile(_LAUNCHER), _command),
+    Record((_FAILED,), re.compile(_FAILED + r"(\[.*)"), _hydra_error),
+    Record((" -m ", ".py ", ".sh "), re.compile(_LAUNCHER), _command, driver_only=True),
 ]

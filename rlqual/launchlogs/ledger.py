@@ -28,7 +28,7 @@ class Block(ABC):
     size: int = field(default=0, init=False)
     patience: ClassVar[int] = 100_000  # lines of other text that may interrupt it
     is_prelude: ClassVar[bool] = False  # it is over once a launch begins
-    by_cue: ClassVar[bool] = False  # each of its lines holds a cue, so the others need no reading
+    sign: ClassVar[bytes] = b""  # each of its lines holds this or a cue, so the others need no reading
 
     def is_stale(self, line: int) -> bool:
         return line - self.lines[-1][0] > self.patience
@@ -94,8 +94,8 @@ class Ledger:
 
     def owner(self, framework: str, writer: Writer, line: int) -> Launch:
         """The launch of this writer; one without a config, if the writer has printed none."""
-        launch = self.of(writer)
-        if launch is None or family(launch.framework) != family(framework):
+        launch = self.of(writer) if self.blocks else self._by_writer.get(writer)
+        if launch is None or (launch.framework != framework and family(launch.framework) != family(framework)):
             launch = self._begin(framework, writer, line)
         return launch
 

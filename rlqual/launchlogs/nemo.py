@@ -14,7 +14,8 @@ _SECTIONS = {"Training Results": "", "Validation Results": "validation/", "Timin
 
 @dataclass
 class _Step(Block):
-    by_cue = True
+    sign = "•".encode()[-1:]
+    patience = 1 << 62  # all that the workers print stands between the heading and the bullets
 
     number: int
     section: str | None = ""  # None where the bullets are timings
@@ -45,5 +46,4 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
     ledger.open(_Step(ledger, writer, [(line, found.string)], number=int(found[1])))
 
 
-_HEADING = re.compile(r"=== Step (\d{1,12})(?:/\d+)? ===")
-RECORDS = [Record(cue, _HEADING, _step) for cue in ("=== Step ", "•", " Results:", "Timing:")]
+RECORDS = [Record(("=== Step ", " Results:", "Timing:"), re.compile(r"=== Step (\d{1,12})(?:/\d+)? ==="), _step)]

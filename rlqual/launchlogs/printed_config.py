@@ -5,7 +5,7 @@ import re
 from rlqual.launchlogs.frameworks import identify
 from rlqual.launchlogs.ledger import Block, Ledger
 from rlqual.launchlogs.pretty import Lines, read_mapping
-from rlqual.launchlogs.records import DICT_CUE, Record
+from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|inf)\b)|'[^']*'(?:: |[,\]])""")
@@ -63,9 +63,9 @@ def _open(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
 
 
 RECORDS = [
-    Record(DICT_CUE, re.compile(r"^ ?(\{'\w+': \{')"), _open),
-    Record(DICT_CUE, re.compile(r"(?<!: )(\{'actor_rollout_ref': \{)"), _open),
-    Record("MasterConfig(", re.compile(r"^(?:Final config: *)?(MasterConfig\(\w+=)"), _open),
+    Record(("': {'",), re.compile(r"^ ?(\{'\w+': \{')"), _open),
+    Record((_VERL_START,), re.compile(r"(?<!: )(\{'actor_rollout_ref': \{)"), _open),
+    Record(("MasterConfig(",), re.compile(r"^(?:Final config: *)?(MasterConfig\(\w+=)"), _open),
     # The rest of a config whose first lines are lost.
-    Record(" " * 12 + "'", re.compile(r"^( {12,}'\w+': )"), _open),
+    Record((") '", "\n'"), re.compile(r"^( {12,}'\w+': )"), _open),
 ]

@@ -8,7 +8,7 @@ from rlqual.errors import InputError
 from rlqual.launchlogs import documents, trl
 from rlqual.launchlogs.model import Launch, Log
 from rlqual.launchlogs.scanner import Scanner
-from rlqual.launchlogs.stream import Stream
+from rlqual.launchlogs.stream import Stream, clean
 from rlqual.launchlogs.training_args import read_training_args
 
 _LARGEST_YAML = 4 << 20
@@ -24,9 +24,10 @@ def read_log(path: Path) -> Log:
     stream = Stream(path)
     pieces = iter(stream)
     start = _take(pieces, _LARGEST_YAML)
-    if start and start[0].startswith("```"):  # copied from a Markdown page
-        start = [_FENCE.sub("", piece) for piece in start]
-    opening = "".join(start[:2])
+    opening = clean(b"".join(start[:2]))
+    if opening.startswith("```"):  # copied from a Markdown page
+        start = [_FENCE.sub("", clean(piece)).encode() for piece in start]
+        opening = clean(b"".join(start[:2]))
     notes: list[str] = []
     if trl.is_trainer_state(opening):
         launches = [trl.read_trainer_state(_whole(path, start, pieces, _LARGEST_JSON))]
@@ -37,12 +38,12 @@ def read_log(path: Path) -> Log:
         for source in (start, pieces):
             for piece in source:
                 scanner.feed(piece)
-        launches = scanner.finish() or [_without_records(path, "".join(start), scanner.last_line, stream.notes)]
+        launches = scanner.finish() or [_without_records(path, start, scanner.last_line, stream.notes)]
         notes = scanner.ledger.notes
     return Log(str(path), stream.sha256, stream.size, launches, stream.notes + notes)
 
 
-def _take(pieces: Iterator[str], limit: int) -> list[str]:
+def _take(pieces: Iterator[bytes], limit: int) -> list[bytes]:
     """Pieces up to the first that goes over the limit."""
     taken = []
     while limit >= 0 and (piece := next(pieces, None)) is not None:
@@ -51,15 +52,16 @@ def _take(pieces: Iterator[str], limit: int) -> list[str]:
     return taken
 
 
-def _whole(path: Path, start: list[str], rest: Iterator[str], limit: int) -> str:
-    text = "".join(start + _take(rest, limit))
-    if len(text) > limit:
+def _whole(path: Path, start: list[bytes], rest: Iterator[bytes], limit: int) -> str:
+    pieces = start + _take(rest, limit)
+    if sum(map(len, pieces)) > limit:
         raise InputError(f"{path}: is over {limit >> 20} MB, the limit for this kind of file. Give a smaller one.")
-    return text
+    return "".join(map(clean, pieces))
 
 
-def _without_records(path: Path, start: str, last_line: int, notes: list[str]) -> Launch:
-    if len(start) <= _LARGEST_YAML and (saved := documents.read_saved_config(start)):
+def _without_records(path: Path, pieces: list[bytes], last_line: int, notes: list[str]) -> Launch:
+    start = "".join(map(clean, pieces))
+    if sum(map(len, pieces)) <= _LARGEST_YAML and (saved := documents.read_saved_config(start)):
         return saved
     if _LOG_LIKE.search(start):
         return Launch("unknown", 1, last_line)

@@ -7,15 +7,14 @@ from typing import NamedTuple
 from rlqual.launchlogs.ledger import Ledger
 from rlqual.launchlogs.writers import Writer
 
-# One pass finds every kind of record that is a printed dict.
-DICT_CUE = re.compile(r"""\{(?:'(?:loss|train_runtime|actor_rollout_ref)': |'\w+': \{'|"step":|(?<=\d: \{)')""")
-
 
 class Record(NamedTuple):
-    # What makes a large log quick: only lines that hold a cue are looked at. A pattern must start with fixed text.
-    cue: str | re.Pattern[str]
+    # What makes a large log quick: only lines that may hold a cue are read. Every line that the pattern fits must hold
+    # one. A cue is a piece of text, or a pattern for the line's sketch; see `sieve`.
+    cues: tuple[str | re.Pattern[bytes], ...]
     pattern: re.Pattern[str]  # searched for in one writer's piece of such a line
     read: Callable[[Ledger, Writer, int, re.Match[str]], None]
+    driver_only: bool = False  # a worker's text may be a model's
 
 
 def fact(words: str, name: str) -> Record:
@@ -24,4 +23,4 @@ def fact(words: str, name: str) -> Record:
     def read(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
         ledger.fact(writer, name, int(found[1]), line)
 
-    return Record(words, re.compile(rf"(?:^|(?<= - )){re.escape(words)}(\d{{1,18}})\b"), read)
+    return Record((words,), re.compile(rf"(?:^|(?<= - )){re.escape(words)}(\d{{1,18}})\b"), read)

@@ -4,24 +4,36 @@ import marshal
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
 _VALUES_IN_MEMORY = 200_000
 _MERGE_WINDOW = 8  # asynchronous trainers print the parts of a step a few steps apart
 
-_Row = tuple[int, int, tuple[str, ...], tuple[float, ...]]
+_Numbers = tuple[float, ...] | bytes  # or their text, with a space between each two
+_Row = tuple[int, int, tuple[str, ...], _Numbers]
 
 
 class Step(NamedTuple):
     number: int
     line: int
     names: tuple[str, ...]
-    values: tuple[float, ...]
+    numbers: _Numbers
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return tuple(map(float, self.numbers.split())) if isinstance(self.numbers, bytes) else self.numbers
 
     @property
     def metrics(self) -> dict[str, float]:
         return dict(zip(self.names, self.values, strict=True))
+
+
+def columns(steps: Sequence[Step], indices: Sequence[int]) -> list[list[float]]:
+    """Some of the values of steps that have the same names. The others are not parsed."""
+    last = max(indices, default=0)
+    rows = [numbers.split(b" ", last + 1) if isinstance(numbers, bytes) else numbers for _, _, _, numbers in steps]
+    return [[float(row[index]) for row in rows] for index in indices]
 
 
 class Spool:
@@ -55,16 +67,16 @@ class Series:
         self._rows: list[_Row] = []
         self._names: tuple[str, ...] = ()
 
-    def add(self, number: int, line: int, names: tuple[str, ...], values: tuple[float, ...]) -> None:
+    def add(self, number: int, line: int, names: tuple[str, ...], values: _Numbers) -> None:
         self.added += 1
         spool = self._spool
-        if names != self._names:  # otherwise rows share one tuple, in memory and on disk
+        if names is not self._names and names != self._names:  # otherwise rows share one tuple, in memory and on disk
             self._names = names
             spool.held += 2 * len(names)
         if not self._rows:
             spool.holders.append(self)
         self._rows.append((number, line, self._names, values))
-        spool.held += len(values) + 4
+        spool.held += len(names) + 4
         if spool.held > _VALUES_IN_MEMORY:
             for series in spool.holders:
                 series._batches.append(spool.write(series._rows))

@@ -11,7 +11,8 @@ from rlqual.launchlogs.records import Record, fact
 from rlqual.launchlogs.writers import Writer
 
 _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
-_CUE = re.compile(r"\| INFO *\| \S+ - (?:Step \d|[a-z_]\w*:)")
+_INFO = _HEADER.replace("[A-Z]+", "INFO")
+_CUES = (re.compile(rb"\|INFO\|[^\n]*?-(?:Sp|[a-z_]\w*|):"),)  # the sketch of a message "Step N:" or "key:"
 _ANY_RECORD = re.compile(_HEADER)
 _TOP_LEVEL = re.compile(r"(?!(?:WARNING|INFO|ERROR|\w+(?:Warning|Error)):|wandb: \w)[\w.\-]+:(?: |$)|- ")
 _ENTRY = re.compile(r""" *(?:- |[\w.\-/'"]+:(?: |$))""")
@@ -104,8 +105,8 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
 
 
 RECORDS = [
-    Record(_CUE, re.compile(_HEADER + r"Step (\d{1,12}): *(\{.*)?$"), _step),
-    Record(_CUE, re.compile(_HEADER + r"([a-z_]\w*:(?: .*)?)$"), _config),
+    Record(_CUES, re.compile(_INFO + r"Step (\d{1,12}): *(\{.*)?$"), _step),
+    Record(_CUES, re.compile(_INFO + r"([a-z_]\w*:(?: .*)?)$"), _config),
     fact("Length of train_dataloader: ", "train_dataloader_length"),
     fact("Number of steps per epoch: ", "steps_per_epoch"),
 ]

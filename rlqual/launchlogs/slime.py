@@ -7,12 +7,12 @@ from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify, slime_fork
 from rlqual.launchlogs.ledger import Block, Ledger
 from rlqual.launchlogs.literals import value_or_text
 from rlqual.launchlogs.model import Config, Launch
-from rlqual.launchlogs.records import DICT_CUE, Record
+from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _ROW = re.compile(r"  (\w+) \.+(?: (.*))?$|  (\w{48,}) {1,2}(.*)$")
 _END = re.compile(r"-{3,} end of arguments -{3}")
-_STEP = re.compile(r"\[([^\[\]]{1,200})\] [\w.]+:\d+ - (step|rollout|perf|eval|passrate) (\d{1,12}): (\{.*)")
+_STEP = re.compile(r"\[([^\[\]]{1,200})\] [\w.]+:\d+ - (step|rollout|perf|eval|passrate) (\d{1,12}): (\{'.*)")
 _MILES_STAMP = re.compile(r":\d\d[.,]\d{3} \S")
 
 
@@ -66,7 +66,7 @@ def _one_step_per_rollout(launch: Launch) -> bool:
 
 
 RECORDS = [
-    Record("--- arguments ---", re.compile(r"--- arguments ---"), _table),
-    Record(" " + "." * 16, re.compile(r"^  \w+ \.{16,} "), _table),  # the rest of a table whose start is lost
-    Record(DICT_CUE, _STEP, _step),
+    Record(("--- arguments ---",), re.compile(r"--- arguments ---"), _table),
+    Record(("." * 16,), re.compile(r"^  \w+ \.{16,} "), _table),  # the rest of a table whose start is lost
+    Record((": {'",), _STEP, _step),
 ]

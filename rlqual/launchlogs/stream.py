@@ -1,4 +1,4 @@
-"""A file as a stream of clean text: hashed, unzipped, decoded, and rid of colour codes and stray bytes."""
+"""A file as a stream of UTF-8 lines, hashed and unzipped; and their text without colour codes or stray bytes."""
 
 import codecs
 import hashlib
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlqual.errors import InputError
 
-_BLOCK = 1 << 18  # small enough to stay in cache while it is searched for every cue
+_BLOCK = 1 << 18  # small enough to stay in cache
 LONGEST_LINE = 4 << 20
 
 _GZIP = b"\x1f\x8b"
@@ -34,7 +34,7 @@ class Stream:
     def sha256(self) -> str:
         return self._digest.hexdigest()
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[bytes]:
         first, blocks = _peek(self._stored())
         for magic, name in _OTHER_FORMATS.items():
             if first.startswith(magic):
@@ -50,10 +50,10 @@ class Stream:
             if not end and len(rest) > LONGEST_LINE:
                 end = rest.rfind(b"\r") + 1 or len(rest)
             if end:
-                yield _clean(rest[:end])
+                yield rest[:end]
                 rest, has_lines = rest[end:], True
-        if last := _clean(rest if has_lines else rest.replace(b"\r", b"\n")):  # CR ends lines only if LF never does
-            yield last
+        if clean(rest):
+            yield rest if has_lines else rest.replace(b"\r", b"\n")  # CR ends lines only if LF never does
 
     def _stored(self) -> Iterator[bytes]:
         try:
@@ -118,10 +118,7 @@ def _wide_encoding(start: bytes) -> str | None:
     return None
 
 
-def _clean(raw: bytes) -> str:
-    if b"\x1b" in raw:
-        # Ray's two codes are on every line. Blanking them in place is several times quicker than the pattern.
-        raw = raw.replace(b"\x1b[36m", bytes(5)).replace(b"\x1b[0m", bytes(4))
-    if b"\x1b" in raw:
+def clean(raw: bytes) -> str:
+    if 0x1B in raw:
         raw = _ESCAPE.sub(b"", raw)
     return raw.translate(None, _CONTROL).decode(errors="ignore").replace("\ufeff", "")

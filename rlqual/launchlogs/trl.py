@@ -8,7 +8,7 @@ from typing import Any
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.ledger import Ledger
 from rlqual.launchlogs.model import Launch, Setting
-from rlqual.launchlogs.records import DICT_CUE, Record
+from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _SETTINGS = {"max_steps", "train_batch_size", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"}
@@ -79,6 +79,6 @@ def _end(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> Non
 
 
 RECORDS = [
-    Record(DICT_CUE, re.compile(r"\{'loss': (?=[^{}]*'learning_rate': )[^{}]*+\}"), _console),
-    Record(DICT_CUE, re.compile(r"\{'train_runtime': "), _end),
+    Record(("'learning_rate': ",), re.compile(r"\{'loss': (?=[^{}]*'learning_rate': )[^{}]*+\}"), _console),
+    Record(("{'train_runtime': ",), re.compile(r"\{'train_runtime': "), _end),
 ]

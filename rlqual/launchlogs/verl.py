@@ -6,7 +6,7 @@ import re
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.ledger import Block, Ledger
 from rlqual.launchlogs.literals import Unreadable, read_value
-from rlqual.launchlogs.records import DICT_CUE, Record, fact
+from rlqual.launchlogs.records import Record, fact
 from rlqual.launchlogs.writers import Writer
 
 _THREE_DECIMALS = re.compile(r":-?\d+\.\d{3}$")
@@ -18,7 +18,7 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
         text = text.rpartition(" - ")[0]
         ledger.notes.append(f"line {line} has no end, so its last value, which may be cut short, is left out")
     numbers = metrics.from_pairs(text)
-    if any("/" in name for name in numbers[0]):  # verl's names have sections; a model's "step:1 - x:2" has none
+    if "/" in "".join(numbers[0]):  # verl's names have sections; a model's "step:1 - x:2" has none
         ledger.step(ledger.owner("verl", writer, line), int(found[1]), line, numbers)
 
 
@@ -64,10 +64,11 @@ def _validation(ledger: Ledger, writer: Writer, line: int, found: re.Match[str])
     ledger.open(block)
 
 
+STEP = Record(("step:1 - ",), re.compile(r"step:(?<![\w/]step:)(\d{1,12}) - "), _step)
 RECORDS = [
-    Record(re.compile(r"p:(?<=step:)\d+ - "), re.compile(r"(?<![\w/])step:(\d{1,12}) - "), _step),
-    Record(DICT_CUE, re.compile(r'^\{"step": ?(\d{1,12}), ?"data":'), _json_step),
-    Record("Initial validation metrics: ", re.compile(r"""^\(?["']Initial validation metrics: """), _validation),
+    STEP,
+    Record(('{"step":',), re.compile(r'^\{"step": ?(\d{1,12}), ?"data":'), _json_step),
+    Record(("Initial validation metrics: ",), re.compile(r"""^\(?["']Initial validation metrics: """), _validation),
     fact("Size of train dataloader: ", "train_dataloader_length"),
     fact("Total training steps: ", "total_training_steps"),
 ]

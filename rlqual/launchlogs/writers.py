@@ -29,17 +29,17 @@ def split_by_writer(line: str) -> list[tuple[Writer, str]]:
     line = line.rstrip("\r")
     first = PREFIX.match(line)
     if first and not _MAYBE_PREFIX.search(line, first.end()):
-        return _pieces(_writer(first), line[first.end() :])
+        return _pieces(writer_of(first), line[first.end() :])
     found: list[tuple[Writer, str]] = []
     writer, start = DRIVER, 0
     for prefix in PREFIX.finditer(line):
         if prefix.start() > start:
             found += _pieces(writer, line[start : prefix.start()])
-        writer, start = _writer(prefix), prefix.end()
+        writer, start = writer_of(prefix), prefix.end()
     return found + _pieces(writer, line[start:])
 
 
-def _writer(prefix: re.Match[str]) -> Writer:
+def writer_of(prefix: re.Match[str]) -> Writer:
     return Writer(prefix[2], int(prefix[1])) if prefix[1] else _RAY_ITSELF
 
 
