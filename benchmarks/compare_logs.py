@@ -29,25 +29,35 @@ CHATTER = [
     ("WorkerDict", 3, "  warnings.warn(\x1b[32m [repeated 7x across cluster]\x1b[0m"),
     ("Engine", 4, "2026-01-05 10:00:00.123 | INFO     | engine.metrics:log:88 - Avg throughput: 812.5 tokens/s"),
 ]
-LINES_BETWEEN_STEPS = {"mixed": 200, "steps-only": 0}
+WORDS = (
+    "the of and to a is that we have so she each per day eggs more than which gives us, total number remaining. First "
+    "Then Therefore, answer: step half price $2 16 - 7 = 9 \\frac{3}{4} (in dollars) she's **hours** 2.5 by many much"
+)
+LINES_BETWEEN_STEPS = {"mixed": 200, "responses": 200, "steps-only": 0}
 
 
 def forwarded(name: str, pid: int, text: str) -> bytes:
     return "".join(f"\x1b[36m({name} pid={pid})\x1b[0m {line}\n" for line in text.split("\n")).encode()
 
 
-def verl_log(lines_between_steps: int) -> Iterator[bytes]:
-    chance = random.Random(0)
+def verl_log(kind: str) -> Iterator[bytes]:
+    chance, words = random.Random(0), WORDS.split()
+
+    def chatter() -> bytes:
+        if kind == "responses":  # which unlike warnings and progress bars do not repeat
+            return forwarded("TaskRunner", 1, " ".join(chance.choices(words, k=chance.randrange(30))))
+        return forwarded(*chance.choice(CHATTER))
+
     yield forwarded("TaskRunner", 1, pprint.pformat(CONFIG))
-    chatter = b"".join(forwarded(*chance.choice(CHATTER)) for _ in range(lines_between_steps))
+    between = [b"".join(chatter() for _ in range(LINES_BETWEEN_STEPS[kind])) for _ in range(100)]
     numbers = [" - ".join(f"{name}:{chance.random():.3f}" for name in METRICS) for _ in range(100)]
     for step in count(1):
-        yield chatter + forwarded("TaskRunner", 1, f"step:{step} - {numbers[step % 100]}")
+        yield between[step % 100] + forwarded("TaskRunner", 1, f"step:{step} - {numbers[step % 100]}")
 
 
-def write(path: Path, lines_between_steps: int, size: int) -> None:
+def write(path: Path, kind: str, size: int) -> None:
     with path.open("wb") as file:
-        for piece in verl_log(lines_between_steps):
+        for piece in verl_log(kind):
             file.write(piece)
             if file.tell() >= size:
                 return
@@ -79,13 +89,13 @@ def main() -> int:
     flags, met = ["--json"] * options.json, True
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "launch.log"
-        write(path, 0, 0)
+        write(path, "steps-only", 0)
         start = min(measure(path, flags)[0] for _ in range(3))
         print(f"start: {start:.2f} s")
         for kind in options.kind or LINES_BETWEEN_STEPS:
             times = []
             for megabytes in (options.megabytes / 10, options.megabytes):
-                write(path, LINES_BETWEEN_STEPS[kind], int(megabytes * 1e6))
+                write(path, kind, int(megabytes * 1e6))
                 seconds, memory = measure(path, flags)
                 times.append(seconds - start)
                 print(

@@ -126,7 +126,7 @@ class _Encoded(str):
 def _steps(series: Series, counter: str) -> Iterator[_Encoded]:
     for step in series:
         metrics = step.metrics
-        if not math.isfinite(sum(step.values)):
+        if not math.isfinite(sum(metrics.values())):
             metrics = {name: _finite(value) for name, value in metrics.items()}
         yield _Encoded(json.dumps({counter: step.number, "metrics": metrics}))
 

@@ -19,6 +19,7 @@ CURVES = {
         *("Avg Reward", "Avg Total Reward", "reward"),
     ),
     "gradient norm": ("actor/grad_norm", "policy/grad_norm", "policy/raw_grad_norm", "train/grad_norm", "grad_norm"),
+    "critic gradient norm": ("critic/grad_norm", "critic/raw_grad_norm", "train/critic-grad_norm"),
     "loss": ("actor/pg_loss", "policy/policy_loss", "train/loss", "Loss", "loss"),
     "entropy": ("actor/entropy", "actor/entropy_loss", "policy/policy_entropy", "train/entropy_loss", "entropy"),
     "response length": (
@@ -27,6 +28,7 @@ CURVES = {
     ),
     "sampler gap": ("training/rollout_probs_diff_mean", "train/train_rollout_logprob_abs_diff", "Generation KL Error"),
 }
+_NORMS = ("gradient norm", "critic gradient norm")
 _FLAT_AFTER = 3  # two equal means are common with few samples and a reward of 0 or 1
 _EXAMPLES = 5
 _BATCH = 256
@@ -165,7 +167,7 @@ def _follow(
 
 
 def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:
-    for label in ("gradient norm", "loss", "reward"):
+    for label in (*_NORMS, "loss", "reward"):
         if (curve := curves.get(label)) and (first := curve.first_non_finite):
             yield Trouble(
                 f"non-finite-{label.replace(' ', '-')}",
@@ -173,9 +175,10 @@ def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:
                 f"first {first.value} at step {first.step}",
                 first.line,
             )
-    if (curve := curves.get("gradient norm")) and curve.flat and curve.head[0].value == 0 and curve.count > 1:
-        message = f"the gradient norm ({curve.metric}) is zero in all {curve.count} steps, to the digits shown"
-        yield Trouble("zero-gradient-norm", message, curve.head[0].line)
+    for label in _NORMS:
+        if (curve := curves.get(label)) and curve.flat and curve.head[0].value == 0 and curve.count > 1:
+            message = f"the {label} ({curve.metric}) is zero in all {curve.count} steps, to the digits shown"
+            yield Trouble(f"zero-{label.replace(' ', '-')}", message, curve.head[0].line)
     if (curve := curves.get("reward")) and curve.flat and curve.count >= _FLAT_AFTER:
         message = f"the reward ({curve.metric}) is flat: {curve.head[0].value:g} in all {curve.count} steps"
         yield Trouble("flat-reward", message, curve.head[0].line)

@@ -1,7 +1,6 @@
 """Launch commands, pasted or traced by the shell. They tell what was asked for, which may not be what ran."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify
@@ -10,21 +9,24 @@ from rlqual.launchlogs.literals import value_or_text
 from rlqual.launchlogs.model import Config, Launch, Origin
 from rlqual.launchlogs.plain_yaml import flow_value, scalar
 from rlqual.launchlogs.preludes import Command
-from rlqual.launchlogs.pretty import Lines
 from rlqual.launchlogs.records import Record
+from rlqual.launchlogs.shell import split_words, with_arrays
 from rlqual.launchlogs.writers import Writer
 
-_QUOTED = r"""'([^']*+)'|"((?:[^"\\]|\\.)*+)"|\\(.)"""
-_WORD = re.compile(rf"""(?:{_QUOTED}|\$\([^()]*+(?:\([^()]*+\)[^()]*+)?\)|[^\s'"\\])++""")
-_QUOTING = re.compile(_QUOTED)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w\-]*(?:\.[\w\-/@]+)+|[a-z_][a-z_\d]*)=(.*)", re.DOTALL)
 _MORE = re.compile(r"""\s*['"]?\+{0,2}[a-z_]\w*\.[\w.]+=""")
 _VARIABLE = re.compile(r"\$[\w{(@*]|`.*`")
-_ENDS_COMMAND = re.compile(r"\d?>|&|\||;")
+_PROMPT = re.compile(r"^> (?=\s*(?:--|['\"]?\+{0,2}[a-z_]\w*\.[\w.]+=|\"?\$@))")  # the terminal's, on a continued line
+_NEXT_OVERRIDE = re.compile(r" (?=\+{0,2}[a-z_]\w*\.[\w.]+=)")
 _PROGRAM = re.compile(r"(?:^|\s)-m +[\w.]+|\.(?:py|sh)(?=\s)")
+_NAMES_PROGRAM = r"python.{0,99} -m |-m [a-z_]\w{0,98}\.|\.py (?!in |line )|\.sh .{0,999}?(?:\.\w{1,99}=|--|\\\s*$)"
+_SKETCHED = (rb"pyh.{0,99}-m", rb"-m\w{0,99}\.", rb"\.h.{0,1001}(?:\.\w{0,99}=|--)")  # the same, as the sieve sees it
+_CUES: tuple[str | re.Pattern[bytes], ...] = (".py ", "\\\n", *(re.compile(cue) for cue in _SKETCHED))
 _LAUNCHER = (
-    r"^(?!\s*#)(?=.*(?: -m |\.(?:py|sh) (?!in |line )))"
-    r".{0,4000}?(?:\b(?:python[\d.]*|torchrun|uv run|bash|sh)|PYTHON\w*\}?\"?) "
+    rf"^(?!\s*#)(?=.{{0,4000}}?(?:{_NAMES_PROGRAM}))"
+    r"(?:.{0,4000}?(?:\b(?:python[\d.]*|torchrun|uv run|accelerate launch|bash|sh)|PYTHON\w*\}?\"?) "
+    # The launcher is on an earlier line, or the script is its own.
+    r"|\s*+-m |[\s$+]*+\S{1,300}\.(?:py|sh) +(?:\\|--\w|\+{0,2}[a-z_]\w*\.[\w.]+=))"
 )
 _MODULES = {"skyrl": "skyrl", "verl.": "verl", "main_ppo": "verl", "run_grpo": "nemo-rl"}
 
@@ -34,6 +36,7 @@ class _Command(Block):
     is_prelude = True
 
     def take(self, line: int, text: str) -> bool:
+        text = _PROMPT.sub("", text)
         continued = self.lines[-1][1].rstrip().endswith("\\")
         if continued and (not text.strip() or text.lstrip().startswith("#")):
             return True
@@ -45,7 +48,11 @@ class _Command(Block):
     def finish(self) -> None:
         first = self.lines[0][1]
         program = _PROGRAM.search(first)
-        words = list(_words([(self.lines[0][0], first[program.end() if program else 0 :]), *self.lines[1:]]))
+        wrapper = bool(program and program[0] == ".sh")
+        arguments = [(self.lines[0][0], first[program.end() if program else 0 :]), *self.lines[1:]]
+        words = list(with_arrays(split_words(arguments), self.ledger.preludes.arrays))
+        if wrapper:  # it passes on `$@` unquoted, so one quoted argument may hold several overrides
+            words = [(line, part) for line, word in words for part in _NEXT_OVERRIDE.split(word)]
         config = _overrides(words)
         named = (name for mark, name in _MODULES.items() if program and mark in first[: program.end()])
         framework = identify(config.settings) or next(named, None)
@@ -54,7 +61,7 @@ class _Command(Block):
             framework = identify(config.settings)
             if framework not in (*SLIME_FAMILY, "trl"):
                 return
-        launch = self._enter(framework, config, first.startswith("+"), bool(program and program[0] == ".sh"))
+        launch = self._enter(framework, config, first.startswith("+"), wrapper)
         launch.framework, launch.source, launch.config = framework, "command", config.settings
         launch.last_line, launch.notes = self.lines[-1][0], []
         if any(_VARIABLE.match(word) for _, word in words):
@@ -78,16 +85,6 @@ class _Command(Block):
 
 def _values(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: setting.value for key, setting in settings.items()}
-
-
-def _words(lines: Lines) -> Iterator[tuple[int, str]]:
-    for line, text in lines:
-        for word in _WORD.finditer(text.rstrip().removesuffix("\\")):
-            if _ENDS_COMMAND.match(word[0]):
-                return
-            if word[0].startswith("#"):
-                break
-            yield line, _QUOTING.sub(lambda part: part[1] or part[2] or part[3] or "", word[0])
 
 
 def _overrides(words: list[tuple[int, str]]) -> Config:
@@ -143,7 +140,8 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
     """Hydra repeats the overrides when a job fails. They count only where the log shows nothing better."""
     words = value_or_text(found[1].rstrip())
     ledger.close(writer)
-    if not isinstance(words, list) or any(launch.config for launch in ledger.launches[-1:]):
+    printing = any(len(block.lines) > 20 for block in ledger.blocks.values())
+    if not isinstance(words, list) or printing or any(launch.config for launch in ledger.launches[-1:]):
         return
     config = _overrides([(line, str(word)) for word in words])
     if framework := identify(config.settings):
@@ -156,5 +154,5 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
 _FAILED = "Error executing job with overrides: "
 RECORDS = [
     Record((_FAILED,), re.compile(_FAILED + r"(\[.*)"), _hydra_error),
-    Record((" -m ", ".py ", ".sh "), re.compile(_LAUNCHER), _command, driver_only=True),
+    Record(_CUES, re.compile(_LAUNCHER), _command, driver_only=True),
 ]

@@ -13,7 +13,7 @@ _SECRET = re.compile(r"(?:^|[._])(?:wandb_key|api_key|hub_token|hf_token|passwor
 class Origin(StrEnum):
     PRINTED = "printed"  # the framework resolved it
     DECLARED = "declared"  # a command asked for it
-    UNKNOWN = "unknown"  # a command left it to a variable; the value is the unexpanded text
+    UNKNOWN = "unknown"  # a command or a file left it to a variable; the value is the unexpanded text
 
 
 @dataclass(frozen=True, slots=True)

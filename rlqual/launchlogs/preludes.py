@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rlqual.launchlogs.frameworks import family
 from rlqual.launchlogs.model import Launch
+from rlqual.launchlogs.pretty import Lines
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Preludes:
     def __init__(self) -> None:
         self.commands: list[Command] = []
         self.starts: list[RayStart] = []
+        self.arrays: dict[str, Lines] = {}  # a script's, word by word
 
     def awaits(self, launch: Launch) -> bool:
         """Whether this is the latest command, and no output has been matched to it."""

@@ -1,9 +1,11 @@
 """Configs that are printed as Python values: verl's, and NeMo-RL's."""
 
 import re
+from dataclasses import dataclass
 
 from rlqual.launchlogs.frameworks import identify
 from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.literals import NUMBER, STRING
 from rlqual.launchlogs.pretty import Lines, read_mapping
 from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
@@ -12,23 +14,54 @@ _CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|inf)\b
 _KEYWORD = re.compile(r" {13,}\w+=")
 _SECTION = re.compile(r"'(?:actor_rollout_ref|algorithm|data|trainer|grpo|policy|checkpointing)': \{|MasterConfig\(")
 _VERL_START = "{'actor_rollout_ref': {"
+_STRING = re.compile(STRING)
+_ONLY_VALUES = re.compile(rf"(?! )(?:{STRING}|{NUMBER}|None|True|False|[{{}}\[\](),: ])++", re.ASCII)
 
 
+@dataclass
 class _Printed(Block):
+    depth: int = 0  # of braces
+    indent: str = ""  # that came without its line
+
     def is_stale(self, line: int) -> bool:
         # Some other dict is not worth reading every line of a long log for.
         promising = len(self.lines) > 20 or _SECTION.search(self.lines[0][1], 0, 100)
-        return line - self.lines[-1][0] > (self.patience if promising else 200)
+        return line - self.lines[-1][0] > (self.patience if promising and not self._may_have_ended else 200)
+
+    @property
+    def _may_have_ended(self) -> bool:
+        """Every line but the last ends in a comma, or inside a wrapped string."""
+        return self.lines[-1][1].rstrip().endswith(")" if self.lines[0][1].startswith("MasterConfig(") else "}")
 
     def take(self, line: int, text: str) -> bool:
+        # pprint writes a line in many pieces, and Ray forwards whatever has arrived as a line of its own.
+        if text.isspace():
+            self.indent = text
+            return True
+        if self._completes_line(text):
+            first, start = self.lines.pop()
+            self.add(first, start + " " * start.endswith(":") + text, text)
+            return True
+        if self.indent and _ONLY_VALUES.fullmatch(text):
+            text = self.indent + text
         call = self.lines[0][1].startswith("MasterConfig(")
-        if not (_CONTINUATION.match(text) or (call and _KEYWORD.match(text))):
+        if self._may_have_ended or not (_CONTINUATION.match(text) or (call and _KEYWORD.match(text))):
             return False
         if text != self.lines[-1][1] or "': " not in text:
-            self.lines.append((line, text))
-        # Every line but the last ends in a comma, or inside a wrapped string.
-        self.done = text.rstrip().endswith(")" if call else "}")
+            self.add(line, text, text)
         return True
+
+    def add(self, line: int, text: str, new: str) -> None:
+        self.lines.append((line, text))
+        bare = _STRING.sub("", new)
+        self.depth += bare.count("{") - bare.count("}")
+        self.indent, self.done = "", self._may_have_ended and self.depth <= 0
+
+    def _completes_line(self, text: str) -> bool:
+        start = self.lines[-1][1].rstrip()
+        if start.endswith(",") or not _ONLY_VALUES.fullmatch(text):
+            return False
+        return start.endswith((":", "{", "[", "(")) != text.startswith((":", ",", "}", "]", ")"))
 
     def finish(self) -> None:
         if not any(_SECTION.search(text) for _, text in self.lines):
@@ -57,14 +90,16 @@ def _with_verl_start(lines: Lines) -> Lines:
 
 def _open(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
     text = found.string[found.start(1) :].rstrip()
-    block = _Printed(ledger, writer, [(line, text)])
-    block.done = text.endswith(("}", ")"))
+    text = "{" * text.startswith("'") + text
+    block = _Printed(ledger, writer, [])
+    block.add(line, text, text)
     ledger.open(block)
 
 
 RECORDS = [
     Record(("': {'",), re.compile(r"^ ?(\{'\w+': \{')"), _open),
-    Record((_VERL_START,), re.compile(r"(?<!: )(\{'actor_rollout_ref': \{)"), _open),
+    Record(("{'actor_rollout_ref'",), re.compile(r"(?<!: )(\{'actor_rollout_ref'(?:: \{|:? ?$))"), _open),
+    Record(("': {'",), re.compile(r"^('actor_rollout_ref': \{')"), _open),
     Record(("MasterConfig(",), re.compile(r"^(?:Final config: *)?(MasterConfig\(\w+=)"), _open),
     # The rest of a config whose first lines are lost.
     Record((") '", "\n'"), re.compile(r"^( {12,}'\w+': )"), _open),

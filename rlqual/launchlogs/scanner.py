@@ -1,14 +1,15 @@
 """One pass over a console log. Lines are looked at only where a record may start, or while one is open."""
 
+import io
 import re
 from collections.abc import Sequence
 
-from rlqual.launchlogs import command, nemo, printed_config, skyrl, slime, trl, verl
+from rlqual.launchlogs import command, nemo, printed_config, shell, skyrl, slime, trl, verl
 from rlqual.launchlogs.ledger import MOST_LAUNCHES, Ledger
 from rlqual.launchlogs.model import Launch
 from rlqual.launchlogs.preludes import RayStart
 from rlqual.launchlogs.records import Record
-from rlqual.launchlogs.sieve import Sieve, lines_of
+from rlqual.launchlogs.sieve import Sieve
 from rlqual.launchlogs.stream import LONGEST_LINE, clean
 from rlqual.launchlogs.templates import Templates
 from rlqual.launchlogs.writers import DRIVER, Writer, split_by_writer
@@ -25,7 +26,11 @@ def _banner(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> 
 
 
 _RECORDS = [
-    *(record for module in (verl, skyrl, slime, nemo, trl, printed_config, command) for record in module.RECORDS),
+    *(
+        record
+        for module in (verl, skyrl, slime, nemo, trl, printed_config, command, shell)
+        for record in module.RECORDS
+    ),
     Record(_BANNERS, re.compile("|".join(_BANNERS)), _banner, driver_only=True),
 ]
 _SIEVE = Sieve(_RECORDS)
@@ -47,7 +52,7 @@ class Scanner:
             self.ledger.unfinished_line = self._line
         if not candidates and not blocks:
             return
-        rows, at = lines_of(raw), 0
+        rows, at = io.BytesIO(raw).readlines(), 0  # several times quicker than `split`
         for row, records in candidates:
             if blocks:
                 self._continue_blocks(rows, first, at, row)

@@ -12,7 +12,11 @@ from rlqual.launchlogs.writers import Writer
 
 _ROW = re.compile(r"  (\w+) \.+(?: (.*))?$|  (\w{48,}) {1,2}(.*)$")
 _END = re.compile(r"-{3,} end of arguments -{3}")
-_STEP = re.compile(r"\[([^\[\]]{1,200})\] [\w.]+:\d+ - (step|rollout|perf|eval|passrate) (\d{1,12}): (\{'.*)")
+# Without its heading, as people paste it, a record is told by its first name.
+_STEP = re.compile(
+    r"(?:\[([^\[\]]{1,200})\] [\w.]+:\d+ - |^(?=\w+ \d+: \{'(?:train|rollout|perf|eval|passrate)/))"
+    r"(step|rollout|perf|eval|passrate) (\d{1,12}): (\{'.*)"
+)
 _MILES_STAMP = re.compile(r":\d\d[.,]\d{3} \S")
 
 
@@ -52,7 +56,7 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
     launch = ledger.of(writer) or (ledger.launches[-1] if ledger.launches else None)
     if launch is None or launch.framework not in SLIME_FAMILY or ledger.preludes.awaits(launch):
         launch = ledger.owner("slime", writer, line)
-    if launch.framework == "slime" and _MILES_STAMP.search(found[1]):
+    if launch.framework == "slime" and _MILES_STAMP.search(found[1] or ""):
         launch.framework = "miles"
     launch.started = launch.started or found[1]
     apart = found[2] != "step" and not _one_step_per_rollout(launch)

@@ -19,7 +19,8 @@ PREFIX = re.compile(
 _MAYBE_PREFIX = re.compile(r"\((?:[^()]*?pid=|raylet|autoscaler|gcs_server)")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
 _BAR = re.compile(r"[^|'{]{0,200}?\d%\|[^|]{0,400}\|(?: *[\w.?]{1,20}/[\w.?]{1,20}(?: \[[^\]]{0,400}\])?)?")
-_COLLECTOR = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) |\[rank\d+\]: ?")
+# What Kubernetes, torchrun and `srun --label` put before a line.
+_COLLECTOR = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) |\[rank\d+\]: ?| ?\d{1,4}: ")
 
 
 def split_by_writer(line: str) -> list[tuple[Writer, str]]:

@@ -3,6 +3,7 @@
 import json
 import pprint
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -67,6 +68,8 @@ def test_other_writers_change_nothing_even_in_mid_line(tmp_path, name, interrupt
         r"(Some: name pid=\1, ip=192.0.2.3) \2",
         r"Epoch:  5%|#    | 1/20 [00:01<00:19](Task pid=\1) \2",
         r"2026-01-05T10:00:00.123456Z (Task pid=\1) \2",
+        r"12: (Task pid=\1) \2",
+        r"0: \2",
         r"(Task pid=\1) \2 [repeated 2x across cluster] (Ray deduplicates logs by default.)",
     ],
 )
@@ -130,6 +133,23 @@ def test_columns_recover_the_nesting_after_a_lost_brace(tmp_path):
     assert launch.damage == [
         f"text is lost or garbled near line {launch.config['actor_rollout_ref.hybrid_engine'].line}"
     ]
+
+
+@pytest.mark.parametrize("between", [[], ["(Worker pid=7) 5,", "(TaskRunner pid=100) WARNING: careful"]])
+def test_a_config_line_that_ray_forwards_in_two_parts_is_mended(tmp_path, between):
+    writes = []
+    pprint.pprint(logs.VERL, SimpleNamespace(write=writes.append))
+    for at in range(1, len(writes)):
+        first, second = (logs.forwarded("TaskRunner", 100, "".join(part)) for part in (writes[:at], writes[at:]))
+        launch = only_launch(tmp_path, first + between + second)
+        assert (values(launch), launch.damage) == (flat(logs.VERL), []), (first[-1], second[0])
+
+
+def test_the_rest_of_a_number_is_never_guessed(tmp_path):
+    lines = [line.replace("'seed': 42,", "'seed': 4\n(TaskRunner pid=100) 7,") for line in logs.verl()]
+    launch = only_launch(tmp_path, lines)
+    assert flat(logs.VERL).keys() - launch.config.keys() == {"data.seed"}
+    assert launch.damage
 
 
 def test_the_command_fills_in_what_a_cut_off_config_lacks(tmp_path):

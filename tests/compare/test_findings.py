@@ -123,6 +123,25 @@ def test_warnings(tmp_path, write, curve, kinds):
     assert [warning["kind"] for warning in launch["warnings"]] == kinds
 
 
+@pytest.mark.parametrize(("norm", "kind"), [("nan", "non-finite"), ("0.000", "zero")])
+def test_the_critics_gradient_norm_is_watched_too(tmp_path, norm, kind):
+    lines = [line.replace(" - actor/", f" - critic/grad_norm:{norm} - actor/") for line in logs.verl()]
+    (launch,) = report_of(tmp_path, lines)["launches"]
+    assert [warning["kind"] for warning in launch["warnings"]] == [f"{kind}-critic-gradient-norm"]
+
+
+def test_a_long_curve_keeps_its_windows_and_its_first_trouble(tmp_path):
+    curve = [(n, math.inf if n in (400, 600) else n, 1) for n in range(1, 1001) if n != 257]
+    (launch,) = report_of(tmp_path, logs.verl(curve=curve), window=300)["launches"]
+    norm = launch["windows"]["gradient norm"]
+    assert (norm["first"]["steps"], norm["last"]["steps"], norm["last"]["mean"]) == ([1, 301], [701, 1000], 850.5)
+    assert [warning["message"] for warning in launch["warnings"]] == [
+        "the gradient norm (actor/grad_norm) is non-finite in 2 of 999 steps, first inf at step 400",
+        "the reward (critic/score/mean) is flat: 1 in all 999 steps",
+        "steps are skipped: 256 is followed by 258",
+    ]
+
+
 def test_logging_every_tenth_step_skips_none(tmp_path):
     for lines in (logs.trainer_state(moving([1, 10, 20, 25]), 10), logs.verl(curve=moving([10, 20, 30]))):
         assert report_of(tmp_path, lines)["launches"][0]["warnings"] == []

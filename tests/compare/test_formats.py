@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 import pprint
+import re
 import zipfile
 from argparse import Namespace
 from http import HTTPMethod
@@ -57,6 +58,11 @@ def test_slimes_rollouts_join_its_steps_only_where_they_count_alike(tmp_path):
     alike = only_launch(tmp_path, logs.slime(logs.SLIME | {"global_batch_size": 128}))
     assert [(step.number, *step.values[::-1]) for step in alike.steps] == logs.CURVE
     assert not alike.rollouts
+
+
+def test_slimes_steps_without_their_heading(tmp_path):
+    bare = [re.sub(r"\[.*? - ", "", line) for line in logs.slime()]
+    assert content(only_launch(tmp_path, [*bare, "step 9: {'a': 1}"])) == content(only_launch(tmp_path, logs.slime()))
 
 
 def test_verl_steps_in_every_spelling(tmp_path):
@@ -126,6 +132,7 @@ def test_other_commands(tmp_path):
     failure = "Error executing job with overrides: ['actor_rollout_ref.rollout.n=5']"
     assert values(only_launch(tmp_path, [failure])) == {"actor_rollout_ref.rollout.n": 5}
     assert values(only_launch(tmp_path, [*logs.verl(), failure])) == flat(logs.VERL)
+    assert only_launch(tmp_path, [*logs.verl()[:30], failure]).source == "printed"
     said_by_a_model = forwarded("TaskRunner", 100, "python3 -m verl.trainer.main_ppo data.seed=1")
     assert only_launch(tmp_path, logs.verl() + said_by_a_model).source == "printed"
 
@@ -176,6 +183,24 @@ def test_many_steps_go_to_disk_and_come_back(tmp_path):
     steps = list(only_launch(tmp_path, logs.verl(curve=curve)).steps)
     assert [(step.number, *step.values) for step in steps] == curve
     assert steps[-1].line == len(logs.verl(curve=[])) + len(curve)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_wandbs_config_as_json(tmp_path, indent, end):
+    text = json.dumps({key: {"value": value} for key, value in (logs.VERL | {"_wandb": {}}).items()}, indent=indent)
+    assert content(only_launch(tmp_path, (text + end).encode())) == content(
+        only_launch(tmp_path, logs.wandb(logs.VERL))
+    )
+    assert not only_launch(tmp_path, text[: text.index("}", 900) + 1].encode()).whole
+
+
+def test_hydras_references_are_followed_or_unknown(tmp_path):
+    known = {"a": "${data.seed}", "b": "${oc.select:extra.a,7}"}
+    unknown = {"c": "${oc.env:HOME}", "d": "${extra.d}", "e": ["${data.seed}"], "f": "${extra.c}", "g": "${nowhere}"}
+    config = only_launch(tmp_path, yaml.dump(logs.VERL | {"extra": known | unknown}).split("\n")).config
+    assert config["extra.a"] == config["extra.b"] == config["data.seed"]
+    assert {key: s.value for key, s in config.items() if s.origin is Origin.UNKNOWN} == flat({"extra": unknown})
 
 
 def test_secrets_are_hidden(tmp_path):

@@ -23,6 +23,7 @@ SEEDS = [
     b"{\"step\": 1, \"data\": {\"a/b\": 0.5}}\n{'loss': '0.1', 'learning_rate': '1e-06'}\n",
     b"+ python3 train.py --rollout-batch-size 32 --a b c\nError executing job with overrides: ['data.train_files=a']\n",
     b"grpo:\n  num_prompts_per_step: &a [1, {b: 2}]\n  c: *a\n",
+    b'A=(\n  data.seed=1 # c\n)\nA+=(--lr 1)\nbash a.sh "data.train_files=a b.c=1" \\\n> "${A[@]}"\n',
     torch_file(Namespace(**logs.TRL)),
 ]
 TOKENS = [
