@@ -58,7 +58,7 @@ def test_workers_sample_and_learn_what_one_does_and_resume_exactly(tmp_path, lau
             for stage in ("gradient", "clipped"):
                 mine, theirs = (by_coordinate(probes, stage) for probes in (expected, found))
                 shared = np.array([(mine[key], theirs[key]) for key in mine.keys() & theirs.keys()])
-                assert np.linalg.norm(shared[:, 0] - shared[:, 1]) < 1e-3 * np.linalg.norm(shared[:, 0])
+                assert np.linalg.norm(shared[:, 0] - shared[:, 1]) < 2e-5 * np.linalg.norm(shared[:, 0])
     if workers.sharding == "fsdp2":
         saved = {path.suffix for path in (tmp_path / "team" / "checkpoints").rglob("*") if path.is_file()}
         assert saved == {".json", ".safetensors"}
