@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING
 from rlqual.errors import InputError
 from rlqual.files import write_atomically
 from rlqual.receipts.exclusive import create_exclusively
-from rlqual.receipts.key_files import KEYGEN, PRIVATE, PUBLIC, load_private_key, load_public_key, parse_private_key
+from rlqual.receipts.key_files import (
+    KEYGEN,
+    PASSPHRASE_VARIABLE,
+    PRIVATE,
+    PUBLIC,
+    load_private_key,
+    load_public_key,
+    parse_private_key,
+)
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -110,3 +118,8 @@ def _as_signing_key(private: "Ed25519PrivateKey", path: Path | None, created: bo
         if path is not None and load_public_key(path.with_suffix(".pub")).keyid == signer.public_key.keyid:
             public_path = path.with_suffix(".pub")
     return SigningKey(path, public_path, signer.public_key.keyid, created, signer)
+
+
+def environment_without_key() -> dict[str, str]:
+    """For the code that is being judged, which has no use for the key that signs the verdict."""
+    return {name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, PASSPHRASE_VARIABLE)}

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from rlqual.evidence.codec import read_record
 from rlqual.recorder.run import SESSION_VARIABLE
+from rlqual.redaction import redact
 
 PROGRESS = "progress.log"
 ERRORS = "error-*.txt"  # in the scratch folder; the first by name is the earliest
@@ -70,7 +71,7 @@ class Session:
 def report_error(text: str) -> None:
     scratch = Path(os.environ[SESSION_VARIABLE]).parent
     with suppress(OSError):
-        (scratch / ERRORS.replace("*", f"{time.time_ns()}-{os.getpid()}")).write_text(text, "utf-8", "replace")
+        (scratch / ERRORS.replace("*", f"{time.time_ns()}-{os.getpid()}")).write_text(redact(text), "utf-8", "replace")
 
 
 def give_up(reason: str) -> NoReturn:

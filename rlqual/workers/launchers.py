@@ -1,7 +1,6 @@
 """The driver's side of running a phase."""
 
 import math
-import os
 import shutil
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from typing import Protocol, Self
 
 from rlqual.errors import InputError
 from rlqual.evidence.records import PHASES, Outcome
+from rlqual.receipts.keys import environment_without_key
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import redact
 from rlqual.trainer.job import Job
@@ -149,4 +149,4 @@ def _assignment(job: Job, scratch: Path) -> Assignment:
 
 
 def _environment() -> dict[str, str]:
-    return {**worker.SETTINGS, **os.environ}
+    return {**worker.SETTINGS, **environment_without_key()}

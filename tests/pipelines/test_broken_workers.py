@@ -106,10 +106,12 @@ def test_a_retry_reuses_finished_phases_and_overwrites_nothing(tmp_path):
 
 def test_secrets_reach_no_file(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "correct horse battery")
-    mishap = "print('calling with', os.environ['JUDGE_API_KEY']); raise OSError(os.environ['JUDGE_API_KEY'])"
+    monkeypatch.setenv("RLQUAL_KEY_PASSPHRASE", "for the driver alone")
+    mishap = "print('calling with', os.environ['JUDGE_API_KEY'], 'RLQUAL_KEY_PASSPHRASE' in os.environ)"
+    mishap += "; raise OSError(os.environ['JUDGE_API_KEY'])"
     folder, _ = run_tiny(tmp_path, ONE_ARM, reward_that(mishap, tmp_path))
     assert_signed_inconclusive(folder.path, "OSError at line 16: [redacted]")
-    assert "calling with [redacted]" in (folder.phase("grpo", "continuous") / "workers.log").read_text()
+    assert "calling with [redacted] False" in (folder.phase("grpo", "continuous") / "workers.log").read_text()
     assert [path for path, content in contents(folder.path).items() if b"horse battery" in content] == []
 
 

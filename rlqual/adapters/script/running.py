@@ -17,8 +17,7 @@ from rlqual.adapters.script.processes import end_family, family
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
-from rlqual.receipts.key_files import PASSPHRASE_VARIABLE
-from rlqual.receipts.keys import KEY_VARIABLE
+from rlqual.receipts.keys import environment_without_key
 from rlqual.recorder.run import SESSION_VARIABLE
 from rlqual.recorder.session import ERRORS, Session
 from rlqual.redaction import redact
@@ -77,11 +76,9 @@ def run_command(
 
 
 def _environment(session_file: Path) -> dict[str, str]:
-    """The script that is being judged does not get the key that signs the verdict."""
-    inherited = {name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, PASSPHRASE_VARIABLE)}
     search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     ours = {SESSION_VARIABLE: str(session_file), "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
-    return inherited | _NO_TRACKERS | ours
+    return environment_without_key() | _NO_TRACKERS | ours
 
 
 def _follow(
