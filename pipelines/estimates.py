@@ -113,7 +113,8 @@ def _activation_bytes(arm: Arm, planned: PlannedArm, loops: int, length: int) ->
     rows = min(arm.training.micro_batch, math.ceil(samples / arm.workers.count))
     logits = arm.sampling.max_new_tokens * config.vocab_size * (2 + (loops if arm.objective.name == "rltt" else 1))
     width = _FLOAT if arm.model.dtype == "float32" else _FLOAT // 2
-    return int(rows * (length * passes * (10 * hidden + 3 * inner) * width + logits * _FLOAT))
+    kept = (16 if config.model_type == "ouro" else 11) * hidden + 4 * inner  # Ouro has four norms a layer, not two
+    return int(rows * (length * passes * kept * width + logits * _FLOAT))
 
 
 def _device(arm: Arm) -> str:
