@@ -19,8 +19,8 @@ _VARIABLE = re.compile(r"\$[\w{(@*]|`.*`")
 _PROMPT = re.compile(r"^> (?=\s*(?:--|['\"]?\+{0,2}[a-z_]\w*\.[\w.]+=|\"?\$@))")  # the terminal's, on a continued line
 _NEXT_OVERRIDE = re.compile(r" (?=\+{0,2}[a-z_]\w*\.[\w.]+=)")
 _PROGRAM = re.compile(r"(?:^|\s)-m +[\w.]+|\.(?:py|sh)(?=\s)")
-_NAMES_PROGRAM = r"python.{0,99} -m |-m [a-z_]\w{0,98}\.|\.py (?!in |line )|\.sh .{0,999}?(?:\.\w{1,99}=|--|\\\s*$)"
-_SKETCHED = (rb"pyh.{0,99}-m", rb"-m\w{0,99}\.", rb"\.h.{0,1001}(?:\.\w{0,99}=|--)")  # the same, as the sieve sees it
+_NAMES_PROGRAM = r"python.{0,99} -m |-m [a-z_]\w{0,98}\.|\.py (?!in |line )|\.sh .{0,299}?(?:\.\w{1,99}=|--|\\\s*$)"
+_SKETCHED = (rb"pyh.{0,99}-m", rb"-m\w{0,99}\.", rb"\.h.{0,301}(?:\.\w{0,99}=|--)")  # the same, as the sieve sees it
 _CUES: tuple[str | re.Pattern[bytes], ...] = (".py ", "\\\n", *(re.compile(cue) for cue in _SKETCHED))
 _LAUNCHER = (
     rf"^(?!\s*#)(?=.{{0,4000}}?(?:{_NAMES_PROGRAM}))"

@@ -14,7 +14,7 @@ _CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|inf)\b
 _KEYWORD = re.compile(r" {13,}\w+=")
 _SECTION = re.compile(r"'(?:actor_rollout_ref|algorithm|data|trainer|grpo|policy|checkpointing)': \{|MasterConfig\(")
 _VERL_START = "{'actor_rollout_ref': {"
-_STRING = re.compile(STRING)
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""")  # its end may be lost
 _ONLY_VALUES = re.compile(rf"(?! )(?:{STRING}|{NUMBER}|None|True|False|[{{}}\[\](),: ])++", re.ASCII)
 
 

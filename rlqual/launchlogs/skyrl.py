@@ -12,7 +12,7 @@ from rlqual.launchlogs.writers import Writer
 
 _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
 _INFO = _HEADER.replace("[A-Z]+", "INFO")
-_CUES = (re.compile(rb"\|INFO\|[^\n]*?-(?:Sp|[a-z_]\w*|):"),)  # the sketch of a message "Step N:" or "key:"
+_CUES = (re.compile(rb"\|INFO\|.{0,200}?-(?:Sp|[a-z_]\w*|):"),)  # the sketch of a message "Step N:" or "key:"
 _ANY_RECORD = re.compile(_HEADER)
 _TOP_LEVEL = re.compile(r"(?!(?:WARNING|INFO|ERROR|\w+(?:Warning|Error)):|wandb: \w)[\w.\-]+:(?: |$)|- ")
 _ENTRY = re.compile(r""" *(?:- |[\w.\-/'"]+:(?: |$))""")

@@ -29,6 +29,7 @@ SEEDS = [
 TOKENS = [
     *(bytes([byte]) for byte in b"{}[]()<>'\"\\:,=-.$`|&*!#? \t\r\n\x1b\x00\xff9"),
     *(b"nan", b"-inf", b"1e999", b"None", b"\\ud800", b"\\U0011ffff", b"(x pid=1) ", b"': {'", b" - ", b"a=", b"%|"),
+    *(b"|INFO|", b"\\'", b"a.sh ", b"A=("),
     *(b"step:1 - ", b"python -m ", b"!!python/name:a ", b"\xe2\x80\xa8", b"\xd9\xa1", b"\xc2\xb2", b"---\n", b"A(a="),
 ]
 
