@@ -42,6 +42,11 @@ def redact(text: str, command: Sequence[str] = ()) -> str:
     return _hide(text, [*named, *opaque, *_from_command(command), *_from_command(sys.orig_argv)])
 
 
+def redact_by_form(text: str) -> str:
+    """Hides only credentials in URLs and keys of a well-known form, so the result does not depend on who asks."""
+    return _IN_TEXT.sub(HIDDEN, text)
+
+
 def redact_command(command: Sequence[str]) -> list[str]:
     """A command line that is fit to save, and to compare with another.
 
@@ -67,7 +72,7 @@ def _hide(text: str, secrets: Iterable[str]) -> str:
     def without_value(found: re.Match[str]) -> str:
         return found[0] if _is_setting(found["name"], found["value"]) else found[0][: -len(found["value"])] + HIDDEN
 
-    return _ASSIGNED.sub(without_value, _IN_TEXT.sub(HIDDEN, text))
+    return _ASSIGNED.sub(without_value, redact_by_form(text))
 
 
 def _spellings(secret: str) -> list[str]:

@@ -6,8 +6,13 @@ from enum import StrEnum
 from typing import Any
 
 from rlqual.launchlogs.series import Series
+from rlqual.redaction import HIDDEN, redact_by_form
 
-_SECRET = re.compile(r"(?:^|[._])(?:wandb_key|api_key|hub_token|hf_token|password|secret|secret_key)$", re.IGNORECASE)
+# Narrow on purpose: two hidden values compare as equal, and `reward_key` or `stop_token` is a setting.
+_SECRET = re.compile(
+    r"(?:^|[._])(?:(?i:(?:wandb|api|secret|access)_key|(?:hub|hf|api|auth|access)_token|password|secret)"
+    r"|(?:OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|GITHUB|MLFLOW_TRACKING)_(?:KEY|TOKEN))$"
+)
 
 
 class Origin(StrEnum):
@@ -23,6 +28,17 @@ class Setting:
     origin: Origin = Origin.PRINTED
 
 
+def _without_secrets(key: str, value: Any) -> Any:
+    """Comparisons get pasted and signed, and some frameworks print their tokens."""
+    if isinstance(value, list):
+        return [_without_secrets(key, item) for item in value]
+    if isinstance(value, dict):
+        return {name: _without_secrets(str(name), item) for name, item in value.items()}
+    if not isinstance(value, str) or not value:
+        return value
+    return HIDDEN if _SECRET.search(key) else redact_by_form(value)
+
+
 @dataclass
 class Config:
     """Settings under full dotted keys, and what was wrong with the block they came from."""
@@ -35,9 +51,7 @@ class Config:
             for name, item in value.items():
                 self.put(f"{key}.{name}", item, line, origin)
             return
-        # Comparisons get pasted and signed, and some frameworks print their tokens.
-        hidden = isinstance(value, str) and value and _SECRET.search(key)
-        self.settings[key] = Setting("<hidden>" if hidden else value, line, origin)
+        self.settings[key] = Setting(_without_secrets(key, value), line, origin)
 
     def damaged(self, reason: str) -> None:
         if len(self.damage) < 5 and reason not in self.damage:
