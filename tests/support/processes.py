@@ -2,6 +2,7 @@
 
 import functools
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -65,8 +66,11 @@ def driving(launcher, out, *overrides, env=None):
     command = [*COMMANDS[launcher], "run", "tiny", "--json", "--out", out, "--key", shared_key().path]
     command += [f"--set={override}" for override in overrides]
     log = out.with_name(f"{out.name}-{time.monotonic_ns()}.stderr")
+    hear_hangups = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     with log.open("w") as stderr, log.with_suffix(".json").open("w") as stdout:
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=stdout, stderr=stderr, env=env, start_new_session=True, preexec_fn=hear_hangups
+        )
     driver = Driver(process, out, log)
     try:
         yield driver
