@@ -55,4 +55,5 @@ def _run(worker: Worker, progress: Callable[[str], None]) -> None:
     if evaluating:
         progress("sampling held-out rewards after training")
         recorder.evaluation("after", evaluate(worker))
-    recorder.finish(usage={"tokens_per_second": worker.tokens_trained / recorder.seconds})
+    # A faulty resume may find no update left to run, which is for the gates to say.
+    recorder.finish({"tokens_per_second": worker.tokens_trained / recorder.seconds} if recorder.seconds else None)

@@ -65,10 +65,11 @@ CAUSES = {
 }
 FAULTS = [entry.id for entry in catalogue().values() if entry.is_fault]
 FIRST_OF_EACH_GATE = {gate: fault for fault in reversed(FAULTS) for gate in CAUSES[fault]}.values()
+QUICK = {*FIRST_OF_EACH_GATE, "resume-skips-epoch"}  # which has a phase without an update
 
 
 @pytest.mark.parametrize(
-    "fault", [fault if fault in FIRST_OF_EACH_GATE else pytest.param(fault, marks=pytest.mark.long) for fault in FAULTS]
+    "fault", [fault if fault in QUICK else pytest.param(fault, marks=pytest.mark.long) for fault in FAULTS]
 )
 def test_a_fault_is_caught_and_named(trial, fault):
     tried = trial(fault)
