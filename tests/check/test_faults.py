@@ -318,8 +318,12 @@ FAULTS = {
     ),
 }
 
+FIRST_OF_EACH_GATE = {fault.gate: name for name, fault in reversed(FAULTS.items())}.values()
 
-@pytest.mark.parametrize("name", FAULTS)
+
+@pytest.mark.parametrize(
+    "name", [name if name in FIRST_OF_EACH_GATE else pytest.param(name, marks=pytest.mark.long) for name in FAULTS]
+)
 def test_a_fault_is_rejected_at_its_gate(tmp_path, name):
     fault = FAULTS[name]
     check_script(tmp_path, fault.code, processes=fault.processes, **fault.config).assert_rejected(

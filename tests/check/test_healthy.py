@@ -27,7 +27,9 @@ def assert_trains_as_unobserved(checked, folder, processes=1):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "bnpo", "dr_grpo"])
+@pytest.mark.parametrize(
+    "loss_type", ["dapo", *(pytest.param(name, marks=pytest.mark.long) for name in ("grpo", "bnpo", "dr_grpo"))]
+)
 def test_each_loss_type_qualifies_and_ends_on_the_same_bytes(tmp_path, loss_type, processes):
     checked = check_script(tmp_path, processes=processes, loss_type=loss_type, temperature=0.8)
     checked.assert_healthy()

@@ -25,7 +25,11 @@ def final_weights(path):
 
 @pytest.mark.parametrize(
     "override",
-    ["workers.count=2", "sampling.lag=1", pytest.param("workers={count: 2, sharding: fsdp2}", marks=pytest.mark.long)],
+    [
+        "workers.count=2",
+        pytest.param("sampling.lag=1", marks=pytest.mark.long),
+        pytest.param("workers={count: 2, sharding: fsdp2}", marks=pytest.mark.long),
+    ],
 )
 def test_tiny_qualifies_on_ray_as_it_does_in_forks(tmp_path, override):
     out = tmp_path / "run"
