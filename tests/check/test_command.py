@@ -61,6 +61,7 @@ def test_python_from_the_command_line_to_a_receipt_that_guards_the_launch(tmp_pa
     assert all(f"{name} changed" in refused.stdout for name in ("train.py", "scoring.py", "settings.json"))
 
 
+@pytest.mark.long
 def test_torchrun_with_two_processes(tmp_path):
     write_script(tmp_path)
     rendezvous = ["--master-addr", "127.0.0.1", "--master-port", free_port()]

@@ -44,6 +44,7 @@ def test_aggregation(tmp_path, overrides):
     assert pair.aggregations[1].found.matches == ["sample_mean"]
 
 
+@pytest.mark.long
 @on_both_models
 def test_aggregation_seeds(tmp_path, overrides):
     shorter = ("training.updates=2", "training.split_after=1", "sampling.samples_per_prompt=3") if overrides else ()

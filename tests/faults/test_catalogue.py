@@ -65,7 +65,7 @@ CAUSES = {
 }
 FAULTS = [entry.id for entry in catalogue().values() if entry.is_fault]
 FIRST_OF_EACH_GATE = {gate: fault for fault in reversed(FAULTS) for gate in CAUSES[fault]}.values()
-QUICK = {*FIRST_OF_EACH_GATE, "resume-skips-epoch"}  # which has a phase without an update
+QUICK = {*FIRST_OF_EACH_GATE, "resume-skips-epoch"}  # the last has a phase without an update
 
 
 @pytest.mark.parametrize(

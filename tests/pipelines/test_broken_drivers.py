@@ -40,8 +40,9 @@ def assert_ends_signed(driver, cause):
 @pytest.mark.parametrize(
     ("stalled", "number"),
     [
-        ("ray", signal.SIGINT),
-        ("fork", signal.SIGTERM),
+        ("fork", signal.SIGINT),
+        pytest.param("ray", signal.SIGINT, marks=long),
+        pytest.param("fork", signal.SIGTERM, marks=long),
         pytest.param("ray", signal.SIGTERM, marks=long),
         pytest.param("fork", signal.SIGHUP, marks=long),
     ],
@@ -75,7 +76,7 @@ def test_a_killed_raylet(stalled):
     assert_ends_signed(stalled, "worker 0 died")
 
 
-@pytest.mark.parametrize("stalled", ["fork", "ray"], indirect=True)
+@pytest.mark.parametrize("stalled", ["fork", pytest.param("ray", marks=long)], indirect=True)
 def test_a_killed_driver(stalled):
     folder = RunFolder(stalled.out)
     assert "is still running" in audit_saved(folder).broke_off[0]

@@ -23,14 +23,8 @@ def final_weights(path):
     return read_run(path).arms[0].resume.workers[0].done.state.weights
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
-        "workers.count=2",
-        pytest.param("sampling.lag=1", marks=pytest.mark.long),
-        pytest.param("workers={count: 2, sharding: fsdp2}", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("override", ["workers.count=2", "sampling.lag=1", "workers={count: 2, sharding: fsdp2}"])
 def test_tiny_qualifies_on_ray_as_it_does_in_forks(tmp_path, override):
     out = tmp_path / "run"
     with driving("ray", out, ONE_ARM, override, env={**os.environ, "HF_HUB_OFFLINE": "1"}) as driver:
