@@ -23,8 +23,12 @@ def final_weights(path):
     return read_run(path).arms[0].resume.workers[0].done.state.weights
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("override", ["workers.count=2", "sampling.lag=1", "workers={count: 2, sharding: fsdp2}"])
+SEVERAL_ACTORS = ["workers.count=2", "sampling.lag=1", "workers={count: 2, sharding: fsdp2}"]
+
+
+@pytest.mark.parametrize(
+    "override", ["workers.count=1", *(pytest.param(each, marks=pytest.mark.long) for each in SEVERAL_ACTORS)]
+)
 def test_tiny_qualifies_on_ray_as_it_does_in_forks(tmp_path, override):
     out = tmp_path / "run"
     with driving("ray", out, ONE_ARM, override, env={**os.environ, "HF_HUB_OFFLINE": "1"}) as driver:
