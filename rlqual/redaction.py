@@ -65,7 +65,7 @@ def redact_command(command: Sequence[str]) -> list[str]:
 
 
 def _hide(text: str, secrets: Iterable[str]) -> str:
-    spellings = {spelling for secret in secrets for spelling in _spellings(secret) if len(spelling) >= _SHORTEST}
+    spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
     for spelling in sorted(spellings, key=lambda each: (-len(each), each)):
         text = text.replace(spelling, HIDDEN)
 
