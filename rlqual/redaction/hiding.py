@@ -42,6 +42,11 @@ def redact(text: str, command: Sequence[str] = ()) -> str:
     return _hide(text, [*named, *opaque, *_from_command(command), *_from_command(sys.orig_argv)])
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Whether the value of this variable, option or setting is a secret, or holds one as a URL may."""
+    return _is_secret(name, value) or _hide(value, []) != value
+
+
 def redact_by_form(text: str) -> str:
     """Hides only credentials in URLs and keys of a well-known form, so the result does not depend on who asks."""
     return _IN_TEXT.sub(HIDDEN, text)

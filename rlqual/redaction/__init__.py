@@ -1,0 +1,20 @@
+"""Secrets are hidden in what is shown or saved, and sealed where they must be compared later.
+
+Never compare redacted text, and never publish a plain digest of anything that holds a secret: `seal` it.
+"""
+
+from rlqual.redaction.hiding import HIDDEN, is_secret, redact, redact_by_form, redact_command
+from rlqual.redaction.matching import Match, match_command
+from rlqual.redaction.sealing import match_seal, seal
+
+__all__ = [
+    "HIDDEN",
+    "Match",
+    "is_secret",
+    "match_command",
+    "match_seal",
+    "redact",
+    "redact_by_form",
+    "redact_command",
+    "seal",
+]
