@@ -1,11 +1,18 @@
-"""What a gate is given, and how it answers: it returns to pass, or raises `Failed` or `Unmeasured`."""
+"""What a gate is given, and where its checks leave their findings.
+
+A check holds, fails, finds that its situation did not arise, or could not look. The last makes its gate unmeasured.
+"""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.records import PHASES
 from rlqual.evidence.views import ArmEvidence, Batch, Step, Timeline
+from rlqual.gates.result import Suspicion
+from rlqual.reference.errors import NoReference
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,10 @@ class Place:
             return cls(where.phase, where.after_update + 1, f"rollout {where.index}")
         return where
 
+    @property
+    def time(self) -> tuple[int, int]:
+        return PHASES.index(self.phase) if self.phase in PHASES else -1, self.update or 0
+
 
 class Failed(Exception):
     def __init__(self, where: Place | Step | Batch, cause: str, advice: str, topic: str = "") -> None:
@@ -30,17 +41,24 @@ class Failed(Exception):
 
 
 class Unmeasured(Exception):
-    """Says why, and what would measure it."""
+    """Says why a check could not look, and what would let it. `needs` names the keyword, key or flag at its root."""
+
+    def __init__(self, reason: str, needs: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.needs = reason, needs
 
 
 @dataclass
 class Case:
-    """One arm before one gate, and the gate's notes."""
+    """One arm before one gate."""
 
     arm: ArmEvidence
     declared: Declaration
     measured: dict[str, Any] = field(default_factory=dict)
+    mismatches: dict[str, Failed] = field(default_factory=dict)  # the earliest of each check
+    blind_spots: dict[str, Unmeasured] = field(default_factory=dict)  # the first of each check
     not_exercised: list[str] = field(default_factory=list)
+    warnings: list[Suspicion] = field(default_factory=list)
 
     @property
     def continuous(self) -> Timeline:
@@ -56,21 +74,67 @@ class Case:
     def all_batches(self) -> Iterator[tuple[Timeline, Batch]]:
         return ((timeline, batch) for timeline in self.arm.timelines for batch in timeline.batches)
 
+    @contextmanager
+    def check(self, name: str) -> Iterator[None]:
+        """What is raised inside ends this check alone, so that one mismatch hides no other."""
+        try:
+            yield
+        except Failed as mismatch:
+            if name not in self.mismatches or mismatch.place.time < self.mismatches[name].place.time:
+                self.mismatches[name] = mismatch
+        except Unmeasured as blind_spot:
+            self.blind_spots.setdefault(f"{name} {blind_spot.needs}", blind_spot)
+        except NoReference as missing:
+            self.blind_spots.setdefault(f"{name} {missing.needs}", Unmeasured(missing.reason, missing.needs))
+
+    def could_not_look(self, reason: str, needs: str = "") -> None:
+        self.blind_spots.setdefault(reason, Unmeasured(reason, needs))
+
+    def did_not_arise(self, situation: str) -> None:
+        if situation not in self.not_exercised:
+            self.not_exercised.append(situation)
+
+    def warn(self, about: str, text: str) -> None:
+        if Suspicion(about, text) not in self.warnings:
+            self.warnings.append(Suspicion(about, text))
+
     def count(self, name: str, more: int = 1) -> None:
         self.measured[name] = self.measured.get(name, 0) + int(more)
 
     def largest(self, name: str, value: float) -> None:
         self.measured[name] = max(self.measured.get(name, 0.0), float(value))
 
-    def skip(self, check: str) -> None:
-        if check not in self.not_exercised:
-            self.not_exercised.append(check)
+    def within(self, name: str, gap: float, limit_name: str, limit: float) -> bool:
+        """Of all gaps of this name, the result keeps the one that comes nearest to its own limit, or passes it most."""
+        shown = self.measured.get(name), self.measured.get(limit_name)
+        if shown[0] is None or _share(gap, limit) >= _share(*shown):
+            self.measured.update({name: float(gap), limit_name: float(limit)})
+        return bool(gap <= limit)
 
-    def never_seen(self, cause: str, advice: str) -> Failed | Unmeasured:
+    def cover(self, what: str, *, recorded: int = 0, compared: int = 0) -> None:
+        """Adds to how much of `what` the evidence holds, and how much of it the gate compared."""
+        counts = self.measured.setdefault("coverage", {}).setdefault(what, {"compared": 0, "recorded": 0})
+        counts["compared"] += int(compared)
+        counts["recorded"] += int(recorded)
+
+    def compared(self, what: str) -> int:
+        return int(self.measured.get("coverage", {}).get(what, {}).get("compared", 0))
+
+    def infer(self, key: str, value: Any) -> None:
+        """Notes a setting that was not declared, and that the gate took from the evidence."""
+        self.measured.setdefault("inferred", {})[key] = value
+
+    def never_seen(self, cause: str, advice: str, topic: str = "") -> Failed | Unmeasured:
         """For what must happen in some update: a run that broke off might still have shown it."""
         phase = self.arm.continuous
         if phase.finished or len(phase.steps) >= self.declared.updates:
-            return Failed(Place("continuous", 1), cause, advice)
+            return Failed(Place("continuous", 1), cause, advice, topic)
         return Unmeasured(
             f"the run broke off after {len(phase.steps)} of {self.declared.updates} updates; so far {cause}"
         )
+
+
+def _share(gap: float, limit: Any) -> float:
+    if gap <= limit:
+        return float(gap / limit) if gap else 0.0
+    return float(gap / limit) if gap > limit > 0 else float("inf")

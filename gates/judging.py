@@ -1,20 +1,25 @@
 """Runs every gate on every arm, and orders the failures."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
+from rlqual.errors import OWN_BUG
+from rlqual.evidence.consistency import contradictions
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.records import PHASES
 from rlqual.evidence.views import ArmEvidence, RunEvidence
 from rlqual.gates import convergence
-from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain import adam, heldout, inputs, resume, signal
+from rlqual.gates.consequences import explained
 from rlqual.gates.names import CHAIN, GATE_NAMES
 from rlqual.gates.partial import PARTIAL_GATES, SavedArm
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import GateResult, Judgement, Status
+from rlqual.gates.waivers import waiver_of
 from rlqual.gates.wording import some
 
 # In the order of the stages that they judge, so that the earliest failure is the likely root.
@@ -37,56 +42,75 @@ GATES: dict[str, Callable[[Case], None]] = {
     "heldout-equality": heldout.heldout_equality,
     "convergence": convergence.convergence,
 }
-_INCONSISTENT = "The records contradict each other"
 
 
 def judge(run: RunEvidence) -> Judgement:
-    results = [result for arm in run.arms for result in judge_arm(arm)]
-    failures = sorted((result for result in results if result.status is Status.FAIL), key=_earliness)
-    broke_off = [f"Arm {arm.name}: {problem}" for arm in run.arms for problem in _unfinished(arm)]
-    broke_off += [f"Arm {r.arm}, {r.gate}: {r.cause}" for r in results if r.cause.startswith(_INCONSISTENT)]
-    return Judgement(
-        results, failures, broke_off, list(dict.fromkeys(note for arm in run.arms for note in _notes(arm)))
-    )
+    arms = [_with_contradictions(arm) for arm in run.arms]
+    results = [result for arm in arms for result in _judge_arm(arm)]
+    failures = sorted((result for result in results if result.rejects), key=_earliness)
+    broke_off = [f"Arm {arm.name}: {problem}" for arm in arms for problem in _unfinished(arm)]
+    broke_off += [f"Arm {result.arm}, {result.gate}: {result.cause}" for result in results if result.own_error]
+    notes = list(dict.fromkeys(note for arm in arms for note in _notes(arm)))
+    return Judgement(results, failures, broke_off, notes, [arm.name for arm in arms if _never_trained(arm)])
 
 
 def judge_arm(arm: ArmEvidence) -> list[GateResult]:
-    results: list[GateResult] = []
-    for name in GATE_NAMES:
-        broken_link = next((r.gate for r in results if name in CHAIN and r.status is Status.FAIL), None)
-        if broken_link:
-            results.append(GateResult(arm.name, name, Status.BLOCKED, True, f"Blocked by {broken_link}."))
-        else:
-            results.append(judge_gate(arm, name))
-    return results
+    return _judge_arm(_with_contradictions(arm))
 
 
 def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
+    return _judge_gate(_with_contradictions(arm), name)
+
+
+def _with_contradictions(arm: ArmEvidence) -> ArmEvidence:
+    """Records that do not fit together are damage. In another trainer's files they may be its fault, for a gate."""
+    return arm if arm.damage or isinstance(arm, SavedArm) else dataclasses.replace(arm, damage=contradictions(arm))
+
+
+def _judge_arm(arm: ArmEvidence) -> list[GateResult]:
+    results: list[GateResult] = []
+    for name in GATE_NAMES:
+        link = next((result.gate for result in results if name in CHAIN and result.rejects), None)
+        if link:
+            results.append(GateResult(arm.name, name, Status.BLOCKED, True, f"Blocked by {link}.", explained_by=link))
+        else:
+            results.append(_judge_gate(arm, name))
+    failures = sorted((result for result in results if result.status is Status.FAIL), key=_earliness)
+    return [explained(result, failures) for result in results]
+
+
+def _judge_gate(arm: ArmEvidence, name: str) -> GateResult:
     case = Case(arm, arm.declared or Declaration(updates=1, split_after=1))
+    crash = None
+    try:
+        with np.errstate(all="ignore"), case.check(name):  # NaN fails every comparison that a pass needs
+            _run_gate(name, case)
+    except Exception as error:
+        crash = error
     result = GateResult(
         arm.name,
         name,
-        Status.PASS,
-        required=name in CHAIN or name in arm.plan.require,
+        Status.UNMEASURED,
+        required=name != "convergence" or name in arm.plan.require,
         measured=case.measured,
         not_exercised=case.not_exercised,
+        warnings=case.warnings,
     )
-    try:
-        with np.errstate(all="ignore"):  # NaN fails every comparison that a pass needs
-            _run_gate(name, case)
-        if arm.damage:
-            raise Unmeasured(f"the evidence is damaged ({some(arm.damage, 1)})")
-    except Failed as failure:
-        if arm.damage:  # a lost file must not read as a lost update
-            reason = f"The evidence is damaged ({some(arm.damage, 1)}). In what is left, {failure.cause}."
-            return dataclasses.replace(result, status=Status.UNMEASURED, cause=reason)
-        return _failed(result, failure, case.declared)
-    except Unmeasured as reason:
-        return dataclasses.replace(result, status=Status.UNMEASURED, cause=_sentence(str(reason)))
-    except (ValueError, LookupError, ArithmeticError) as error:  # lengths or names that do not fit together
-        cause = f"{_INCONSISTENT} ({type(error).__name__}: {error})."
-        return dataclasses.replace(result, status=Status.UNMEASURED, cause=cause)
-    return result
+    mismatches = sorted(case.mismatches.values(), key=lambda mismatch: mismatch.place.time)
+    if arm.damage:  # a lost file must not read as a lost update
+        left = f" In what is left, {mismatches[0].cause}." if mismatches else ""
+        return dataclasses.replace(result, cause=f"The evidence is damaged ({some(arm.damage, 1)}).{left}")
+    if mismatches:
+        return _failed(result, mismatches, case)
+    if crash:
+        frame = traceback.extract_tb(crash.__traceback__)[-1]
+        where = f"{type(crash).__name__} in {Path(frame.filename).name}, line {frame.lineno}: {crash}"
+        return dataclasses.replace(result, cause=f"The gate crashed ({where}). {OWN_BUG}", own_error=True)
+    if blind_spots := case.blind_spots.values():
+        cause = " ".join(dict.fromkeys(_sentence(spot.reason) for spot in blind_spots))
+        waiver = waiver_of(name, blind_spots, arm.plan, case.declared) if result.required else ""
+        return dataclasses.replace(result, cause=cause, waiver=waiver)
+    return dataclasses.replace(result, status=Status.PASS)
 
 
 def _run_gate(name: str, case: Case) -> None:
@@ -101,23 +125,34 @@ def _run_gate(name: str, case: Case) -> None:
         PARTIAL_GATES[name](case)
 
 
-def _failed(result: GateResult, failure: Failed, declared: Declaration) -> GateResult:
-    place = failure.place
-    where = ", ".join(filter(None, [f"Arm {result.arm}", place.phase and f"{place.phase} phase", place.label]))
-    own = declared.advice.get(f"{result.gate}:{failure.topic}") or declared.advice.get(result.gate)
+def _failed(result: GateResult, mismatches: list[Failed], case: Case) -> GateResult:
+    first, *others = mismatches
+    own = case.declared.advice
+    advice = (own.get(f"{result.gate}:{one.topic}") or own.get(result.gate) or one.advice for one in mismatches)
+    causes = [f"{_where(f'Arm {result.arm}', first.place)}: {first.cause}."]
+    causes += [f"{_where('Also', other.place)}: {other.cause}." for other in others]
     return dataclasses.replace(
         result,
         status=Status.FAIL,
-        cause=f"{where}: {failure.cause}.",
-        advice=own or failure.advice,
-        phase=place.phase,
-        update=place.update,
+        cause=" ".join(causes),
+        advice=" ".join(dict.fromkeys(advice)),
+        phase=first.place.phase,
+        update=first.place.update,
+        topics=[mismatch.topic for mismatch in mismatches],
+        accepted=case.arm.plan.waivers.accept.get(result.gate, ""),
     )
 
 
-def _earliness(result: GateResult) -> tuple[int, int, int]:
-    phase = PHASES.index(result.phase) if result.phase in PHASES else -1
-    return phase, result.update or 0, list(GATES).index(result.gate)
+def _where(opening: str, place: Place) -> str:
+    return ", ".join(filter(None, [opening, place.phase and f"{place.phase} phase", place.label]))
+
+
+def _earliness(result: GateResult) -> tuple[int, ...]:
+    return *Place(result.phase, result.update).time, list(GATES).index(result.gate)
+
+
+def _never_trained(arm: ArmEvidence) -> bool:
+    return not (arm.damage or arm.continuous.finished or arm.continuous.steps or isinstance(arm, SavedArm))
 
 
 def _unfinished(arm: ArmEvidence) -> list[str]:

@@ -1,6 +1,6 @@
 """What a gate says, and what all gates say together."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -19,17 +19,40 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
+class Suspicion:
+    """A warning: suspect, but not shown to be wrong."""
+
+    about: str
+    text: str
+
+
+@dataclass(frozen=True)
 class GateResult:
     arm: str
     gate: str
     status: Status
-    required: bool
-    cause: str = ""  # of a failure, with where it lies; or why the gate is unmeasured or blocked
+    required: bool  # all gates are, but `convergence` only on request
+    cause: str = ""  # every mismatch, with where it lies; or why the gate is unmeasured or blocked
     advice: str = ""  # what to try
     measured: dict[str, Any] = field(default_factory=dict)  # values and their thresholds
     not_exercised: list[str] = field(default_factory=list)
     phase: str | None = None  # where a failure first shows
     update: int | None = None
+    topics: list[str] = field(default_factory=list)  # of the mismatches
+    explained_by: str | None = None  # the gate whose earlier failure accounts for this result
+    waiver: str = ""  # the user's word by which it may stay unmeasured
+    accepted: str = ""  # the user's reason to launch although it fails
+    warnings: list[Suspicion] = field(default_factory=list)
+    own_error: bool = False  # the gate itself crashed
+
+    @property
+    def rejects(self) -> bool:
+        return self.status is Status.FAIL and not self.accepted
+
+    @property
+    def withholds(self) -> bool:
+        """It had to be measured, and was not."""
+        return self.required and self.status in (Status.UNMEASURED, Status.BLOCKED) and not self.waiver
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -40,28 +63,47 @@ class GateResult:
             "cause": f"{self.cause} {self.advice}".strip(),
             "measured": self.measured,
             "not_exercised": self.not_exercised,
+            "explained_by": self.explained_by,
+            "waiver": self.waiver or None,
         }
 
 
 @dataclass(frozen=True)
 class Judgement:
     results: list[GateResult]  # arm by arm, each in the order of `rlqual.gates.names.GATE_NAMES`
-    failures: list[GateResult]  # the likely root first
+    failures: list[GateResult]  # those that are not accepted, the likely root first
     broke_off: list[str]  # what did not finish, or is damaged
     notes: list[str]
+    untrained: list[str] = field(default_factory=list)  # arms that ended before their first update
 
     @property
     def verdict(self) -> Verdict:
         if self.failures:
             return Verdict.REJECTED
-        lacking = any(result.required and result.status is not Status.PASS for result in self.results)
-        return Verdict.INCONCLUSIVE if lacking or self.broke_off or not self.results else Verdict.QUALIFIED
+        hollow = not any(result.status is Status.PASS for result in self.results)
+        lacking = any(result.withholds for result in self.results)
+        return Verdict.INCONCLUSIVE if hollow or lacking or self.broke_off else Verdict.QUALIFIED
+
+    @property
+    def waived(self) -> dict[str, str]:
+        return {result.gate: result.waiver for result in self.results if result.waiver}
+
+    @property
+    def accepted(self) -> dict[str, str]:
+        return {result.gate: result.accepted for result in self.results if result.accepted}
+
+    @property
+    def warnings(self) -> list[Suspicion]:
+        return list(dict.fromkeys(warning for result in self.results for warning in result.warnings))
 
     def to_json(self) -> dict[str, Any]:
         root = self.failures[0] if self.failures else None
         return {
             "verdict": self.verdict.value,
             "first_failure": {"arm": root.arm, "gate": root.gate} if root else None,
+            "waived": list(self.waived),
+            "accepted": self.accepted,
+            "warnings": [asdict(warning) for warning in self.warnings],
             "gates": [result.to_json() for result in self.results],
             "not_measured": [
                 {"arm": result.arm, "gate": result.gate}

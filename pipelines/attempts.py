@@ -13,7 +13,7 @@ from rlqual.evidence.reading import read_arm
 from rlqual.evidence.records import PHASES, Outcome
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.judging import judge_arm
-from rlqual.gates.result import Status
+from rlqual.gates.names import CHAIN
 from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import RECEIPT, SUMS
 from rlqual.redaction import redact
@@ -95,7 +95,9 @@ def _why_skip(folder: RunFolder, arm: str, phase: str) -> str:
     evidence = read_arm(folder, arm)
     for later in PHASES[PHASES.index(phase) :]:  # an earlier attempt at this phase is no reason to skip it
         setattr(evidence, later, PhaseEvidence(later))
-    failed = [result.gate for result in judge_arm(evidence) if result.required and result.status is Status.FAIL]
+    if phase == "split" and evidence.plan.waivers.quick:
+        return "--quick launches once"
+    failed = [result.gate for result in judge_arm(evidence) if result.gate in CHAIN and result.rejects]
     when = "before training" if phase == "continuous" else "in the continuous phase"
     return f"{failed[0]} failed {when}" if failed else ""
 

@@ -1,14 +1,17 @@
 """Judging a run folder. This needs neither a recipe nor a model."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 
 from rlqual.evidence import read_run
 from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.records import Waivers
+from rlqual.evidence.views import RunEvidence
 from rlqual.files import sha256_file
 from rlqual.gates.judging import judge
 from rlqual.gates.result import Judgement
-from rlqual.pipelines import driver_notes
+from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import SUMS
 
 
@@ -17,18 +20,45 @@ def audit(folder: RunFolder) -> Judgement:
     return judge(read_run(folder.path))
 
 
-def audit_saved(folder: RunFolder) -> Judgement:
+def audit_saved(folder: RunFolder, waivers: Waivers | None = None) -> Judgement:
     """As `audit`, for anyone but the run's own driver: a run that is not over is never qualified."""
     unfinished = driver_notes.why_unfinished(folder)
     if unfinished and not folder.header.exists():
         return Judgement([], [], [unfinished], [])
-    run = read_run(folder.path)
+    run = with_waivers(read_run(folder.path), waivers or Waivers())
     if unfinished:
         judgement = judge(run)
         return replace(judgement, broke_off=[unfinished, *judgement.broke_off])
     for arm in run.arms:
         arm.damage = arm.damage or list(_changed_since_signing(folder, arm.name))
-    return judge(run)
+    judgement = judge(run)
+    if any(arm.damage for arm in run.arms):
+        return judgement
+    return replace(judgement, notes=[*_signed_otherwise(folder, judgement), *judgement.notes])
+
+
+def with_waivers(run: RunEvidence, more: Waivers) -> RunEvidence:
+    """Adds to those that the run was made with."""
+    for arm in run.arms:
+        own = arm.plan.waivers
+        both = Waivers([*own.allow_unmeasured, *more.allow_unmeasured], own.accept | more.accept, own.quick)
+        arm.plan = replace(arm.plan, waivers=both)
+    return run
+
+
+def _signed_otherwise(folder: RunFolder, judgement: Judgement) -> list[str]:
+    """An earlier release may have judged the same evidence in another way."""
+    try:
+        signed = json.loads((folder.path / folders.GATES).read_bytes())
+        statuses = {(gate["arm"], gate["gate"]): gate["status"] for gate in signed["gates"]}
+        verdict = signed["verdict"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):  # `verify` is what speaks of this file
+        return []
+    notes = [f"The run was signed as {verdict}."] if verdict != judgement.verdict else []
+    for result in judgement.results:
+        if (then := statuses.get((result.arm, result.gate), result.status)) != result.status:
+            notes.append(f"Arm {result.arm}: {result.gate} was signed as `{then}`, and is now `{result.status}`.")
+    return notes
 
 
 def _changed_since_signing(folder: RunFolder, arm: str) -> Iterator[str]:

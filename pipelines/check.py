@@ -13,7 +13,7 @@ from rlqual.adapters.script.command import check_command, named_files
 from rlqual.adapters.script.running import run_command
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import Outcome, Plan, RunHeader
+from rlqual.evidence.records import Outcome, Plan, RunHeader, Waivers
 from rlqual.gates.result import Judgement
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import driver_notes, folders
@@ -32,6 +32,7 @@ class Check:
     options: Options = field(default_factory=Options)
     require: Sequence[str] = ()
     timeout: float | None = None  # seconds, for each phase
+    waivers: Waivers = field(default_factory=Waivers)
 
 
 def heldout_prompts(packet: str | None, base: Path) -> list[dict[str, Any]]:
@@ -66,7 +67,7 @@ def check(
 
 def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
     folder = folders.create(out, RunHeader(name, [ARM], folders.now(), command=redact_command(wanted.command)))
-    write_record(folder.plan(ARM), Plan(require=list(wanted.require)))
+    write_record(folder.plan(ARM), Plan(require=list(wanted.require), waivers=wanted.waivers))
     return folder
 
 

@@ -7,10 +7,14 @@ from rlqual.gates.names import GATE_NAMES
 from rlqual.text import suggest
 
 
-def check_required_gate(gate: str, where: str) -> None:
+def check_gate(gate: str, where: str) -> None:
     if gate not in GATE_NAMES:
         hint = suggest(gate, GATE_NAMES) or f" The gates are {', '.join(GATE_NAMES)}."
         raise InputError(f"{where}: there is no gate `{gate}`.{hint}")
+
+
+def check_required_gate(gate: str, where: str) -> None:
+    check_gate(gate, where)
     if gate == "convergence":
         raise InputError(f"{where}: a check is too short to measure `convergence`. Use a recipe and `rlqual run`.")
 

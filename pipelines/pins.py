@@ -56,6 +56,8 @@ def _portable(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
     """Dotted keys without their paths. What a path leads to is compared by digest, so a checkout may move."""
     for name, value in keys.items():
         key = prefix + name
+        if key in ("allow_unmeasured", "accept"):  # these speak of the verdict, and not of the job
+            continue
         if isinstance(value, dict):
             yield from _portable(value, f"{key}.")
         elif key in ("model.name", "model.lora.path", "reward") and value and os.path.isabs(value):  # noqa: PTH117

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from rlqual.errors import RlqualError
+from rlqual.errors import OWN_BUG, RlqualError
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, Outcome, RunHeader
@@ -93,7 +93,7 @@ def _judge(folder: RunFolder) -> Judgement:
         return stages.audit(folder)
     except Exception as error:  # the evidence is still worth signing, and can be audited again
         logging.getLogger(__name__).exception("The gates could not be evaluated on %s.", folder.path)
-        return Judgement([], [], [redact(f"the gates could not be evaluated: {error!r}")], [])
+        return Judgement([], [], [redact(f"The gates could not be evaluated: {error!r}. {OWN_BUG}")], [])
 
 
 def _close_remaining(folder: RunFolder, schedule: list[tuple[str, str]], reason: str) -> None:

@@ -46,7 +46,12 @@ class _Unusable(Exception):
 
 
 def verify(
-    folder: Path, trusted_keys: Sequence[Path], require: Sequence[str] = (), *, kind: str = "qualification"
+    folder: Path,
+    trusted_keys: Sequence[Path],
+    require: Sequence[str] = (),
+    *,
+    strict: bool = False,
+    kind: str = "qualification",
 ) -> Verification:
     """Accepts only a receipt of that `kind`. Raises InputError only if the folder or a key file cannot be used."""
     if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
@@ -67,7 +72,7 @@ def verify(
     if statement.kind != kind:
         problems.insert(0, f"this is {_KINDS[statement.kind]}")
     elif kind == "qualification" or require:
-        problems += verdict_problems(statement.predicate, require)
+        problems += verdict_problems(statement.predicate, require, strict)
     return Verification(problems, statement.predicate, statement.kind, key_id, len(statement.digests), intact)
 
 

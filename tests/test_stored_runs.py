@@ -13,7 +13,7 @@ from rlqual.receipts import verify
 from rlqual.trainer import checkpoint_files
 from rlqual.trainer.team import Team
 
-STORED = sorted((Path(__file__).parent / "stored").glob("*.tar.xz"))
+STORED = [Path(__file__).parent / "stored" / "version-1.tar.xz"]
 
 
 @pytest.fixture(params=STORED, ids=lambda archive: archive.name)

@@ -91,7 +91,7 @@ def _require_counting(case: Case, steps: list[Step]) -> None:
             counts[tensor.name] = tensor.step_after
     case.measured["adam_steps"] = max(counts.values(), default=0)
     if not counts:
-        case.skip("step counts: the optimizer keeps none by tensor")
+        case.did_not_arise("step counts: the optimizer keeps none by tensor")
 
 
 def _tensors(step: Step) -> list[ProbedTensor]:

@@ -30,13 +30,13 @@ def heldout_equality(case: Case) -> None:
     if not case.measured["tokens"]:
         raise Unmeasured("the held-out decodes are empty")
     if not case.declared.deterministic:
-        case.skip("continuous against resumed: the stack is declared nondeterministic")
+        case.did_not_arise("continuous against resumed: the stack is declared nondeterministic")
         if not export:
             raise Unmeasured("the stack is declared nondeterministic, and no export was reloaded to compare with")
     if case.arm.plan.declared is None:
-        case.skip("the script's own final save")
+        case.did_not_arise("the script's own final save")
     if not export:
-        case.skip("an exported model")
+        case.did_not_arise("an exported model")
 
 
 def _decodes(phase: PhaseEvidence) -> dict[str, Decode]:
@@ -92,7 +92,7 @@ def _require_faithful(case: Case, place: Place, export: Export) -> None:
             place, cause, "Export the trained weights, with any adapter merged or saved beside them.", "export"
         )
     if export.initial and moved <= logprob_tolerance("float32", 0):
-        case.skip("telling the export from the initial model: training moved it less than the tolerance")
+        case.did_not_arise("telling the export from the initial model: training moved it less than the tolerance")
 
 
 def _gap(some: list[list[float]], others: list[list[float]]) -> float:

@@ -39,9 +39,9 @@ def input_audit(case: Case) -> None:
     if unhashed or not hashes:
         raise Unmeasured(f"a worker recorded no hash of its {some(sorted(unhashed)) or 'inputs'}")
     if not plan.pins:
-        case.skip("pins: none is declared, so the hashes are only compared between processes")
+        case.did_not_arise("pins: none is declared, so the hashes are only compared between processes")
     if not prompts:
-        case.skip("prompt tokens: there is no independent encoding to compare with")
+        case.did_not_arise("prompt tokens: there is no independent encoding to compare with")
 
 
 def _audit_worker(

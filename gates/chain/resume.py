@@ -49,7 +49,7 @@ def resume_recovery(case: Case) -> None:
     # A global generator may be idle, or serve only a logger; it counts once the run shows that it matters.
     if exact and not parted:
         for topic in [topic for topic in lost if topic in GLOBAL_GENERATORS]:
-            case.skip(f"{topic}: it was not restored, but the resumed updates do not depend on it")
+            case.did_not_arise(f"{topic}: it was not restored, but the resumed updates do not depend on it")
             del lost[topic]
     if lost:
         topic = next(iter(lost))
@@ -143,22 +143,22 @@ def _require_judgeable(case: Case, unstable: Difference | None) -> None:
             "the checkpoint holds nothing learned, so losing it would not show; split after a later update"
         )
     if not moved:
-        case.skip("restoring weights: none had changed before the checkpoint")
+        case.did_not_arise("restoring weights: none had changed before the checkpoint")
     if not taught:
-        case.skip("restoring Adam's moments: they were still zero")
+        case.did_not_arise("restoring Adam's moments: they were still zero")
 
 
 def _note_unexercised(case: Case) -> None:
     declared = case.declared
     if not declared.deterministic:
-        case.skip("bit-for-bit continuation: the stack is declared nondeterministic")
+        case.did_not_arise("bit-for-bit continuation: the stack is declared nondeterministic")
     if len(case.arm.resume.workers) == 1:
-        case.skip("several workers")
+        case.did_not_arise("several workers")
     drawn = sum(len(batch.groups) for batch in case.restarted.batches if batch.phase == "split")
     if declared.data.prompt_ids and drawn < len(declared.data.prompt_ids):
-        case.skip("a checkpoint past the end of an epoch")
+        case.did_not_arise("a checkpoint past the end of an epoch")
     if declared.data.updates_per_rollout > 1 and not declared.split_after % declared.data.updates_per_rollout:
-        case.skip("a checkpoint inside a rollout batch")
+        case.did_not_arise("a checkpoint inside a rollout batch")
 
 
 def _in_use_after_split(case: Case, generator: str) -> bool:

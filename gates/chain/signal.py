@@ -41,7 +41,7 @@ def mixed_reward_groups(case: Case) -> None:
     _require_more_than_luck([sample for group in groups for sample in group if sample.reward is not None])
     unshaped = [{sample.raw_reward for sample in group if sample.reward is not None} for group in groups]
     if all(len(rewards) < 2 and None not in rewards for rewards in unshaped):
-        case.skip("a signal from the reward itself: only the length shaping tells samples apart")
+        case.did_not_arise("a signal from the reward itself: only the length shaping tells samples apart")
 
 
 def _require_more_than_luck(samples: list[Sample]) -> None:

@@ -32,7 +32,7 @@ def adam_state_change(case: Case) -> None:
     if not phase:
         raise Unmeasured("one checkpoint holds Adam's state, and a change needs two; save after two updates")
     _require_change(case, phase, with_adam[phase])
-    case.skip("that the gradient came from the reward, and the size of the step")
+    case.did_not_arise("that the gradient came from the reward, and the size of the step")
 
 
 def _require_sound(phase: str, checkpoint: SavedCheckpoint) -> None:
@@ -53,7 +53,7 @@ def _require_change(case: Case, phase: str, checkpoints: list[SavedCheckpoint]) 
             cause = f"Adam's step count goes from {earlier:g} in {before.name} to {later:g}"
             raise Failed(_place(phase, after), cause, "Build the optimizer once, and keep its state between updates.")
     if not checkpoints[-1].steps:
-        case.skip("step counts: the checkpoints' tensors hold none")
+        case.did_not_arise("step counts: the checkpoints' tensors hold none")
 
     moments = [_moved_share(before, after, "second") for before, after in pairs]
     if all(share is None for share in moments):

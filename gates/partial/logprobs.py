@@ -45,7 +45,7 @@ def logprob_agreement(case: Case) -> None:
         raise Unmeasured(doubt)
     if not case.measured.get("tokens"):
         raise unrecorded(case, "logprob-agreement")
-    case.skip("a plain forward pass: an error that sampler and trainer share would not show")
+    case.did_not_arise("a plain forward pass: an error that sampler and trainer share would not show")
 
 
 def _pairs(timeline: Timeline, step: Step) -> list[_Pair]:

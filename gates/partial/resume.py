@@ -39,12 +39,12 @@ def resume_recovery(case: Case) -> None:
             "the two runs share nothing that is known to follow the restart. Let both save the same updates to the "
             "end, or name the first rollout after the restart with --resumed-at"
         )
-    case.skip("what the new processes held on loading, and that they are new")
+    case.did_not_arise("what the new processes held on loading, and that they are new")
     pairs = [pair for pair in _paired_checkpoints(arm) if restart is None or _update_of(pair[0]) >= restart]
     if not any(one.of_role("second") and other.of_role("second") for one, other in pairs):
-        case.skip("Adam's state: the runs share no checkpoint with it from after the restart")
+        case.did_not_arise("Adam's state: the runs share no checkpoint with it from after the restart")
     if "samples" not in case.measured["compared"]:
-        case.skip("the order of prompts: the runs share no rollout from after the restart")
+        case.did_not_arise("the order of prompts: the runs share no rollout from after the restart")
 
 
 def _explain(arm: SavedArm, compared: list[_Compared], parted: list[_Compared], restart: int | None) -> Exception:

@@ -19,7 +19,7 @@ def nonzero_masked_advantages(case: Case) -> None:
                 f"none of the {len(rows)} trained rows has a nonzero advantage on a token that the loss keeps",
                 "Check the loss mask and the advantage estimator.",
             )
-        case.skip("that the advantages come from the reward: they are not relative to a group")
+        case.did_not_arise("that the advantages come from the reward: they are not relative to a group")
         return
     mixed = [s for batch in timeline.batches for group in batch.groups.values() if is_mixed(group) for s in group]
     if arm.grouped and any(sample.tokens for sample in mixed) and not any(map(kept_offsets, mixed)):

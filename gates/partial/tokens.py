@@ -22,7 +22,7 @@ def token_ledger(case: Case) -> None:
                 _check_row(case, step, row, drawn)
     if not case.measured.get("trained_tokens"):
         raise unrecorded(case, "token-ledger")
-    case.skip("where responses end: the stop tokens are not saved")
+    case.did_not_arise("where responses end: the stop tokens are not saved")
 
 
 def _check_lengths(batch: Batch, sample: Sample) -> None:
@@ -48,7 +48,7 @@ def _check_row(case: Case, step: Step, row: TrainedRow, sample: SavedSample) -> 
     if kept == meant:
         return
     if not kept and sample.finish != "stop":
-        case.skip("unfinished responses that the trainer masks whole")
+        case.did_not_arise("unfinished responses that the trainer masks whole")
         return
     extra, missing = sorted(set(kept) - set(meant)), sorted(set(meant) - set(kept))
     if extra and extra[0] < 0:

@@ -72,7 +72,7 @@ def advantage_replay(case: Case) -> None:
                 )
                 raise Failed(step, cause, "Keep advantages in float32, unchanged, and reorder them with their rows.")
     if not case.measured["nonzero"]:
-        case.skip("the estimator's formula: every advantage is 0")
+        case.did_not_arise("the estimator's formula: every advantage is 0")
 
 
 def _check_batch(case: Case, batch: Batch, declared: _Estimate) -> None:

@@ -41,7 +41,7 @@ def effective_config(case: Case) -> None:
     case.measured.update(settings=len(compared), mismatches=0)
     for section, holder in (("sampling", "sampler"), ("objective", "loss")):
         if not any(key.startswith(section) for key in compared):
-            case.skip(f"the {holder}'s own settings: they were not read back")
+            case.did_not_arise(f"the {holder}'s own settings: they were not read back")
 
 
 def _declared_settings(declared: Declaration) -> dict[str, Any]:

@@ -30,9 +30,9 @@ def data_ledger(case: Case) -> None:
         _check_use(case, timeline)
     _check_restart(case)
     if len(case.arm.continuous.workers) == 1:
-        case.skip("several workers")
+        case.did_not_arise("several workers")
     elif any(sample.stream is None for sample in case.continuous.batches[0].samples):
-        case.skip("a stream shared by workers that sample different prompts: no seeds were recorded")
+        case.did_not_arise("a stream shared by workers that sample different prompts: no seeds were recorded")
 
 
 def _check_groups(case: Case, batch: Batch) -> None:
@@ -145,9 +145,9 @@ def _check_restart(case: Case) -> None:
     for batch, again in zip(case.continuous.batches, case.restarted.batches, strict=False):
         if prompts_of(batch) != prompts_of(again):
             if again.phase != "resume":
-                case.skip("the order across the restart: it differs from run to run")
+                case.did_not_arise("the order across the restart: it differs from run to run")
                 return
             cause = f"after the restart it draws {some(prompts_of(again))} in place of {some(prompts_of(batch))}"
             raise Failed(again, cause, "Save and restore the data cursor and the shuffling generator.", "restart")
     if not case.arm.resume.batches:
-        case.skip("the order across the restart")
+        case.did_not_arise("the order across the restart")

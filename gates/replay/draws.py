@@ -19,7 +19,7 @@ SAMPLING_DEFAULTS = (
 def check_draws(case: Case, samples: list[WitnessedSample]) -> None:
     ranks = np.array([rank for seen in samples for rank in seen.ranks])
     if not len(ranks) or not np.isfinite(ranks).all():
-        case.skip("whether tokens are drawn as often as their probabilities say")
+        case.did_not_arise("whether tokens are drawn as often as their probabilities say")
         return
     inside = jointly_inside([seen.inside for seen in samples])
     if inside and min(inside.values()) < HIDDEN_FILTER:

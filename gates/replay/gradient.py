@@ -14,7 +14,8 @@ from rlqual.gates.replay.hypotheses import (
     normalisers,
 )
 from rlqual.gates.wording import some
-from rlqual.reference.slopes import NoReference, advantage_of, completion_offsets
+from rlqual.reference.errors import NoReference
+from rlqual.reference.slopes import advantage_of, completion_offsets
 
 USELESS_TOLERANCE = 0.5
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
@@ -104,11 +105,11 @@ def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
     initial = first.start.fingerprints if first.start else None
     states = [first.updates[b.step.index - 1].state for b in replayed[1:] if b.step.index - 1 in first.updates]
     if not any(state and state.weights != initial for state in states):
-        case.skip("an update after the weights have moved")
+        case.did_not_arise("an update after the weights have moved")
     if len(case.arm.continuous.workers) == 1:
-        case.skip("reduction over several workers")
+        case.did_not_arise("reduction over several workers")
     if all(row.micro_batch == 0 for batch in replayed for row in batch.step.rows):
-        case.skip("accumulation over micro-batches")
+        case.did_not_arise("accumulation over micro-batches")
     _note_idle_ratios(case, replayed)
 
     # How far from the evidence each other formula stays, in the update that shows it best.
@@ -123,7 +124,7 @@ def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
         nearest = min(apart, key=lambda name: apart[name])
         case.measured.update(nearest_other_formula=nearest, nearest_other_residual=apart[nearest])
     if alike := [name for name, same in hidden.items() if same]:
-        case.skip(f"telling `{objective.aggregation}` from {some(alike, 8)}: on these batches they are alike")
+        case.did_not_arise(f"telling `{objective.aggregation}` from {some(alike, 8)}: on these batches they are alike")
 
 
 def _note_idle_ratios(case: Case, replayed: list[TrainedBatch]) -> None:
@@ -133,13 +134,13 @@ def _note_idle_ratios(case: Case, replayed: list[TrainedBatch]) -> None:
         rows = (row for _, step in case.all_steps() for row in step.rows if row.logprobs and row.old_logprobs)
         ratios = np.exp([gap for row in rows for gap in np.array(row.logprobs) - np.array(row.old_logprobs)])
         if (ratios == 1).all():
-            case.skip("the clipped ratio: every update is on-policy")
+            case.did_not_arise("the clipped ratio: every update is on-policy")
         elif 1 - objective.clip_low <= ratios.min() and ratios.max() <= 1 + objective.clip_high:
-            case.skip("the clip's bounds: no ratio reached them")
+            case.did_not_arise("the clip's bounds: no ratio reached them")
     corrected = objective.score_centering is not None or objective.importance != "none"
     if corrected and max(map(_sampler_mismatch, replayed)) < VISIBLE_MISMATCH:
         what = "importance weights" if objective.score_centering is None else "score centering"
-        case.skip(f"{what}: the sampler's probabilities equal the trainer's, which leaves nothing to correct")
+        case.did_not_arise(f"{what}: the sampler's probabilities equal the trainer's, which leaves nothing to correct")
 
 
 def _sampler_mismatch(batch: TrainedBatch) -> float:

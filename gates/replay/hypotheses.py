@@ -12,7 +12,7 @@ from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss, tolerances
 from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
-from rlqual.reference.slopes import NoReference
+from rlqual.reference.errors import NoReference
 
 _DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
 _DECLARE = "Follow the setting to the loss, or declare the formula that you mean."

@@ -49,11 +49,11 @@ def logprob_agreement(case: Case) -> None:
     if "trainer_gap" not in case.measured:
         raise Unmeasured("no log-probability of the trainer was both recorded and witnessed")
     if "sampler_gap" not in case.measured:
-        case.skip("the sampler's log-probabilities: none was recorded, or its filter has no reference")
+        case.did_not_arise("the sampler's log-probabilities: none was recorded, or its filter has no reference")
     if "reference_gap" not in case.measured:
-        case.skip("a KL reference's log-probabilities")
+        case.did_not_arise("a KL reference's log-probabilities")
     if case.declared.sampling.temperature == 1:
-        case.skip("a temperature other than 1")
+        case.did_not_arise("a temperature other than 1")
 
 
 def _witnessed_samples(case: Case, batch: Batch) -> Iterator[tuple[Sample, WitnessedSample]]:
@@ -201,7 +201,9 @@ def _check_reference_stands_still(case: Case) -> None:
 def _note_drift(case: Case, tolerance: float) -> None:
     seen = [seen for batch in case.continuous.batches for _, seen in _witnessed_samples(case, batch) if seen.initial]
     if seen and _worst(_joined([s.logprobs for s in seen]) - _joined([s.initial for s in seen])) <= tolerance:
-        case.skip("telling stale or initial log-probabilities from current ones: training moved them too little")
+        case.did_not_arise(
+            "telling stale or initial log-probabilities from current ones: they moved too little"
+        )
 
 
 def _check_on_policy(case: Case, tolerance: float) -> None:

@@ -16,14 +16,14 @@ _CURSOR = "Check how the data cursor advances, above all at the end of an epoch.
 def check_order(case: Case, timeline: Timeline) -> None:
     data = case.declared.data
     if not data.prompt_ids:
-        case.skip("the order of prompts: the training rows are not declared")
+        case.did_not_arise("the order of prompts: the training rows are not declared")
         return
     epochs = _Epochs(data.prompt_ids, data, timeline.batches)
     for batch in timeline.batches:
         epochs.consume(batch)
     case.measured["epochs"] = max(case.measured.get("epochs", 0), len(epochs.orders))
     if case.measured["epochs"] == 1:
-        case.skip("an epoch wrap")
+        case.did_not_arise("an epoch wrap")
 
 
 class _Epochs:

@@ -38,10 +38,10 @@ def reward_replay(case: Case) -> None:
     if not all(math.isfinite(reward or 0) for reward in recorded):
         raise Unmeasured("a reward is not finite")
     if len(recorded) < 2:
-        case.skip("rewards on the wrong rows: all are equal")
+        case.did_not_arise("rewards on the wrong rows: all are equal")
     shaped = any(replayed and replayed.shaped != replayed.first for _, replayed in replays)
     if case.declared.reward.shaping != "{}" and not shaped:
-        case.skip("the length shaping: it changed no reward")
+        case.did_not_arise("the length shaping: it changed no reward")
 
 
 def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed | None:

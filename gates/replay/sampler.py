@@ -29,9 +29,9 @@ def sampler_weights(case: Case) -> None:
     if not case.measured.get("rollouts"):
         raise Unmeasured("the sampler's weights were not recorded under the trainer's names and dtype")
     if not case.measured.get("rollouts_after_a_change"):
-        case.skip("a rollout from weights that training had changed")
+        case.did_not_arise("a rollout from weights that training had changed")
     if len(case.arm.continuous.workers) == 1:
-        case.skip("replicas: there is one worker")
+        case.did_not_arise("replicas: there is one worker")
 
 
 def _check_replicas(case: Case, step: Step) -> None:
@@ -73,7 +73,7 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
         case.count("rollouts")
         case.count("rollouts_after_a_change", versions[due] != versions.get(0))
         if not trained <= set(comparable):
-            case.skip("trained tensors that the sampler holds under other names or dtypes")
+            case.did_not_arise("trained tensors that the sampler holds under other names or dtypes")
 
 
 def _check_adapter(batch: Batch, sampler: SamplerReport, trained: set[str]) -> None:

@@ -26,11 +26,11 @@ def token_ledger(case: Case) -> None:
     samples = [sample for batch in case.continuous.batches for sample in batch.samples if sample.tokens]
     truncated = {is_truncated(sample, case.declared) for sample in samples}
     if True not in truncated:
-        case.skip("a truncated response")
+        case.did_not_arise("a truncated response")
     if False not in truncated:
-        case.skip("an end token: no response stopped")
+        case.did_not_arise("an end token: no response stopped")
     if case.declared.sampling.stop_tokens is None:
-        case.skip("where responses end: no stop token is declared")
+        case.did_not_arise("where responses end: no stop token is declared")
 
 
 def _check_ending(case: Case, batch: Batch, sample: Sample) -> None:

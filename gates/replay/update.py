@@ -45,9 +45,9 @@ def update_replay(case: Case) -> None:
         raise Unmeasured("no optimizer step on a gradient was recorded")
     case.measured.update(ulps_allowed=WEIGHT_ULPS, signed_mean_allowed=SIGNED_MEAN_ULPS)
     if not case.measured.get("clipped_updates"):
-        case.skip("clipping: no gradient exceeded a limit")
+        case.did_not_arise("clipping: no gradient exceeded a limit")
     if len({scheduled_rate(case.declared, step.index) for step in case.continuous.steps}) == 1:
-        case.skip("a changing learning rate")
+        case.did_not_arise("a changing learning rate")
 
 
 def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTensor]) -> None:
@@ -60,7 +60,7 @@ def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTens
     if update.optimizer_steps != 1 and (norm or update.optimizer_steps):
         raise Failed(step, f"the optimizer stepped {update.optimizer_steps} times in one update", _UNTOUCHED)
     if not update.optimizer_steps:
-        case.skip("an update with a zero gradient, which the trainer skips")
+        case.did_not_arise("an update with a zero gradient, which the trainer skips")
         return
     _check_clipping(case, step, tensors, norm)
     stepped = list(_with_settings(case, step, update, tensors))
@@ -84,7 +84,7 @@ def _with_settings(case: Case, step: Step, update: Update, tensors: list[ProbedT
     if name not in ("adamw", "adam"):
         raise Unmeasured(f"there is no reference for the optimizer `{name}`")
     if rate is None:
-        case.skip("the schedule: no rate is declared, so the live one is used")
+        case.did_not_arise("the schedule: no rate is declared, so the live one is used")
     for tensor in tensors:
         record = tensor.record
         if record.gradient_norm is None or not record.optimized:

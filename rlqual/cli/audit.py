@@ -7,6 +7,7 @@ import typer
 
 from rlqual.cli import audit_dumps as dumps
 from rlqual.cli.output import EXIT_INCONCLUSIVE, EXIT_REJECTED, JsonFlag, print_json
+from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
 
 if TYPE_CHECKING:
     from rlqual.gates.result import Judgement
@@ -16,6 +17,8 @@ _EXIT_STATUS = {"qualified": 0, "rejected": EXIT_REJECTED, "inconclusive": EXIT_
 
 def audit(
     folder: Annotated[Path, typer.Argument(help="A run folder, or another trainer's dumps.", metavar="DIR")],
+    allow_unmeasured: AllowUnmeasured = None,
+    accept: Accept = None,
     as_json: JsonFlag = False,
     resumed: dumps.Resumed = None,
     resumed_at: dumps.ResumedAt = None,
@@ -37,7 +40,8 @@ def audit(
     """
     from rlqual.adapters.dumps.options import DumpOptions
     from rlqual.evidence.layout import RunFolder
-    from rlqual.pipelines.auditing import audit_saved
+    from rlqual.gates.judging import judge
+    from rlqual.pipelines.auditing import audit_saved, with_waivers
 
     options = DumpOptions(
         resumed=resumed,
@@ -54,8 +58,10 @@ def audit(
         entropy_coef=entropy_coef,
         logprob_tolerance=logprob_tolerance,
     )
-    ours = dumps.holds_a_run(folder, options)
-    conclude(audit_saved(RunFolder(folder)) if ours else dumps.audit_dumps(folder, options), folder, as_json)
+    waivers = read_waivers(allow_unmeasured, accept)
+    if dumps.holds_a_run(folder, options):
+        conclude(audit_saved(RunFolder(folder), waivers), folder, as_json)
+    conclude(judge(with_waivers(dumps.read(folder, options), waivers)), folder, as_json)
 
 
 def conclude(judgement: "Judgement", folder: Path, as_json: bool) -> NoReturn:

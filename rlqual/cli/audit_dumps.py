@@ -12,7 +12,7 @@ from rlqual.text import printable
 
 if TYPE_CHECKING:
     from rlqual.adapters.dumps.options import DumpOptions
-    from rlqual.gates.result import Judgement
+    from rlqual.evidence.views import RunEvidence
 
 Resumed = Annotated[Path | None, typer.Option(help="Dumps: those of the same run, restarted.", metavar="DIR")]
 ResumedAt = Annotated[int | None, typer.Option(help="Dumps: the first rollout after the restart.", metavar="N", min=0)]
@@ -55,10 +55,9 @@ def holds_a_run(folder: Path, options: "DumpOptions") -> bool:
     return ours
 
 
-def audit_dumps(folder: Path, options: "DumpOptions") -> "Judgement":
+def read(folder: Path, options: "DumpOptions") -> "RunEvidence":
     if not folder.exists():  # before torch is imported
         raise InputError(f"{folder}: no such folder, so no run.json and no dumps. Name a run folder, or one of dumps.")
     from rlqual.adapters.dumps.reading import read_dumps
-    from rlqual.gates.judging import judge
 
-    return judge(read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr)))
+    return read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr))

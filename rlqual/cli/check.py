@@ -10,6 +10,7 @@ import typer
 from rlqual.cli.audit import conclude
 from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag
 from rlqual.cli.signing import announced_key
+from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
 
 if TYPE_CHECKING:
     from rlqual.evidence.layout import RunFolder
@@ -29,8 +30,13 @@ def check(
         str | None, typer.Option(help="Decode this packet's held-out prompts.", metavar="PACKET")
     ] = None,
     require: Annotated[
-        list[str] | None, typer.Option(help="A gate that must pass, beside the chain.", metavar="GATE")
+        list[str] | None, typer.Option(help="A gate that no keyword left out may waive.", metavar="GATE")
     ] = None,
+    allow_unmeasured: AllowUnmeasured = None,
+    accept: Accept = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Launch once. This waives resume-recovery and heldout-equality.")
+    ] = False,
     updates: Annotated[
         int | None, typer.Option(min=2, help="Stop after this many updates. The schedule stays.", metavar="N")
     ] = None,
@@ -55,6 +61,7 @@ def check(
 
     check_command(command or [])
     _check_flags(require or [], updates, split_after, timeout)
+    waivers = read_waivers(allow_unmeasured, accept, quick)
     try:
         with Interrupts():
             from rlqual.pipelines.check import Check, heldout_prompts
@@ -62,7 +69,7 @@ def check(
 
             prompts = heldout_prompts(heldout, Path.cwd())
             options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
-            folder, judgement = _check(Check(command or [], options, require or [], timeout), out, key)
+            folder, judgement = _check(Check(command or [], options, require or [], timeout, waivers), out, key)
     except KeyboardInterrupt:
         print("rlqual: interrupted before the script began; nothing was qualified.", file=sys.stderr)
         raise typer.Exit(EXIT_INCONCLUSIVE) from None

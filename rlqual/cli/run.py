@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,10 +11,12 @@ import typer
 from rlqual.cli.audit import conclude
 from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, print_json
 from rlqual.cli.signing import announced_key
+from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
 from rlqual.text import printable
 
 if TYPE_CHECKING:
     from rlqual.evidence.layout import RunFolder
+    from rlqual.evidence.records import Waivers
     from rlqual.gates.result import Judgement
     from rlqual.pipelines.interrupts import Interrupts
     from rlqual.recipe.schema import Recipe
@@ -32,6 +35,8 @@ def run(
     plan: Annotated[
         bool, typer.Option("--plan", help="Check the inputs and print phases, memory and disk. Train nothing.")
     ] = False,
+    allow_unmeasured: AllowUnmeasured = None,
+    accept: Accept = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Qualify a recipe: train briefly, restart, judge the evidence and sign a receipt.
@@ -41,9 +46,10 @@ def run(
     from rlqual.pipelines.interrupts import Interrupts
     from rlqual.recipe.loading import load_recipe
 
+    waivers = read_waivers(allow_unmeasured, accept)
     try:
         with Interrupts() as interrupts:
-            loaded = load_recipe(recipe, overrides or [])
+            loaded = _with_waivers(load_recipe(recipe, overrides or []), waivers)
             if plan:
                 _print_plan(loaded, out, as_json)
                 return
@@ -52,6 +58,14 @@ def run(
         print("rlqual: interrupted before training began; nothing was qualified.", file=sys.stderr)
         raise typer.Exit(EXIT_INCONCLUSIVE) from None
     conclude(judgement, folder.path, as_json)
+
+
+def _with_waivers(recipe: "Recipe", waivers: "Waivers") -> "Recipe":
+    arms = {}
+    for name, arm in recipe.arms.items():
+        allowed = tuple(dict.fromkeys([*arm.allow_unmeasured, *waivers.allow_unmeasured]))
+        arms[name] = replace(arm, allow_unmeasured=allowed, accept=arm.accept | waivers.accept)
+    return replace(recipe, arms=arms)
 
 
 def _qualify(

@@ -23,6 +23,9 @@ def verify(
     require: Annotated[
         list[str] | None, typer.Option(help="A gate that must have passed in every arm.", metavar="GATE")
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Every gate but convergence must have passed: none waived or accepted.")
+    ] = False,
     recipe: Annotated[
         str | None,
         typer.Option("--recipe", help="The receipt must be for this recipe as it is today.", metavar="RECIPE"),
@@ -44,7 +47,7 @@ def verify(
 
     if overrides and recipe is None:
         raise InputError("--set changes a recipe. Name that recipe with --recipe.")
-    result = receipts.verify(folder, key, require or ())
+    result = receipts.verify(folder, key, require or (), strict=strict)
     changes = []
     if result.intact and result.kind == "qualification":  # else its pins could lead anywhere, and it is refused already
         if recipe is not None:
@@ -70,9 +73,8 @@ def verify_comparison(
 
 
 def _conclude(folder: Path, result: "Verification", as_json: bool) -> None:
-    from rlqual.receipts.verdicts import not_measured
+    from rlqual.receipts import verdicts
 
-    unmeasured = not_measured(result.predicate)
     if as_json:
         print_json(
             {
@@ -83,22 +85,29 @@ def _conclude(folder: Path, result: "Verification", as_json: bool) -> None:
                 "verdict": result.predicate.get("verdict"),
                 "key_id": result.key_id,
                 "files": result.files,
-                "not_measured": unmeasured,
+                "not_measured": verdicts.not_measured(result.predicate),
+                "waived": verdicts.waived(result.predicate),
+                "accepted_failures": verdicts.accepted(result.predicate),
             }
         )
     else:
-        for line in _acceptance(folder, result, unmeasured) if result.accepted else _refusal(folder, result.problems):
+        for line in _acceptance(folder, result) if result.accepted else _refusal(folder, result.problems):
             print(printable(line).replace("\n", "\\n"))  # a file's name must not be able to forge a line
     if not result.accepted:
         raise typer.Exit(EXIT_REJECTED)
 
 
-def _acceptance(folder: Path, result: "Verification", unmeasured: list[str]) -> list[str]:
+def _acceptance(folder: Path, result: "Verification") -> list[str]:
+    from rlqual.receipts import verdicts
+
     intact = f"Signed by key {str(result.key_id)[:12]}; files intact: {result.files}."
     if result.kind == "comparison":
         return [f"Intact: {folder} is a comparison of logs. Its verdict is {result.predicate.get('verdict')}.", intact]
     lines = [f"Accepted: {folder} is qualified.", intact]
-    if unmeasured:
+    if waived := verdicts.waived(result.predicate):
+        lines.append(f"Waived: {', '.join(waived)}.")
+    lines += [f"Failed, and accepted: {gate}: {why}" for gate, why in verdicts.accepted(result.predicate).items()]
+    if unmeasured := [gate for gate in verdicts.not_measured(result.predicate) if gate not in waived]:
         lines.append(f"Not measured: {', '.join(unmeasured)}.")
     return lines
 

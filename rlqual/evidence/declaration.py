@@ -5,6 +5,10 @@ The gates judge the evidence against this. None means "not declared", and leaves
 
 from dataclasses import dataclass, field
 
+LOOP = "a PyTorch loop"
+# A loop's evidence lacks what these bring only if the loop does not pass them.
+CALL_KEYWORDS = ("sampling()", "logprobs=", "advantages=", "old_logprobs=", "ref_logprobs=", "state=")
+
 
 @dataclass(frozen=True)
 class DeclaredModel:
@@ -103,7 +107,7 @@ class DeclaredOptimizer:
 class Declaration:
     updates: int
     split_after: int
-    trainer: str = "a PyTorch loop"
+    trainer: str = LOOP
     deterministic: bool = True
     model: DeclaredModel = field(default_factory=DeclaredModel)
     data: DeclaredData = field(default_factory=DeclaredData)
@@ -114,3 +118,9 @@ class Declaration:
     notes: list[str] = field(default_factory=list)  # shown in every report, such as an untested version
     absent: dict[str, str] = field(default_factory=dict)  # by gate: why this trainer cannot show it, and what would
     advice: dict[str, str] = field(default_factory=dict)  # by "gate" or "gate:topic": this trainer's workaround
+    # Keys and recorder keywords that the user did not give. A key here holds a default, or what the run showed.
+    left_out: list[str] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)  # keys that hold what the run showed
+
+    def omits(self, name: str) -> bool:
+        return name in self.left_out or (self.trainer == LOOP and name in CALL_KEYWORDS)

@@ -28,6 +28,15 @@ class Inputs:
 
 
 @dataclass(frozen=True)
+class Waivers:
+    """What the user chose to go without."""
+
+    allow_unmeasured: list[str] = field(default_factory=list)  # gates
+    accept: dict[str, str] = field(default_factory=dict)  # by gate: the reason to launch although it fails
+    quick: bool = False  # the continuous phase alone
+
+
+@dataclass(frozen=True)
 class Plan:
     """What the driver expects of one arm."""
 
@@ -35,6 +44,7 @@ class Plan:
     declared: Declaration | None = None  # None: a script's own workers declare it
     inputs: Inputs = field(default_factory=Inputs)
     pins: dict[str, str] = field(default_factory=dict)  # the user's, under the keys of `inputs.hashes`
+    waivers: Waivers = field(default_factory=Waivers)
 
 
 @dataclass(frozen=True)

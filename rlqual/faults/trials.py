@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.faults.catalogue import Entry
-from rlqual.gates.result import Judgement, Status, Verdict
+from rlqual.gates.result import Judgement, Verdict
 
 
 class Finding(StrEnum):
@@ -32,7 +32,7 @@ class Run:
     @property
     def problems(self) -> list[str]:
         """Everything that keeps it from qualifying."""
-        undecided = [r for r in self.judgement.results if r.required and r.status is Status.UNMEASURED]
+        undecided = [r for r in self.judgement.results if r.withholds]
         return [f"{r.gate}: {r.cause}" for r in self.judgement.failures or undecided] + self.judgement.broke_off
 
     def to_json(self, kept: bool) -> dict[str, Any]:

@@ -18,7 +18,10 @@ from rlqual.gates.wording import short, some
 from rlqual.text import suggest
 
 SEED = "training.seed"
-_NO_EFFECT = ("require", "notes", "absent", "advice", "data.prompt_ids", "workers.address", "workers.wait_seconds")
+_NO_EFFECT = (
+    *("require", "allow_unmeasured", "accept", "notes", "absent", "advice", "left_out", "inferred"),
+    *("data.prompt_ids", "workers.address", "workers.wait_seconds"),
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -82,6 +82,8 @@ def _checked(arm: Arm, tree: Entry, name: str | None) -> Arm:
         model=replace(model, sha256=model.sha256 and model.sha256.lower()),
         training=replace(training, source_sha256=training.source_sha256 and training.source_sha256.lower()),
         require=tuple(dict.fromkeys(gate.lower() for gate in arm.require)),
+        allow_unmeasured=tuple(dict.fromkeys(gate.lower() for gate in arm.allow_unmeasured)),
+        accept={gate.lower(): reason for gate, reason in arm.accept.items()},
     )
     in_arm = f" (arm {name})" if name else ""
     for key, problem in problems(arm):

@@ -138,6 +138,8 @@ class Arm:
     evaluation: Evaluation = Evaluation()
     workers: Workers = Workers()
     require: tuple[str, ...] = ()
+    allow_unmeasured: tuple[str, ...] = ()
+    accept: dict[str, str] = field(default_factory=dict)  # by gate: the reason to launch although it fails
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlqual.recorder.run import RecorderError
 from rlqual.recorder.tensors import dtype_name, unwrap_model, whole
 
 _SHOWN_IN_FULL = 120  # characters
@@ -82,4 +83,5 @@ def _plain(value: Any) -> Any:
         return sorted(value) if isinstance(value, set) else list(value)
     if dataclasses.is_dataclass(value):
         return {key.name: getattr(value, key.name) for key in dataclasses.fields(value)}
-    raise TypeError(f"a {type(value).__name__} cannot be recorded as state; give numbers, text, tensors or generators")
+    kind = type(value).__name__
+    raise RecorderError(f"a {kind} cannot be recorded as state; give numbers, text, tensors or generators.")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlqual.errors import theirs
 from rlqual.evidence.records import Sample, SamplerReport
 from rlqual.recorder.matching import Line, assign
 from rlqual.recorder.sampler import watch_sampler
@@ -85,7 +86,7 @@ def watch_generate(policy: nn.Module) -> Iterator[Generated]:
 
     @functools.wraps(get_processors)
     def tapped_processors(model: Any, generation_config: Any, *arguments: Any, **keywords: Any) -> Any:
-        processors = get_processors(model, generation_config, *arguments, **keywords)
+        processors = theirs(get_processors, model, generation_config, *arguments, **keywords)
         taps.append(_Tap(generation_config, (keywords.get("model_kwargs") or {}).get("attention_mask")))
         return type(processors)([*processors, taps[-1]])
 
@@ -93,7 +94,7 @@ def watch_generate(policy: nn.Module) -> Iterator[Generated]:
     def watched_generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
         taps.clear()
         with watch_sampler(model) as report:
-            output = generate(model, *arguments, **keywords)
+            output = theirs(generate, model, *arguments, **keywords)
         if len(taps) == 1:
             report.settings.update(taps[0].settings())
             generated.drawn += taps[0].drawn(getattr(output, "sequences", output))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlqual.errors import theirs
 from rlqual.evidence.records import Sample
 from rlqual.recorder import arguments, prompts
 from rlqual.recorder.checked import CheckedPhase, Data
@@ -53,7 +54,7 @@ class RecordedRun(Run):
         ordered = names if names and len(names) <= prompts.MAX_DECLARED_ROWS else None
         data = Data(
             hashlib.sha256(prompts.canonical(names)).hexdigest() if names else None,
-            (lambda row: arguments.token_ids("encode", encode(row))) if (encode := loop.encode) else None,
+            (lambda row: arguments.token_ids("encode", theirs(encode, row))) if (encode := loop.encode) else None,
             session.options.heldout or loop.heldout,
             [] if loop.rows is None else loop.rows,
         )
@@ -207,7 +208,7 @@ class RecordedRun(Run):
         if phase.wants_checkpoint:
             folder = Path(phase.session.checkpoints)
             folder.mkdir(parents=True, exist_ok=True)
-            save(folder)
+            theirs(save, folder)
             _require(
                 any(from_every_rank(any(folder.iterdir()))),
                 "the function given to end_update() saved nothing in its folder",
@@ -256,7 +257,7 @@ class RecordedRun(Run):
         if self._phase.rank != 0 or self._loop.export is None:
             return None
         folder.mkdir(parents=True, exist_ok=True)
-        reloaded = self._loop.export(folder)
+        reloaded = theirs(self._loop.export, folder)
         _require(isinstance(reloaded, nn.Module), "`export` must return the model as loaded again from its folder")
         _require(
             unwrap_model(reloaded) is not self._phase.model, "`export` returned the live model, not a reloaded one"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlqual.errors import theirs
 from rlqual.evidence.records import State
 from rlqual.recorder.digests import describe, fingerprint, fingerprints, sha256s
 from rlqual.recorder.tensors import stepped_tensors
@@ -33,7 +34,7 @@ class LiveState:
             weights=weights or digests(self.model.named_parameters()),
             optimizer=digests(arrays.items()) | scalars,
             reference=self._reference(),
-            parts={name: describe(value) for name, value in (self._own_parts() | dict(self.parts())).items()},
+            parts={name: describe(value) for name, value in (self._own_parts() | dict(theirs(self.parts))).items()},
         )
 
     def _optimizer_slots(self) -> Iterator[tuple[str, Any]]:

@@ -12,10 +12,7 @@ from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.witnessed import WitnessedRow
 from rlqual.reference import token_loss
-
-
-class NoReference(Exception):
-    """The objective has no formula here, or the row lacks one of its inputs."""
+from rlqual.reference.errors import NoReference
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,14 @@ def junit(name: str, judgement: Judgement) -> bytes:
 def _add_gate(suite: Element, result: GateResult, verdict: Verdict) -> None:
     case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=line(result.gate, 64))
     cause = line(result.cause)
-    if result.status is Status.FAIL:
+    if result.accepted:
+        SubElement(case, "skipped", message=f"failed, and accepted ({line(result.accepted)}): {cause}")
+    elif result.waiver:
+        SubElement(case, "skipped", message=f"waived ({line(result.waiver)}): {cause}")
+    elif result.status is Status.FAIL:
         SubElement(case, "failure", message=cause).text = f"{cause}\n{line(result.advice)}".strip()
     elif result.status is not Status.PASS:
-        withholds_the_verdict = result.required and verdict is Verdict.INCONCLUSIVE
+        withholds_the_verdict = result.withholds and verdict is Verdict.INCONCLUSIVE
         SubElement(case, "error" if withholds_the_verdict else "skipped", message=f"{result.status.value}: {cause}")
     details = [f"{line(key, 80)}: {line(shown(value))}" for key, value in result.measured.items()]
     details += [f"not exercised: {line(check)}" for check in result.not_exercised]

@@ -17,11 +17,14 @@ def summary(name: str, judgement: Judgement) -> str:
     blocks = [
         f"## {escape(line(name, 200))}: {report.verdict}",
         escape(report.headline),
+        *_section("Warnings", list(map(_entry, report.warnings))),
         *_failures("Likely cause", report.failures[:1]),
         *_failures("Other failures, which may follow from it", report.failures[1:]),
+        *_failures("Accepted failures", report.accepted),
         *_section("Broke off", list(map(escape, report.broke_off))),
         _table(report),
         *_section("Not measured", list(map(_entry, report.not_measured))),
+        *_section("Compared in part", list(map(_entry, report.compared_in_part))),
         *_section("Not exercised by this run", list(map(_entry, report.not_exercised))),
         *_section("Notes", list(map(escape, report.notes))),
     ]

@@ -1,7 +1,7 @@
 """What every report says, in the order that it says it. All text here is printable, on one line and bounded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
@@ -20,7 +20,6 @@ class Cell:
 @dataclass(frozen=True)
 class Row:
     gate: str
-    required: bool
     cells: list[Cell]  # by arm
 
 
@@ -40,56 +39,82 @@ class Outline:
     arms: list[str]
     rows: list[Row]
     failures: list[Entry]  # the likely root first
+    accepted: list[Entry]  # failures that the user knows of
+    warnings: list[Entry]
     broke_off: list[str]
     not_measured: list[Entry]
+    compared_in_part: list[Entry]
     not_exercised: list[Entry]
     notes: list[str]
 
 
 def outline(judgement: Judgement) -> Outline:
-    results = judgement.results
+    # An arm that never trained has one cause, which its unmeasured gates would bury.
+    results = [r for r in judgement.results if r.arm not in judgement.untrained or r.status is Status.FAIL]
     arms = list(dict.fromkeys(result.arm for result in results))
     open_results = [result for result in results if result.status in (Status.UNMEASURED, Status.BLOCKED)]
-    open_results.sort(key=lambda result: not result.required)
+    open_results.sort(key=lambda result: not result.withholds)
     unexercised = [result for result in results if result.not_exercised and result.status is Status.PASS]
     return Outline(
         verdict=judgement.verdict.value,
-        headline=_headline(judgement),
+        headline=_headline(judgement, results),
         arms=[line(arm, 64) for arm in arms],
         rows=_rows(results, arms),
         failures=_failures(judgement.failures),
+        accepted=_failures([result for result in results if result.accepted]),
+        warnings=_bounded([Entry(line(warning.about, 64), line(warning.text)) for warning in judgement.warnings]),
         broke_off=capped(list(map(line, judgement.broke_off)), _MOST_ENTRIES),
         not_measured=_grouped(((result, result.cause) for result in open_results), arms),
+        compared_in_part=_grouped(_partly_compared(results), arms),
         not_exercised=_not_exercised(unexercised, arms),
         notes=capped(list(map(line, judgement.notes)), _MOST_ENTRIES),
     )
 
 
-def _headline(judgement: Judgement) -> str:
-    counts = Counter(result.status for result in judgement.results)
+def _headline(judgement: Judgement, results: list[GateResult]) -> str:
+    if all(result.arm in judgement.untrained for result in judgement.results):
+        return "The run ended before its first update." if judgement.results else "No gate could be judged."
+    sentences = []
+    if judgement.verdict is Verdict.INCONCLUSIVE:
+        lacking = dict.fromkeys(result.gate for result in results if result.withholds)
+        if judgement.broke_off:
+            sentences.append("The run broke off.")
+        elif lacking:
+            sentences.append(f"Required, and not measured: {line(listed(lacking, 4))}.")
+    counts = Counter(result.status for result in results)
     words = {Status.FAIL: "failed", Status.PASS: "passed", Status.BLOCKED: "blocked", Status.UNMEASURED: "unmeasured"}
     tally = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
-    tally = f"Of {counted(len(judgement.results), 'check')}, {tally}." if tally else "No gate could be judged."
-    if judgement.verdict is not Verdict.INCONCLUSIVE:
-        return tally
-    if judgement.broke_off:
-        return f"The run broke off. {tally}"
-    lacking = dict.fromkeys(r.gate for r in judgement.results if r.required and r.status is not Status.PASS)
-    return f"Required, and not measured: {line(listed(lacking, 4))}. {tally}" if lacking else tally
+    sentences.append(f"Of {counted(len(results), 'check')}, {tally}.")
+    for title, reasons in (("Waived", judgement.waived), ("Failed, and accepted", judgement.accepted)):
+        if reasons:
+            named = (f"{line(gate, 64)} ({line(reason, 300)})" for gate, reason in reasons.items())
+            sentences.append(f"{title}: {'; '.join(named)}.")
+    return " ".join(sentences)
+
+
+def _partly_compared(results: list[GateResult]) -> Iterator[tuple[GateResult, str]]:
+    for result in results:
+        coverage = result.measured.get("coverage", {}) if result.status is Status.PASS else {}
+        parts = [
+            f"{counts['compared']:,} of {counts['recorded']:,} {what}"
+            for what, counts in coverage.items()
+            if counts["compared"] < counts["recorded"]
+        ]
+        if parts:
+            yield result, "; ".join(parts)
+
+
+def _cell(result: GateResult | None) -> Cell:
+    if result is None:
+        return Cell("", "")
+    return Cell(result.status.value, "waived" if result.waiver else "accepted" if result.accepted else figure(result))
 
 
 def _rows(results: list[GateResult], arms: list[str]) -> list[Row]:
     by_gate: dict[str, dict[str, GateResult]] = defaultdict(dict)
     for result in results:
         by_gate[result.gate][result.arm] = result
-    return [
-        Row(
-            line(gate, 64),
-            any(result.required for result in found.values()),
-            [Cell(found[arm].status.value, figure(found[arm])) if arm in found else Cell("", "") for arm in arms],
-        )
-        for gate, found in by_gate.items()
-    ]
+    return [Row(line(gate, 64), [_cell(found.get(arm)) for arm in arms]) for gate, found in by_gate.items()]
 
 
 def _failures(failures: list[GateResult]) -> list[Entry]:

@@ -31,9 +31,12 @@ def print_judgement(judgement: Judgement, run_dir: Path, console: Console) -> No
     blocks = [
         *_tables(report, console.width),
         _entries("Not measured", report.not_measured, width),
+        _entries("Compared in part", report.compared_in_part, width, "dim"),
         _entries("Not exercised by this run", report.not_exercised, width, "dim"),
         _sentences("Notes", report.notes, width),
+        _failures("Accepted failures", report.accepted, width),
         _verdict(report, width),
+        _entries("Warnings", report.warnings, width, "yellow"),
         _failures("Likely cause", report.failures[:1], width),
         _failures("Other failures, which may follow from it", report.failures[1:], width),
         _sentences("Broke off", report.broke_off, width),

@@ -7,7 +7,7 @@ from torch import nn
 
 from rlqual.errors import InputError
 from rlqual.evidence import declaration
-from rlqual.evidence.records import Inputs, Plan
+from rlqual.evidence.records import Inputs, Plan, Waivers
 from rlqual.models.forward import loop_count, unwrapped
 from rlqual.models.locating import locate
 from rlqual.packets import Packet
@@ -39,6 +39,7 @@ def plan_arm(arm: Arm, packet: Packet, model_folder: Path) -> Plan:
         declared=_declare(task, model),
         inputs=Inputs(inputs.hashes | {"weights": weights_sha256(model)}, inputs.prompt_tokens),
         pins={name: pin for name, pin in pins.items() if pin is not None},
+        waivers=Waivers(list(arm.allow_unmeasured), arm.accept),
     )
 
 
@@ -130,4 +131,5 @@ def _declare(task: Task, model: nn.Module) -> declaration.Declaration:
             undecayed=mix,
             lr_scale=dict.fromkeys(mix, LOOP_MIX_RATE),
         ),
+        left_out=[] if training.replay else ["training.replay"],
     )

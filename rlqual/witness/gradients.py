@@ -13,7 +13,8 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.witnessed import WitnessedRow, WitnessedUpdate
 from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
-from rlqual.reference.slopes import NoReference, RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
+from rlqual.reference.errors import NoReference
+from rlqual.reference.slopes import RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
 from rlqual.witness.plain import PlainModel, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from rlqual.errors import RlqualError
+from rlqual.errors import OWN_BUG, RlqualError, is_own_error, theirs
 from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.redaction import redact
 
@@ -62,13 +62,13 @@ def _report_uncaught_errors() -> None:
         with suppress(Exception):
             from rlqual.recorder.session import report_error
 
-            report_error(_explain(error))
+            report_error(explain(error))
         previous(kind, error, trace)
 
     sys.excepthook = report
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     """The error, at the last line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
@@ -76,6 +76,8 @@ def _explain(error: BaseException) -> str:
     where = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in own[-1:])
     if isinstance(error, RlqualError):
         return f"the check stopped{where}: {error}"
+    if is_own_error(error):
+        return f"rlqual's hooks raised {type(error).__name__}: {redact(str(error)).strip()[:1000]}. {OWN_BUG}"
     return f"the script raised {type(error).__name__}{where}: {redact(str(error)).strip()[:1000]}"
 
 
@@ -102,7 +104,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
             execute = spec.loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
-                execute(module)
+                theirs(execute, module)
                 if module.__name__ == name:
                     self._then(module)
 

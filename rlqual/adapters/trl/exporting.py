@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from rlqual.errors import theirs
 from rlqual.models.forward import unwrapped
 
 
@@ -20,7 +21,7 @@ def can_export(model: Any) -> bool:
 
 def export(trainer: Any, folder: Path) -> nn.Module | None:
     """Every process calls it; the first gets the model."""
-    trainer.save_model(str(folder))
+    theirs(trainer.save_model, str(folder))
     if not trainer.is_world_process_zero():
         return None
     base = unwrapped(trainer.model)

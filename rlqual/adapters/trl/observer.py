@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
+from rlqual.adapters.script.hooks import explain
 from rlqual.adapters.trl import rollouts
 from rlqual.adapters.trl.beginning import begin
 from rlqual.adapters.trl.declaring import tokenizer_of
 from rlqual.adapters.trl.limits import is_single_turn
 from rlqual.adapters.trl.rewards import Rewards
+from rlqual.errors import theirs
 from rlqual.recorder.generating import Generated, watch_generate
 from rlqual.recorder.prompts import name_of
 from rlqual.recorder.run import RecorderError
@@ -33,7 +35,7 @@ def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint:
         give_up(str(error))
     except Exception as error:  # not raised further, as the script's own handlers may save or upload
         sys.excepthook(type(error), error, error.__traceback__)
-        give_up(f"the script raised {type(error).__name__}: {error}")
+        give_up(explain(error))
 
 
 class _Observer(TrainerCallback):
@@ -59,7 +61,8 @@ class _Observer(TrainerCallback):
         }
         for name, wrapper in wrappers.items():
             if (method := getattr(trainer, name, None)) is not None:
-                setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+                observed = functools.partial(wrapper, functools.partial(theirs, method))
+                setattr(trainer, name, functools.wraps(method)(observed))
         trainer.add_callback(self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.adapters.script.hooks import UNOBSERVED
+from rlqual.errors import theirs
 from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
 
 
@@ -17,15 +18,15 @@ def patch(trainer_class: Any) -> None:
 
     @functools.wraps(construct)
     def contained_init(self: Any, *arguments: Any, **keywords: Any) -> None:
-        config = inspect.signature(construct).bind(self, *arguments, **keywords).arguments.get("args")
+        config = theirs(inspect.signature(construct).bind, self, *arguments, **keywords).arguments.get("args")
         if config is not None and SESSION_VARIABLE in os.environ:
             _contain(config)
-        construct(self, *arguments, **keywords)
+        theirs(construct, self, *arguments, **keywords)
 
     @functools.wraps(train)
     def observed_train(self: Any, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if SESSION_VARIABLE not in os.environ or RECORDING_VARIABLE in os.environ:
-            return train(self, resume_from_checkpoint, *arguments, **keywords)
+            return theirs(train, self, resume_from_checkpoint, *arguments, **keywords)
         _require_grpo(self)
         from rlqual.adapters.trl.observer import observe
 
@@ -33,7 +34,7 @@ def patch(trainer_class: Any) -> None:
         for callback in list(self.callback_handler.callbacks):
             if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
                 self.remove_callback(callback)
-        return observe(self, lambda checkpoint: train(self, checkpoint, *arguments, **keywords), resume_from_checkpoint)
+        return observe(self, lambda start: theirs(train, self, start, *arguments, **keywords), resume_from_checkpoint)
 
     trainer_class.__init__, trainer_class.train = contained_init, observed_train
 

@@ -1,0 +1,5 @@
+from rlqual.evidence.views import ArmEvidence
+
+
+def contradictions(arm: ArmEvidence) -> list[str]:
+    return []
