@@ -1,18 +1,19 @@
-"""YAML as plain data with line numbers. It is built from the parser's events, so no tag constructs anything."""
+"""YAML as plain data with line numbers. No tag constructs anything."""
 
 import math
-from collections.abc import Iterator
+import re
 from typing import Any
 
 import yaml
 
-from rlqual.launchlogs.literals import DEEPEST, Unreadable, number
+from rlqual.launchlogs.literals import DEEPEST, number
 from rlqual.launchlogs.model import Config
 from rlqual.launchlogs.pretty import Lines
+from rlqual.yaml_limits import BoundedComposer, TooLarge
 
-_MOST_VALUES = 200_000  # aliases count in full, since a few lines of them can stand for billions
+_MOST_VALUES = 200_000  # aliases count in full
 _MOST_REPAIRS = 20
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_BASE: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
     **dict.fromkeys(["true", "True", "TRUE"], True),
@@ -38,7 +39,7 @@ def scalar(text: str) -> Any:
 def flow_value(text: str) -> Any:
     """One list or mapping in brackets; the text itself if it is neither."""
     try:
-        return _plain(_Builder(text).document())
+        return _plain(_load(text))
     except (yaml.YAMLError, ValueError):
         return text
 
@@ -49,7 +50,10 @@ def read_yaml(lines: Lines) -> Config:
     lines = list(lines)
     for repairs in range(_MOST_REPAIRS + 5):
         try:
-            document = _Builder("\n".join(_one_line(text) for _, text in lines)).document()
+            document = _load("\n".join(_one_line(text) for _, text in lines))
+        except (TooLarge, yaml.reader.ReaderError, ValueError):
+            config.damaged(f"the YAML is unreadable, over {DEEPEST} levels deep, or over {_MOST_VALUES:,} values")
+            break
         except yaml.MarkedYAMLError as error:
             row = min(error.problem_mark.line if error.problem_mark else len(lines), len(lines) - 1)
             if error.context_mark and "scanning" in (error.context or ""):
@@ -59,9 +63,6 @@ def read_yaml(lines: Lines) -> Config:
                 _drop_broken(lines, row)
             else:
                 del lines[row:]
-        except (yaml.YAMLError, ValueError):
-            config.damaged(f"the YAML is unreadable, over {DEEPEST} levels deep, or over {_MOST_VALUES:,} values")
-            break
         else:
             if isinstance(document, _Mapping):
                 _flatten(document, "", lines, config)
@@ -100,56 +101,46 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
-class _Builder:
+def _load(text: str) -> Any:
+    """The first document."""
+    loader = _Loader(text)
+    document = loader.get_data()
+    loader.check_data()  # raises if text follows that fits nowhere
+    return document
+
+
+class _Loader(BoundedComposer, _BASE):  # type: ignore[misc]
+    max_depth, max_values = DEEPEST, _MOST_VALUES
+
     def __init__(self, text: str) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, size, height
-        self._count = 0
-        self._deepest = 0
+        _BASE.__init__(self, text)
+        BoundedComposer.__init__(self)
 
-    def document(self) -> Any:
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                value = self._node(event, 0)
-                next(self._events), next(self._events)  # raises if text follows that fits nowhere
-                return value
-        return None
+    def construct_any(self, node: yaml.Node) -> Any:
+        """Whatever its tag, so that none constructs anything."""
+        if isinstance(node, yaml.SequenceNode):
+            return self.construct_sequence(node)
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_numbered(node)
+        if not node.value and "python/name:" in node.tag:
+            return node.tag.rpartition(":")[2]
+        return node.value if node.style or node.tag.endswith(":str") else scalar(node.value)  # type: ignore[attr-defined]
 
-    def _node(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise yaml.MarkedYAMLError(problem_mark=event.start_mark)  # type: ignore[arg-type]
-            value, size, height = self._anchors[event.anchor]
-            self._spend(size, depth + height)
-            return value
-        count_before, deepest_before, self._deepest = self._count, self._deepest, depth
-        self._spend(1, depth)
-        if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style or (event.tag or "").endswith("str") else scalar(event.value)
-            if not event.value and "python/name:" in (event.tag or ""):
-                value = str(event.tag).rpartition(":")[2]
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._node(item, depth + 1) for item in self._children()]
-        else:
-            value = _Mapping()
-            for key in self._children():
-                name = self._node(key, depth + 1)
-                name = key.value if isinstance(key, yaml.ScalarEvent) else str(name)
-                item = self._node(next(self._events), depth + 1)
-                if name in value and repr(value[name]) != repr(item):
-                    value.repeated.add(name)
-                value[name], value.rows[name] = item, key.start_mark.line
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._count - count_before, self._deepest - depth
-        self._deepest = max(self._deepest, deepest_before)
-        return value
+    def construct_numbered(self, node: yaml.MappingNode) -> _Mapping:
+        mapping = _Mapping()
+        own = {key for key, _ in node.value}
+        self.flatten_mapping(node)
+        seen = set()
+        for key, value in node.value:
+            item = self.construct_object(value)
+            if key.value in seen and repr(mapping[key.value]) != repr(item):
+                mapping.repeated.add(key.value)
+            if key in own:
+                seen.add(key.value)
+            mapping[key.value], mapping.rows[key.value] = item, key.start_mark.line
+        return mapping
 
-    def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
 
-    def _spend(self, size: int, depth: int) -> None:
-        self._count += size
-        self._deepest = max(self._deepest, depth)
-        if self._count > _MOST_VALUES or depth > DEEPEST:
-            raise Unreadable
+_Loader.yaml_implicit_resolvers, _Loader.yaml_constructors = {}, {None: _Loader.construct_any}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("<<$"), ["<"])
+_Loader.add_implicit_resolver("!plain", re.compile(""), None)  # to tell `1` from `!!str 1`

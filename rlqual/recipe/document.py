@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +11,15 @@ from typing import Any
 import yaml
 
 from rlqual.errors import InputError
+from rlqual.yaml_limits import BoundedComposer, TooLarge
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # with every alias expanded
 
 _TAG = "tag:yaml.org,2002:"
-_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,200}")
-_DECIMAL = re.compile(r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?")
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,200}\Z")
+_DECIMAL = re.compile(r"(?i)[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)(e[-+]?[0-9][0-9_]*)?|\.inf|\.nan)\Z")
 _PASTED_SPACE = re.compile("^[ \xa0]+|(?<=[:,-])\xa0|\xa0(?=#|$)", re.MULTILINE)
 
 
@@ -62,108 +65,108 @@ def read_file(path: Path, label: str, bases: tuple[Path, ...]) -> Entry:
         raise InputError(f"{label}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
     text = re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
     text = _PASTED_SPACE.sub(lambda found: " " * len(found.group()), text)
-    return _Reader(label, bases, numbered=True).read("\n".join(line.rstrip(" \t") for line in text.split("\n")))
+    text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+    return _load(text, lambda line: f"{label}, line {line + 1}", label, bases)
 
 
 def read_value(text: str, label: str, bases: tuple[Path, ...]) -> Entry:
-    return _Reader(label, bases, numbered=False).read(text)
+    return _load(text, lambda line: label, label, bases)
 
 
-class _Composer(yaml.SafeLoader):
-    depth = 0
+def _load(text: str, where: Callable[[int], str], label: str, bases: tuple[Path, ...]) -> Entry:
+    try:
+        loader = yaml.load_all(text, lambda stream: _Loader(stream, where, bases))  # type: ignore[arg-type]
+        documents: list[Entry] = [document for document in loader if document.value is not None]
+    except yaml.MarkedYAMLError as error:
+        raise _explained(error, where) from None
+    except yaml.reader.ReaderError as error:
+        place = where(text.count("\n", 0, error.position))
+        raise InputError(f"{place}: YAML cannot hold the character U+{error.character:04X}. Remove it.") from None
+    except (ValueError, OverflowError) as error:  # an escape beyond Unicode
+        raise InputError(f"{label}: not valid YAML: {error}.") from None
+    if len(documents) > 1:
+        raise InputError(f"{documents[1].where}: a second document begins. Remove the `---`.")
+    return documents[0] if documents else Entry(None, label, bases)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            problem = f"values nest more than {MAX_DEPTH} deep"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.peek_event().start_mark)  # type: ignore[no-untyped-call]
-        node = super().compose_node(parent, index)
-        self.depth -= 1
+
+def _explained(error: yaml.MarkedYAMLError, where: Callable[[int], str]) -> InputError:
+    mark = error.problem_mark or error.context_mark
+    place = where(mark.line if mark else 0)
+    if isinstance(error, TooLarge):
+        return InputError(f"{place}: {error.problem}. Write the values out plainly.")
+    problem = "; ".join(part for part in (error.context, error.problem) if part)
+    if error.context_mark and where(error.context_mark.line) != place:
+        problem += f" (it began on line {error.context_mark.line + 1})"
+    hint = "Use spaces, not tabs." if "'\\t'" in problem else "Check the indentation, quotes and brackets."
+    return InputError(f"{place}: not valid YAML: {problem}. {hint}")
+
+
+class _Loader(BoundedComposer, yaml.SafeLoader):
+    """PyYAML's safe loader, with each value wrapped in an Entry."""
+
+    max_depth, max_values = MAX_DEPTH, MAX_VALUES
+
+    def __init__(self, text: str, where: Callable[[int], str], bases: tuple[Path, ...]) -> None:
+        yaml.SafeLoader.__init__(self, text)
+        self.where, self.bases = where, bases
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """PyYAML would keep the last of a repeated key, even of `<<`, without a word."""
+        node = super().compose_mapping_node(anchor)
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: list[yaml.Node] = []
+        for key, value in node.value:
+            if key.tag == f"{_TAG}merge":
+                merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+            elif not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{self.where(key.start_mark.line)}: a key must be a plain name.")
+            elif key.value in own:
+                line, first = key.start_mark.line, own[key.value][0].start_mark.line
+                again = f", first on line {first + 1}" if first != line else ""
+                raise InputError(f"{self.where(line)}: the key `{key.value}` is repeated{again}. Keep one of the two.")
+            else:
+                own[key.value] = key, value
+        if merged:
+            sources = yaml.SequenceNode(f"{_TAG}seq", merged, node.start_mark)
+            node.value = [(yaml.ScalarNode(f"{_TAG}merge", "<<"), sources), *own.values()]
         return node
 
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        # PyYAML 6.0.5 skips a key node that it has merged before, which lets the wrong one of `[*a, *b]` win.
+        node.value = [(copy(key), value) for key, value in node.value]
 
-class _Reader:
-    def __init__(self, label: str, bases: tuple[Path, ...], *, numbered: bool) -> None:
-        self.label, self.bases, self.numbered = label, bases, numbered
-        self.values = 0
-
-    def where(self, line: int) -> str:
-        return f"{self.label}, line {line + 1}" if self.numbered else self.label
-
-    def read(self, text: str) -> Entry:
-        try:
-            nodes = list(yaml.compose_all(text, _Composer))
-        except yaml.MarkedYAMLError as error:
-            raise self.explain(error) from None
-        except yaml.reader.ReaderError as error:
-            where = self.where(text.count("\n", 0, error.position))
-            raise InputError(f"{where}: YAML cannot hold the character U+{error.character:04X}. Remove it.") from None
-        except (ValueError, OverflowError) as error:  # an escape beyond Unicode
-            raise InputError(f"{self.label}: not valid YAML: {error}.") from None
-        nodes = [node for node in nodes if node.tag != f"{_TAG}null"]
-        if len(nodes) > 1:
-            raise InputError(f"{self.where(nodes[1].start_mark.line)}: a second document begins. Remove the `---`.")
-        return self.entry(nodes[0], 1) if nodes else Entry(None, self.label, self.bases)
-
-    def explain(self, error: yaml.MarkedYAMLError) -> InputError:
-        mark = error.problem_mark or error.context_mark
-        problem = "; ".join(part for part in (error.context, error.problem) if part)
-        if error.context_mark and mark and error.context_mark.line != mark.line and self.numbered:
-            problem += f" (it began on line {error.context_mark.line + 1})"
-        hint = "Use spaces, not tabs." if "'\\t'" in problem else "Check the indentation, quotes and brackets."
-        return InputError(f"{self.where(mark.line if mark else 0)}: not valid YAML: {problem}. {hint}")
-
-    def entry(self, node: yaml.Node, depth: int) -> Entry:
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Entry:
         where = self.where(node.start_mark.line)
-        self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(
-                f"{where}: with its aliases expanded, a recipe may hold {MAX_VALUES:,} values, {MAX_DEPTH} deep. "
-                "Write the values out."
-            )
-        kind = node.tag.removeprefix(_TAG)
-        if isinstance(node, yaml.SequenceNode) and kind == "seq":
-            return Entry([self.entry(item, depth + 1) for item in node.value], where, self.bases)
-        if isinstance(node, yaml.MappingNode) and kind == "map":
-            return Entry(self.mapping(node, depth), where, self.bases)
-        if isinstance(node, yaml.ScalarNode) and kind in ("str", "int", "float", "bool", "null", "timestamp", "value"):
-            return Entry(_scalar(node, kind), where, self.bases, node.value)
-        raise InputError(f"{where}: a recipe holds plain values, not `{node.tag.replace(_TAG, '!!')}`. Remove the tag.")
+        tag = node.tag.replace(_TAG, "!!")
+        if node.tag not in self.yaml_constructors:
+            raise InputError(f"{where}: a recipe holds plain values, not `{tag}`. Remove the tag.")
+        try:
+            value = super().construct_object(node, deep=True)
+        except (KeyError, ValueError):
+            raise InputError(f"{where}: the value is no `{tag}`. Remove the tag.") from None
+        return Entry(value, where, self.bases, node.value if isinstance(node, yaml.ScalarNode) else "")
 
-    def mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Entry]:
-        inherited: dict[str, Entry] = {}
-        own: dict[str, Entry] = {}
-        for key, value in node.value:
-            where = self.where(key.start_mark.line)
-            if not isinstance(key, yaml.ScalarNode):
-                raise InputError(f"{where}: a key must be a plain name.")
-            entry = replace(self.entry(value, depth + 1), where=where)
-            if key.tag == f"{_TAG}merge":
-                for source in entry.value if isinstance(entry.value, list) else [entry]:
-                    if not isinstance(source.value, dict):
-                        raise InputError(f"{where}: `<<` takes a mapping, or a list of them.")
-                    inherited = {**source.value, **inherited}
-            elif key.value in own:
-                first = own[key.value].where.removeprefix(self.label).removeprefix(", ")
-                again = f", first on {first}" if first else ""
-                raise InputError(f"{where}: the key `{key.value}` is repeated{again}. Keep one of the two.")
-            else:
-                own[key.value] = entry
-        return {**inherited, **own}
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Entry]:
+        """Keys stay as written, so that an arm may be called `off` or `1.10`."""
+        if isinstance(node, yaml.MappingNode):
+            self.flatten_mapping(node)
+        return {key.text: replace(value, where=key.where) for key, value in self.construct_pairs(node)}
 
 
-def _scalar(node: yaml.ScalarNode, kind: str) -> Any:
-    """Numbers are decimal, as people mean them: PyYAML takes `1e-6` for text, `010` for 8 and `1:30` for 90."""
-    text = node.value
-    if kind == "null":
-        return None
-    if kind == "bool" and text.lower() in yaml.SafeLoader.bool_values:
-        return yaml.SafeLoader.bool_values[text.lower()]
-    if node.style is None or kind in ("int", "float"):
-        if _INTEGER.fullmatch(text):
-            return int(text.replace("_", ""))
-        if _DECIMAL.fullmatch(text):
-            return float(text.lstrip("+-."))
-        if text.lower().lstrip("+-") in (".inf", ".nan"):
-            return float(text.lstrip("+-."))
-    return text
+# Numbers are read by Python. YAML 1.1 takes `1e-6` and `-.5` for text, `010` for 8 and `1:30` for 90.
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, form) for tag, form in resolvers if tag.removeprefix(_TAG) in ("null", "bool", "merge")]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.yaml_constructors = {
+    _TAG + kind: yaml.SafeLoader.yaml_constructors[_TAG + kind] for kind in ("null", "bool", "str", "seq", "map")
+}
+_Loader.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("+-0123456789"))
+_Loader.add_implicit_resolver(f"{_TAG}float", _DECIMAL, list("+-.0123456789"))
+_Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(_digits(loader, node)))
+_Loader.add_constructor(f"{_TAG}float", lambda loader, node: float(_digits(loader, node)))
+
+
+def _digits(loader: _Loader, node: Any) -> str:
+    return str(loader.construct_scalar(node)).lower().replace("_", "").replace(".inf", "inf").replace(".nan", "nan")

@@ -1,3 +1,4 @@
+import math
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from rlqual.errors import InputError
 from rlqual.evidence.codec import to_json
+from rlqual.recipe.document import read_value
 from rlqual.recipe.loading import load_recipe, recipe_from_json, shipped_recipes
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm
@@ -110,6 +112,58 @@ def test_anchors_and_merge_keys(load):
     assert rates(recipe) == {"on": 1, "off": 1}
 
 
+@pytest.mark.parametrize(
+    ("merge", "expected"),
+    [
+        ("<<: [*a, *b]", {"x": 1, "y": 3}),
+        ("<<: [*b, *a]", {"x": 2, "y": 3}),
+        ("<<: *a, <<: *b", {"x": 1, "y": 3}),
+        ("x: 4, <<: *b", {"x": 4, "y": 3}),
+    ],
+)
+def test_a_mappings_own_key_wins_and_then_the_first_merged(merge, expected):
+    text = f"base: &base {{x: 1}}\na: &a {{<<: *base}}\nb: &b {{<<: *base, x: 2, y: 3}}\nc: {{{merge}}}"
+    assert {key: entry.value for key, entry in read_value(text, "text", ()).get("c").value.items()} == expected
+
+
+WRITTEN = {
+    **{".0003": 0.0003, ".04": 0.04, "-1.0e-4": -0.0001, "+1E5": 100000.0, "1.": 1.0, "-.5": -0.5, "1e-6": 0.000001},
+    **{"010": 10, "-08": -8, "1_000": 1000, "1_000.5": 1000.5, "-.inf": -math.inf, "!!float 2": 2.0},
+    **{"yes": True, "off": False, "~": None},
+    **{"1:30": "1:30", "0x10": "0x10", "2026-01-05": "2026-01-05", "=": "=", ".": ".", "'1'": "1", "!!str 1": "1"},
+}
+
+
+@pytest.mark.parametrize("text", WRITTEN)
+def test_a_value_is_read_as_it_was_written(text):
+    assert repr(read_value(text, "text", ()).value) == repr(WRITTEN[text])
+
+
+DIGITS = r"[0-9]{1,3}(_[0-9]{1,3})?"
+NUMBERS = st.from_regex(
+    rf"[-+]?({DIGITS}|{DIGITS}\.({DIGITS})?|\.{DIGITS})([eE][-+]?[0-9]{{1,2}})?", fullmatch=True
+) | st.floats(allow_nan=False, allow_infinity=False).map(repr)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(NUMBERS)
+def test_any_number_loads_as_python_reads_it(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "number.yaml"
+    number = float(text)
+    for written, overrides in [
+        (f"optimizer:\n  lr: {text}", []),
+        (f"optimizer: {{lr: {text}}}", []),
+        ("{}", [f"optimizer.lr={text}"]),
+    ]:
+        path.write_text(written)
+        if number < 0:
+            with pytest.raises(InputError, match="greater than or equal to 0, not -"):
+                load_recipe(str(path), overrides)
+        else:
+            assert load_recipe(str(path), overrides).arms["grpo"].optimizer.lr == number
+    assert read_value(f"[{text}]", "text", ()).value[0].value == number
+
+
 def test_the_default_split_moves_to_fit(load):
     assert load("training: {updates: 2}").arms["grpo"].training.split_after == 1
 
@@ -142,6 +196,11 @@ BOMB = "a: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9
         ("optimizer: {lr: .nan}", r"finite"),
         ("objective: {entropy_coef: 1e999}", r"finite"),
         ("optimizer: {lr: -1}", r"greater than or equal to 0, not -1"),
+        ("\noptimizer: {lr: -1.0e-4}", r"line 2.*greater than or equal to 0, not -0.0001"),
+        ("scoring: {timeout_seconds: 1:30}", r"must be a number, not '1:30'"),
+        ("\ntraining: {seed: !!int x}", r"line 2: the value is no `!!int`"),
+        ("\nmodel: {<<: 1}", r"line 2.*a mapping for merging"),
+        ("[a]: 1", r"line 1: a key must be a plain name"),
         ("sampling:\n  temperature: 0,9", r"line 2.*without quotes, units or commas"),
         ("model: {loops: 0}", r"`model.loops` must be greater"),
         ("model: {lora: {rank: 0}}", r"`model.lora.rank` must be greater"),
