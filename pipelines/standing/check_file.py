@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlqual.errors import InputError
-from rlqual.pipelines.check_rules import check_required_gate, check_split, check_timeout
+from rlqual.evidence.records import Waivers
+from rlqual.pipelines.check_rules import check_gate, check_required_gate, check_split, check_timeout
 from rlqual.recipe.document import Entry, read_file
 from rlqual.text import suggest
 
@@ -26,6 +28,7 @@ class CheckFile:
     timeout: float | None
     nondeterministic: bool
     random_reward: bool
+    waivers: Waivers  # from the keys that are named as its fields
 
 
 def read_check_file(path: Path) -> CheckFile:
@@ -38,13 +41,14 @@ def read_check_file(path: Path) -> CheckFile:
     check = CheckFile(
         command=_command(keys["command"]),
         watch=_watched(keys["watch"], path.parent) if "watch" in keys else [],
-        require=_gates(keys["require"]) if "require" in keys else [],
+        require=_gates(keys, "require", check_required_gate),
         heldout=_text(keys["heldout"], "heldout") if "heldout" in keys else None,
         updates=_count(keys, "updates", least=2),
         split_after=_count(keys, "split_after", least=1),
         timeout=_seconds(keys["timeout"]) if "timeout" in keys else None,
         nondeterministic=_switch(keys, "nondeterministic"),
         random_reward=_switch(keys, "random_reward"),
+        waivers=Waivers(_gates(keys, "allow_unmeasured", check_gate), _reasons(keys), _switch(keys, "quick")),
     )
     if "split_after" in keys:
         check_split(check.split_after, check.updates, f"{keys['split_after'].where}: `split_after`")
@@ -53,7 +57,8 @@ def read_check_file(path: Path) -> CheckFile:
 
 def _known_keys(root: Entry) -> dict[str, Entry]:
     """Without those that are left empty."""
-    known = [*CheckFile.__dataclass_fields__, "version"]
+    known = [*CheckFile.__dataclass_fields__, *Waivers.__dataclass_fields__, "version"]
+    known.remove("waivers")
     if not isinstance(root.value, dict):
         raise InputError(f"{root.where}: a check is a mapping, with a line such as `command: python train.py`.")
     for key, entry in root.value.items():
@@ -88,11 +93,22 @@ def _watched(entry: Entry, folder: Path) -> list[str]:
     return names
 
 
-def _gates(entry: Entry) -> list[str]:
-    gates = [gate.lower() for gate in _texts(entry, "require")]
+def _gates(keys: dict[str, Entry], key: str, check: Callable[[str, str], None]) -> list[str]:
+    gates = [gate.lower() for gate in _texts(keys[key], key)] if key in keys else []
     for gate in gates:
-        check_required_gate(gate, f"{entry.where}: `require`")
-    return gates
+        check(gate, f"{keys[key].where}: `{key}`")
+    return list(dict.fromkeys(gates))
+
+
+def _reasons(keys: dict[str, Entry]) -> dict[str, str]:
+    entries = keys["accept"].value if "accept" in keys else {}
+    if not isinstance(entries, dict):
+        raise InputError(f"{keys['accept'].where}: `accept` gives each gate a reason: `accept: {{GATE: why}}`.")
+    for gate, entry in entries.items():
+        check_gate(gate.lower(), f"{entry.where}: `accept`")
+        if entry.value is None or not _text(entry, "accept").strip():
+            raise InputError(f"{entry.where}: `accept` needs a reason for `{gate}`, which the receipt carries.")
+    return {gate.lower(): entry.text.strip() for gate, entry in entries.items()}
 
 
 def _texts(entry: Entry, key: str) -> list[str]:

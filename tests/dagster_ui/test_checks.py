@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from rlqual.errors import InputError
+from rlqual.evidence.records import Waivers
 from rlqual.pipelines.standing.check_file import read_check_file
 from tests.dagster_ui.support import failures, folder_of, made, qualify, saved_gates, settings_in
 
@@ -54,6 +55,14 @@ def test_a_command_keeps_its_words_as_written(tmp_path, command, encoding):
     assert read_check_file(tmp_path / "job.yaml").command == words
 
 
+def test_a_check_file_takes_waivers(tmp_path):
+    path = tmp_path / "job.yaml"
+    path.write_text("command: x")
+    assert read_check_file(path).waivers == Waivers()
+    path.write_text("command: x\nallow_unmeasured: Reward-Replay\naccept:\n  update-replay: 8-bit Adam\nquick: yes")
+    assert read_check_file(path).waivers == Waivers(["reward-replay"], {"update-replay": "8-bit Adam"}, quick=True)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -62,6 +71,11 @@ def test_a_command_keeps_its_words_as_written(tmp_path, command, encoding):
         ("command: x\nupdates: 1", "line 2: `updates` must be a whole number, at least 2"),
         ("command: x\nupdates: 3\nsplit_after: 3", "line 3: `split_after` must be less"),
         ("command: x\nrequire: [gradient_replay]", "Did you mean `gradient-replay`"),
+        ("command: x\nallow_unmeasured: [reward_replay]", "line 2: `allow_unmeasured`: there is no gate"),
+        ("command: x\naccept: [update-replay]", "line 2: `accept` gives each gate a reason"),
+        ("command: x\naccept:\n  update_replay: known", "line 3: `accept`: there is no gate"),
+        ("command: x\naccept:\n  update-replay:", "line 3: `accept` needs a reason"),
+        ("command: x\nwaivers: []", "line 2: unknown key `waivers`"),
         ("command: x\ntimeout: .nan", "above 0"),
         ("command: x\nnondeterministic: maybe", "true or false"),
         ("command: x\nwatch: lost.jsonl", "there is no lost.jsonl"),
