@@ -1,10 +1,18 @@
+import base64
 import json
+import pprint
+import random
+import shlex
+import string
 import sys
+from argparse import Namespace
 from urllib.parse import quote_plus
 
 import pytest
+import yaml
 
-from rlqual.redaction import redact, redact_command
+from rlqual.redaction import Match, is_secret, match_command, redact, redact_command
+from tests.support.secrets import PLANTED, SETTINGS
 
 
 @pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "db_password", "AWS_SECRET_ACCESS_KEY", "OPENAI_APIKEY"])
@@ -99,10 +107,96 @@ def test_settings_with_a_secrets_name_stay_in_a_command():
     assert redact_command(command) == command
 
 
-def test_commands_that_differ_in_a_random_looking_variable_still_differ(monkeypatch):
-    saved = []
-    for revision in ("9f8a7b6c5d4e3f2a1b0c9d8e", "0f8a7b6c5d4e3f2a1b0c9d8e"):
-        monkeypatch.setenv("REVISION", revision)
-        saved += redact_command([f"--revision={revision}"])
-    assert saved[0] != saved[1]
-    assert "8a7b6c" not in "".join(saved)
+def test_a_commit_stays_in_a_command_and_an_opaque_value_leaves_no_digest(monkeypatch):
+    monkeypatch.setenv("GITHUB_SHA", "9f8a7b6c5d4e3f2a1b0c9d8e")
+    monkeypatch.setenv("JUDGE", "Summer2024Summer2024")
+    command = ["--revision=9f8a7b6c5d4e3f2a1b0c9d8e", "--judge=Summer2024Summer2024"]
+    assert redact_command(command) == [command[0], "--judge=[redacted]"]
+
+
+def printed(name, value):
+    """As programs print a setting."""
+    return [
+        f"{name}={value}",
+        f"[rank0] {name}: {value}",
+        f"export {name}={shlex.quote(value)}",
+        f"python train.py --{name} {shlex.quote(value)} --lr 1",
+        f"  {name} ........ {value}",
+        f"os.environ[{name!r}] = {value!r}",
+        f"\x1b[33m{name}\x1b[0m=\x1b[32m{value!r}\x1b[0m",
+        repr(["train.py", f"--{name}", value]),
+        repr(Namespace(**{name: value})),
+        pprint.pformat({"a": {name: value}}, width=200),
+        json.dumps(json.dumps({name: value})),
+        yaml.dump({name: {"value": value}}, width=200),
+    ]
+
+
+@pytest.mark.parametrize(("name", "form"), PLANTED)
+def test_a_planted_secret_is_in_no_output(monkeypatch, name, form):
+    value = form.format("swordfish")
+    assert is_secret(name, value)
+    assert [shown for shown in map(redact, printed(name, value)) if "swordfish" in shown] == []
+    for command in (["train.py", f"--{name}", value], ["train.py", f"+{name}={value}"]):
+        saved = redact_command(command)
+        assert "swordfish" not in " ".join([*saved, redact(f"401 for {value}", command)])
+        assert match_command(saved, command) is Match.UNKNOWN
+    monkeypatch.setenv(name, value)
+    assert "swordfish" not in redact(f"401 for {value}")
+
+
+@pytest.mark.parametrize(("name", "value"), SETTINGS)
+def test_a_setting_is_in_every_output(monkeypatch, name, value):
+    monkeypatch.setenv(name.upper(), value)
+    assert not is_secret(name, value)
+    assert list(map(redact, printed(name, value))) == printed(name, value)
+    command = ["train.py", f"--{name}", value, f"{name}={value}"]
+    assert redact_command(command) == command
+
+
+def test_any_password_is_hidden_whole():
+    chance = random.Random(0)
+    for _ in range(60):
+        middle = "".join(chance.choices(string.printable[:95], k=chance.randrange(12)))
+        secret = f"Zq{middle}qZ"
+        texts = [
+            repr({"db_pass": secret}),
+            json.dumps({"hfToken": secret}),
+            f"https://me:{quote_plus(secret)}@a.example",
+        ]
+        texts += redact_command(["bash", "-c", shlex.join(["run", "--password", secret])])
+        texts.append(redact(f"refused {secret}, as {secret!r}", ["--judge_key", secret]))
+        assert [shown for shown in map(redact, texts) if "Zq" in shown or "qZ" in shown] == []
+
+
+def test_a_short_secret_is_hidden_as_a_whole_word():
+    assert redact("abc was refused: abcdef", ["--judge_key", "abc"]) == "[redacted] was refused: abcdef"
+
+
+def test_a_secret_that_a_text_names_once_is_hidden_all_through_it():
+    assert redact("401 for swordfish\nhub_token: swordfish") == "401 for [redacted]\nhub_token: [redacted]"
+
+
+def test_a_secret_from_a_file_is_hidden(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").write_text("\ufeffJUDGE_KEY=first\r\nMODEL=qwen\r\n")
+    (tmp_path / "a.txt").write_text("second\n")
+    (tmp_path / "b.json").write_text('{"client_secret": "third", "project": "ours"}')
+    monkeypatch.setenv("JUDGE_CREDENTIALS_FILE", "b.json")
+    shown = redact("first second third qwen ours a.txt", ["--api_key_file", "a.txt"])
+    assert shown == "[redacted] [redacted] [redacted] qwen ours a.txt"
+
+
+def test_a_urls_password_is_hidden_alone_and_as_a_header_holds_it(monkeypatch):
+    monkeypatch.setenv("JUDGE_URL", "https://me:sword%2Ffish@judge.example")
+    monkeypatch.setenv("LOGIN_PASSWORD", "me:hunter22")
+    assert redact(f"sword/fish {base64.b64encode(b'me:hunter22').decode()}") == "[redacted] [redacted]="
+
+
+def test_a_traceback_stays_readable():
+    text = (
+        'File "/lib/auth.py", line 3, in get_token\n    rows = sorted(rows, key=len)\n    if token == eos:\n'
+        "KeyError: 'answer'\nNoCredentialsError: Unable to locate credentials\nMissing key: lm_head.weight\n"
+        "Qwen2VLForConditionalGenerationWithValueHead at http://localhost:8000/users/a@b pass@1: 0.25 pass: 12"
+    )
+    assert redact(text) == text

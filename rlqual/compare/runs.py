@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.compare.folders import read_path
+from rlqual.compare.secrets import hide_secrets
 from rlqual.launchlogs import Launch, Log
 from rlqual.launchlogs.frameworks import family
+from rlqual.redaction.hiding import Hidden
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class Run:
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     runs = []
     logs = [read_path(path) for path in paths]
+    hide_secrets(logs)
     for file, log in zip(_short_names([Path(log.path) for log in logs]), logs, strict=True):
         for position, launch in enumerate(log.launches, 1):
             runs.append(Run(f"{file}#{launch.name or position}", file, log, launch))
@@ -41,6 +44,8 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 def canonical(value: Any) -> Hashable:
     """Equal for equal settings: 1 is 1.0 and NaN is NaN, but false is neither 0 nor "false"."""
+    if isinstance(value, Hidden):
+        return canonical(value.real)
     if isinstance(value, list | tuple):
         return "list", tuple(map(canonical, value))
     if isinstance(value, dict):

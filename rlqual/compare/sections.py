@@ -85,7 +85,10 @@ def _lines(row: Row) -> Iterator[tuple[str, str, str]]:
     for run, cell in row.cells.items():
         identity = (cell.known, cell.identity)
         places.setdefault(identity, (_value(row, cell), []))[1].append(_where(run, cell))
+    values = [value for value, _ in places.values()]
     for index, (value, where) in enumerate(places.values()):
+        if value in values[:index]:  # they differ in what is hidden
+            value = f"{value} (another)"
         yield "" if index else row.key, value, ", ".join(where) if len(where) <= 12 else listed(where, 12)
 
 

@@ -1,24 +1,16 @@
 """What a log yields: launches, whose every value knows its line."""
 
-import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
 from rlqual.launchlogs.series import Series
-from rlqual.redaction import HIDDEN, redact_by_form
-
-# Narrow on purpose: two hidden values compare as equal, and `reward_key` or `stop_token` is a setting.
-_SECRET = re.compile(
-    r"(?:^|[._])(?:(?i:(?:wandb|api|secret|access)_key|(?:hub|hf|api|auth|access)_token|password|secret)"
-    r"|(?:OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|GITHUB|MLFLOW_TRACKING)_(?:KEY|TOKEN))$"
-)
 
 
 class Origin(StrEnum):
     PRINTED = "printed"  # the framework resolved it
     DECLARED = "declared"  # a command asked for it
-    UNKNOWN = "unknown"  # a command or a file left it to a variable; the value is the unexpanded text
+    UNKNOWN = "unknown"  # a command or a file left it to a variable, or masked it; the value is that text
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,17 +18,6 @@ class Setting:
     value: Any
     line: int
     origin: Origin = Origin.PRINTED
-
-
-def _without_secrets(key: str, value: Any) -> Any:
-    """Comparisons get pasted and signed, and some frameworks print their tokens."""
-    if isinstance(value, list):
-        return [_without_secrets(key, item) for item in value]
-    if isinstance(value, dict):
-        return {name: _without_secrets(str(name), item) for name, item in value.items()}
-    if not isinstance(value, str) or not value:
-        return value
-    return HIDDEN if _SECRET.search(key) else redact_by_form(value)
 
 
 @dataclass
@@ -51,7 +32,7 @@ class Config:
             for name, item in value.items():
                 self.put(f"{key}.{name}", item, line, origin)
             return
-        self.settings[key] = Setting(_without_secrets(key, value), line, origin)
+        self.settings[key] = Setting(value, line, origin)
 
     def damaged(self, reason: str) -> None:
         if len(self.damage) < 5 and reason not in self.damage:
@@ -93,3 +74,4 @@ class Log:
     launches: list[Launch]
     notes: list[str] = field(default_factory=list)
     lines_of: str | None = None  # for a folder, the file in it that line numbers count; 0 is no line
+    secrets: set[str] = field(default_factory=set)  # that the text of a small file shows, in a config or not

@@ -10,7 +10,9 @@ from rlqual.launchlogs.model import Launch, Log
 from rlqual.launchlogs.scanner import Scanner
 from rlqual.launchlogs.stream import Stream, clean
 from rlqual.launchlogs.training_args import read_training_args
+from rlqual.redaction.sources import of_setting
 
+_SMALL_FILE = 256 << 10  # of which a reader may know all but a secret
 _LARGEST_YAML = 4 << 20
 _LARGEST_JSON = 128 << 20
 _FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
@@ -40,7 +42,9 @@ def read_log(path: Path) -> Log:
                 scanner.feed(piece)
         launches = scanner.finish() or [_without_records(path, start, scanner.last_line, stream.notes)]
         notes = scanner.ledger.notes
-    return Log(str(path), stream.sha256, stream.size, launches, stream.notes + notes)
+    small = sum(map(len, start)) <= _SMALL_FILE
+    secrets = set(of_setting("", "".join(map(clean, start)))) if small else set()
+    return Log(str(path), stream.sha256, stream.size, launches, stream.notes + notes, secrets=secrets)
 
 
 def _take(pieces: Iterator[bytes], limit: int) -> list[bytes]:

@@ -1,142 +1,117 @@
-"""Keeps secrets from the environment and the command line out of what a run saves."""
+"""Keeps secrets out of text, commands and settings that are shown or saved."""
 
-import hashlib
+import base64
 import json
-import os
 import re
-import shlex
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from urllib.parse import quote, quote_plus
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
+
+from rlqual.redaction import sources
+from rlqual.redaction.forms import find_secrets
+from rlqual.redaction.names import names_secret
+from rlqual.redaction.sealing import seal
 
 HIDDEN = "[redacted]"
 
-_SHORTEST = 6  # a shorter value would match ordinary text
+_SHORTEST_WORD = 3  # a shorter secret is hidden only after its name
+_SHORTEST = 6  # a shorter one only as a whole word
+SHORTEST_FOUND = 8  # of those that only the text itself gives away, which may be a word of a sentence
 _SHORTEST_LINE = 20  # of a secret that has several
-_SECRET_VARIABLE = re.compile(
-    r"(?i)(token|key|pass|pwd|auth|pat|dsn)(?![a-z])|secret|passw|passphrase|credential|cookie|webhook"
-)
-_SECRET_NAME = (
-    r"(?<![a-z])(?:(?<![be]os.)(?<!pad.)(?<!unk.)(?<!stop.)(?:hf|hub|api|auth|access)?token"
-    r"|(?:api|access|secret|private|license|wandb).?key|webhook(?:.?url)?"
-    r"|secret|password|passwd|passphrase|credentials?|auth|authorization|cookie|dsn)"
-)
-_SECRET_OPTION = re.compile(rf"(?i:[-+]*([\w.-]*{_SECRET_NAME}|key))|[A-Z\d_]+_(KEY|PASS|PWD|PAT)")
-_SETTING = re.compile(r"(?i)true|false|none|null|[\d.]{1,5}|\[redacted.*")
-_SPECIAL_TOKEN = re.compile(r"<.*>|\[[A-Z]+\]")
-_IN_TEXT = re.compile(
-    r"(?<=://)[^/\s'\"]{1,500}(?=@)"
-    r"|\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-)(?=[\w-]*[A-Z0-9])[\w-]{16,}"
-    r"|(?<=[Bb]earer )[\w.~+/=-]{8,}"
-)
-# After a colon, a bare `token` is as likely a model's, so its value must be in quotes.
-_ASSIGNED = re.compile(
-    rf"(?i)(?P<name>{_SECRET_NAME}|[?&](?:key|sig))(?:=['\"]?|['\"]? ?[:=] ?['\"]|(?<!token): )"
-    rf"(?:(?:bearer|basic|token) )?(?P<value>[^\s&'\",]{{{_SHORTEST},}})"
-)
+
+
+class Redactor:
+    """Hides what shows as a secret, this process's secrets, and those given."""
+
+    def __init__(self, secrets: Iterable[str] = (), command: Sequence[str] = ()) -> None:
+        self._known = _pattern([*secrets, *sources.of_process(command)])
+
+    def text(self, text: str) -> str:
+        spans = find_secrets(text)
+        found = {text[start:end] for start, end in spans if end - start >= SHORTEST_FOUND}
+        for pattern in filter(None, [self._known, _pattern(found)]):
+            spans += [each.span() for each in pattern.finditer(text)]
+        return _without(text, spans)
+
+    def setting(self, name: str, value: Any) -> Any:
+        """A copy of plain data in which each secret is `Hidden`."""
+        if type(value) in (dict, list, tuple, set, frozenset):
+            items = [self.setting(inner, item) for inner, item in sources.members(name, value)]
+            if isinstance(value, dict):
+                return dict(zip(map(hide_in_key, value), items, strict=True))
+            return type(value)(items)
+        if (text := sources.as_text(value)) is None:
+            return value
+        if names_secret(name, text):
+            return Hidden(HIDDEN, value)
+        return Hidden(shown, value) if isinstance(value, str) and (shown := self.text(text)) != text else value
+
+
+class Hidden(str):
+    """Reads as what is shown, and remembers what to compare."""
+
+    real: Any
+
+    def __new__(cls, shown: str, real: Any) -> "Hidden":
+        hidden = super().__new__(cls, shown)
+        hidden.real = real
+        return hidden
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
 
 
 def redact(text: str, command: Sequence[str] = ()) -> str:
-    """Hides what looks like a key, and the secrets of the environment, of `command` and of this process's own."""
-    named, opaque = _from_environment()
-    return _hide(text, [*named, *opaque, *_from_command(command), *_from_command(sys.orig_argv)])
+    """Hides what shows as a secret, and the secrets of the environment, of `command` and of this process's own."""
+    return Redactor(command=command).text(text)
+
+
+def redact_command(command: Sequence[str]) -> list[str]:
+    """A command line that is fit to save. Two that differ may look alike, so compare by `match_command` and a seal."""
+    redactor, shown = Redactor(command=command), []
+    for previous, word in zip(["", *command], command, strict=False):
+        name, value = sources.argument(previous, word)
+        shown.append(word.removesuffix(value) + HIDDEN if names_secret(name, value) else redactor.text(word))
+    return shown
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether the value of this variable, option or setting is a secret, or holds one as a URL may."""
-    return _is_secret(name, value) or _hide(value, []) != value
+    return any(sources.of_setting(name, value))
 
 
-def redact_by_form(text: str) -> str:
-    """Hides only credentials in URLs and keys of a well-known form, so the result does not depend on who asks."""
-    return _IN_TEXT.sub(HIDDEN, text)
+def hide_in_key(key: Any) -> Any:
+    """A mapping's key may be a URL with a password. Keys that differ stay apart."""
+    if isinstance(key, str) and (spans := find_secrets(key)):
+        return f"{_without(key, spans)} ({seal(key)[-8:]})"
+    return key
 
 
-def redact_command(command: Sequence[str]) -> list[str]:
-    """A command line that is fit to save, and to compare with another.
-
-    A value that only looks random may as well be a commit's hash, so it leaves a digest by which a change shows.
-    """
-    named, opaque = _from_environment()
-    secrets = {*named, *_from_command(command)}
-    shown = []
-    for previous, word in zip(["", *command], command, strict=False):
-        secret = _option_value(previous, word)
-        word = word.removesuffix(secret) + HIDDEN if secret else _hide(word, secrets)
-        for value in sorted(opaque, key=len, reverse=True):
-            word = word.replace(value, f"[redacted:{hashlib.sha256(value.encode()).hexdigest()[:12]}]")
-        shown.append(word)
-    return shown
+def _without(text: str, spans: list[tuple[int, int]]) -> str:
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
 
 
-def _hide(text: str, secrets: Iterable[str]) -> str:
-    spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-    for spelling in sorted(spellings, key=lambda each: (-len(each), each)):
-        text = text.replace(spelling, HIDDEN)
+def _pattern(secrets: Iterable[str]) -> re.Pattern[str] | None:
+    spellings = {spelling for secret in secrets for spelling in _spellings(secret.strip()) if spelling not in HIDDEN}
+    choices = [
+        re.escape(each) if len(each) >= _SHORTEST else rf"(?<![^\W_]){re.escape(each)}(?![^\W_])"
+        for each in sorted(spellings, key=len, reverse=True)
+        if len(each) >= _SHORTEST_WORD
+    ]
+    return re.compile("|".join(choices)) if choices else None
 
-    def without_value(found: re.Match[str]) -> str:
-        return found[0] if _is_setting(found["name"], found["value"]) else found[0][: -len(found["value"])] + HIDDEN
 
-    return _ASSIGNED.sub(without_value, redact_by_form(text))
-
-
-def _spellings(secret: str) -> list[str]:
-    """As a traceback, a JSON body or a URL would show it."""
-    secret = secret.strip()
-    if len(secret) < _SHORTEST:
-        return []
-    lines = [line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE]
+def _spellings(secret: str) -> Iterator[str]:
+    """As a traceback, a JSON body, a URL or a header would show it, and its parts that are secret by themselves."""
     encoded = secret.encode(errors="replace")
-    return [secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(encoded, ""), quote_plus(encoded), *lines]
-
-
-def _from_environment() -> tuple[list[str], list[str]]:
-    """The values that are secret by their variable's name, and those that may be so by their form."""
-    variables = {name: value for name, value in os.environ.items() if name not in ("PWD", "OLDPWD")}
-    named = [value for name, value in variables.items() if _SECRET_VARIABLE.search(name)]
-    return named, [value.strip() for value in variables.values() if _looks_random(value.strip())]
-
-
-def _looks_random(value: str) -> bool:
-    """A name such as `Org/Model2-135M-Instruct` has short parts, which do not mix digits and letters."""
-    if not re.fullmatch(r"(?a)(?=.*\d)(?=.*[A-Za-z])[\w+=][\w+=/-]{19,}", value):
-        return False
-    parts = re.findall(r"[A-Za-z\d]{8,}", value)
-    return any(len(part) >= 16 or re.search(r"\d[A-Za-z]+\d", part) for part in parts)
-
-
-def _from_command(command: Sequence[str]) -> Iterator[str]:
-    for previous, word in zip(["", *command], command, strict=False):
-        yield _option_value(previous, word)
-        yield from (found["value"] for found in _ASSIGNED.finditer(word) if not _is_setting(*found.group(1, 2)))
-        if len(inner := _words(word)) > 1:  # as after `bash -c`
-            yield from _from_command(inner)
-
-
-def _words(line: str) -> list[str]:
-    lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    try:
-        return list(lexer)
-    except ValueError:
-        return line.split()
-
-
-def _option_value(previous: str, word: str) -> str:
-    """The secret in `--name word` or in the word `name=value`, if there is one."""
-    name, _, value = word.partition("=")
-    if previous.startswith("-") and not word.startswith("--") and _is_secret(previous, word):
-        return word
-    is_shell_line = re.fullmatch(r"-[a-z]*c", previous) and " " in value  # which goes on after the secret
-    return value if _is_secret(name, value) and not is_shell_line else ""
-
-
-def _is_secret(name: str, value: str) -> bool:
-    if _SECRET_OPTION.fullmatch(name):
-        return not _is_setting(name, value)
-    return bool(re.fullmatch(r"(?i)[\w.+-]*key", name)) and _looks_random(value)  # `--reward-key` names a field
-
-
-def _is_setting(name: str, value: str) -> bool:
-    """`--max_token 512` and `--end_token </think>` change training, so a receipt must keep them."""
-    return bool(_SETTING.fullmatch(value) or (name.lower().endswith("token") and _SPECIAL_TOKEN.fullmatch(value)))
+    yield from (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(encoded, ""), quote_plus(encoded))
+    yield from (line.strip() for line in secret.splitlines() if len(line.strip()) >= _SHORTEST_LINE)
+    if len(secret) >= _SHORTEST:
+        yield base64.b64encode(encoded).decode().rstrip("=")
+    if part := re.fullmatch(r"(?:[\w.@%-]*:(?!//)|(?i:bearer|basic) )(\S+)", secret):
+        yield from (part[1], unquote(part[1]))

@@ -4,20 +4,14 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
-from enum import StrEnum
 
 from rlqual.redaction.hiding import redact_command
+from rlqual.redaction.sealing import Match
 
 _GAP = re.compile(r"\[redacted(?::([0-9a-f]{12}))?\]")  # the first receipts hold a digest of some values
 # What those receipts hid although it is no secret.
-_ONCE_HIDDEN = re.compile(r"(?:hf_|sk-)[\w-]{16,}")
-_ONCE_HIDING = re.compile(r"(?i)token(?:$|['\"]? ?[:= ])")
-
-
-class Match(StrEnum):
-    EQUAL = "equal"
-    DIFFERENT = "different"
-    UNKNOWN = "cannot be compared"
+_ONCE_HIDDEN = re.compile(r"(?:hf_|sk-|gh[pousr]_)[\w-]{16,}")
+_ONCE_HIDING = re.compile(r"(?i)(?:token|key|pass|pwd|secret|password|auth|bearer)(?:$|['\"]? ?[:= ])")
 
 
 def match_command(saved: Sequence[str], command: Sequence[str]) -> Match:

@@ -3,15 +3,26 @@
 import hashlib
 import hmac
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
-
-from rlqual.redaction.matching import Match
 
 _KEY_BYTES = 32
 _PASSING_KEY = secrets.token_bytes(_KEY_BYTES)  # where none can be kept: its seals compare in this process only
+
+
+class Match(StrEnum):
+    EQUAL = "equal"
+    DIFFERENT = "different"
+    UNKNOWN = "cannot be compared"
+
+
+def is_guessable(secret: str) -> bool:
+    """Whether a plain digest of something that holds it would give it away."""
+    return not any(len(set(part)) >= 12 for part in re.findall(r"[A-Za-z\d]{24,}", secret))
 
 
 def seal(value: str | bytes) -> str:

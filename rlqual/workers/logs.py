@@ -16,7 +16,7 @@ _KEPT_BYTES = 64 * 1024  # of each worker's output
 def note_progress(phase_folder: Path, text: str) -> None:
     """The file also carries progress to the driver, from any node."""
     with suppress(OSError), (phase_folder / PROGRESS).open("a", encoding="utf-8") as file:
-        file.write(f"{printable(text)}\n")
+        file.write(f"{printable(redact(text))}\n")
 
 
 class ProgressReader:

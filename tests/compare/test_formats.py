@@ -203,21 +203,6 @@ def test_hydras_references_are_followed_or_unknown(tmp_path):
     assert {key: s.value for key, s in config.items() if s.origin is Origin.UNKNOWN} == flat({"extra": unknown})
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "shown"),
-    [
-        ("wandb_key", "abc", "[redacted]"),
-        ("OPENAI_KEY", "abc", "[redacted]"),
-        ("judge_urls", ["http://me:hunter2@judge/v1"], ["http://[redacted]@judge/v1"]),
-        ("judges", [{"api_key": "abc", "model": "big"}], [{"api_key": "[redacted]", "model": "big"}]),
-        ("reward_key", "score", "score"),
-        ("answer_token", "####", "####"),
-    ],
-)
-def test_secrets_are_hidden_and_settings_are_not(tmp_path, key, value, shown):
-    assert values(only_launch(tmp_path, logs.slime(logs.SLIME | {key: value})))[key] == shown
-
-
 def torch_file(value):
     stored = io.BytesIO()
     with zipfile.ZipFile(stored, "w") as archive:
