@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from rlqual.redaction import Match, is_secret, match_command, redact, redact_command
+from rlqual.workers.logs import PROGRESS, note_progress
 from tests.support.secrets import PLANTED, SETTINGS
 
 
@@ -46,6 +47,8 @@ def test_ordinary_text_stays(monkeypatch):
         ("Authorization: Basic bWU6aHVudGVy", "Authorization: Basic [redacted]"),
         ("Namespace(api_key='hunter2', lr=1)", "Namespace(api_key='[redacted]', lr=1)"),
         ('{"token": "hunter2"}', '{"token": "[redacted]"}'),
+        ("Cookie: a=1x; session=hunter2", "Cookie: [redacted]"),
+        ("passphrase: correct horse battery\nlr: 1", "passphrase: [redacted]\nlr: 1"),
         ("wandb_key: hunter2", "wandb_key: [redacted]"),
         ("bad hf_" + "Ab1" * 11, "bad [redacted]"),
     ],
@@ -200,3 +203,8 @@ def test_a_traceback_stays_readable():
         "Qwen2VLForConditionalGenerationWithValueHead at http://localhost:8000/users/a@b pass@1: 0.25 pass: 12"
     )
     assert redact(text) == text
+
+
+def test_progress_is_saved_without_secrets(tmp_path):
+    note_progress(tmp_path, "loading https://me:hunter2@models.example/a")
+    assert (tmp_path / PROGRESS).read_text() == "loading https://[redacted]@models.example/a\n"

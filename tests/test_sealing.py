@@ -71,6 +71,8 @@ DIGESTED = f"--revision=[redacted:{hashlib.sha256(REVISION.encode()).hexdigest()
         ("/ckpt/[redacted]", "/ckpt/hf_qwen2-7b-sft-step1000", Match.UNKNOWN),
         ("/ckpt/[redacted]", "/ckpt/llama", Match.DIFFERENT),
         ("--end_token [redacted]", "--end_token X", Match.UNKNOWN),
+        ("--end_token [redacted] runs/[redacted]", "--end_token FINISH runs/FINISH", Match.UNKNOWN),
+        ("--model [redacted]", "--model llama", Match.DIFFERENT),
         ("--judge_key abc", "--judge_key abc", Match.EQUAL),
         ("--judge_key abc", "--judge_key abd", Match.DIFFERENT),
     ],

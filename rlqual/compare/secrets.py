@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from rlqual.launchlogs import Log, Origin, Setting
@@ -16,26 +15,27 @@ _MASK = re.compile(r"(?i)\*{3,}|<redacted>|\[(?:masked|filtered)\]")
 
 def hide_secrets(logs: Sequence[Log]) -> None:
     """Leaves nothing in the logs that would show a secret, or let one be guessed."""
-    secrets = set()
+    secrets: set[str] = set()
+    values: dict[tuple[str, str], Any] = {}
     for log in logs:
-        settings = [item for launch in log.launches for item in launch.config.items()]
-        own = {secret for key, setting in settings for secret in of_setting(key, setting.value)}
-        own |= {secret for key in dict(settings) for secret in of_setting("", key)}
-        secrets |= own | {secret for secret in log.secrets if len(secret) >= SHORTEST_FOUND}
-        if any(map(is_guessable, own | log.secrets)):
+        # Launches repeat most of their settings, and each is looked at once.
+        own = {(key, repr(s.value)): s.value for launch in log.launches for key, s in launch.config.items()}
+        found = {secret for (key, _), value in own.items() for secret in of_setting(key, value)}
+        found |= {secret for key, _ in own for secret in of_setting("", key)}
+        if any(map(is_guessable, found | log.secrets)):
             log.sha256 = seal(log.sha256)
             log.notes.append("it holds a secret that its SHA-256 could give away, so the digest is sealed")
-    redactor, shown_key = Redactor(secrets), cache(hide_in_key)
+        secrets |= found | {secret for secret in log.secrets if len(secret) >= SHORTEST_FOUND}
+        values |= own
+    redactor = Redactor(secrets)
+    shown = {(key, text): (hide_in_key(key), redactor.setting(key, value)) for (key, text), value in values.items()}
     for launch in (launch for log in logs for launch in log.launches):
+        config, launch.config = launch.config, {}
         launch.damage = [hide_in_key(reason) for reason in launch.damage]
-        launch.config = {
-            shown_key(key): Setting(
-                redactor.setting(key, setting.value),
-                setting.line,
-                Origin.UNKNOWN if _was_masked(key, setting.value) else setting.origin,
-            )
-            for key, setting in launch.config.items()
-        }
+        for key, setting in config.items():
+            name, value = shown[key, repr(setting.value)]
+            origin = Origin.UNKNOWN if _was_masked(key, setting.value) else setting.origin
+            launch.config[name] = Setting(value, setting.line, origin)
 
 
 def _was_masked(key: str, value: Any) -> bool:

@@ -48,9 +48,9 @@ _QUOTED = re.compile(
     r"""(?P<value>(?:'"'"'|'\\''|(?!(?P=quote))(?:\\.|.)){0,8192})"""  # the first two are a shell's quoted quote
     r"""|[\[(](?=['"])(?P<several>[^\])]{1,8192})"""
 )
-_NEXT_SETTING = r"[&;,] ?[\w.-]{1,60}(?:=|: )"
-_BARE = re.compile(rf"""{_SCHEME}(?P<value>(?:(?!{_NEXT_SETTING})[^\s'"\x1b]){{1,8192}})""")
-_PHRASE = re.compile(rf"""{_SCHEME}(?P<value>(?:(?!, [\w.-]{{1,60}}: )[^\r\n'"\x1b]){{1,8192}})""")
+_BARE = re.compile(rf"""{_SCHEME}([^\s'"\x1b]{{0,8192}})""")
+_PHRASE = re.compile(rf"""{_SCHEME}([^\r\n'"\x1b]{{0,8192}})""")
+_NEXT_SETTING = re.compile(r"[&;,] ?[\w.-]{1,60}=|, [\w.-]{1,60}: ")
 _HAS_SPACES = re.compile(r"(?i)(?:cookie|authorization|password|passphrase)$")
 _LAST_WORD = re.compile(r"[A-Za-z]+ \Z")
 _CALLABLE = re.compile(r"lambda|len|key|[\w.]*(?:get|getter\(.*)")  # in a traceback's line that sorts
@@ -100,6 +100,8 @@ def _value_after(found: re.Match[str]) -> Span:
     if quoted := _QUOTED.match(text, at):
         return quoted.span(quoted.lastgroup or 0)
     has_spaces = ":" in found["sign"] and _HAS_SPACES.search(found["name"])
-    if bare := (_PHRASE if has_spaces else _BARE).match(text, at):
-        return bare.start("value"), bare.start("value") + len(bare["value"].rstrip(" ,;:.)}\\`"))
-    return at, at
+    bare = (_PHRASE if has_spaces else _BARE).match(text, at)
+    assert bare is not None
+    is_cookie = has_spaces and has_spaces[0].lower() == "cookie"  # whose parts look like settings
+    value = bare[1] if is_cookie else _NEXT_SETTING.split(bare[1], maxsplit=1)[0]
+    return bare.start(1), bare.start(1) + len(value.rstrip(" ,;:.)}\\`"))
