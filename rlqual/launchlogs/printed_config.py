@@ -10,7 +10,7 @@ from rlqual.launchlogs.pretty import Lines, read_mapping
 from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
-_CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|inf)\b)|'[^']*'(?:: |[,\]])""")
+_CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|-?inf)\b)|'[^']*'(?:: |[,\]])""")
 _KEYWORD = re.compile(r" {13,}\w+=")
 _SECTION = re.compile(r"'(?:actor_rollout_ref|algorithm|data|trainer|grpo|policy|checkpointing)': \{|MasterConfig\(")
 _VERL_START = "{'actor_rollout_ref': {"

@@ -34,7 +34,7 @@ def split_by_writer(line: str) -> list[tuple[Writer, str]]:
     found: list[tuple[Writer, str]] = []
     writer, start = DRIVER, 0
     for prefix in PREFIX.finditer(line):
-        if prefix.start() > start:
+        if prefix.start():  # a blank line counts too: it may be part of a string
             found += _pieces(writer, line[start : prefix.start()])
         writer, start = writer_of(prefix), prefix.end()
     return found + _pieces(writer, line[start:])

@@ -260,3 +260,13 @@ def test_what_is_no_log_is_refused_by_name(tmp_path, stored, message):
 def test_a_log_that_ends_before_its_config_says_so(tmp_path):
     launch = only_launch(tmp_path, [logs.BANNER, "Killed"])
     assert (launch.framework, launch.source, launch.config) == ("unknown", "none", {})
+
+
+def test_a_wrapped_list_may_hold_minus_infinity(tmp_path):
+    bounds = ["a" * 70, float("-inf")]
+    assert values(only_launch(tmp_path, logs.verl(logs.VERL | {"bounds": bounds})))["bounds"] == bounds
+
+
+def test_a_blank_line_of_a_string_is_kept_where_another_writer_ends_it(tmp_path):
+    lines = [f"{line}(raylet) spilled" if line.endswith(") ") else line for line in logs.skyrl()]
+    assert values(only_launch(tmp_path, lines))["generator.prompt"] == logs.SKYRL["generator"]["prompt"]
