@@ -101,15 +101,19 @@ def test_a_file_cut_anywhere_gives_no_wrong_value(tmp_path, name):
     whole = only_launch(tmp_path, EVERY_FORMAT[name])
     stored = (tmp_path / "run.log").read_bytes()
     steps = {step.number: step.metrics for step in whole.steps}
+    read = []
     for end in range(1, len(stored), 7):
         try:
             launch = only_launch(tmp_path, stored[:end])
         except InputError:
+            assert end < 100, "only a file that ends within its opening lines may be refused"
             continue
+        read.append(len(values(launch)))
         assert values(launch).items() <= values(whole).items(), stored[:end]
         # A W&B file has no closing mark, so a cut between two entries cannot show.
         assert values(launch) == values(whole) or not launch.whole or name == "wandb", stored[:end]
         assert all(step.metrics.items() <= steps[step.number].items() for step in launch.steps)
+    assert max(read) >= len(values(whole)) - 1  # the last cut may fall in the last value
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -1,6 +1,5 @@
 """Mangled logs give a report or a plain refusal, and never a crash."""
 
-import contextlib
 import faulthandler
 import gzip
 import io
@@ -47,15 +46,19 @@ def mangled(chance):
     return gzip.compress(data, mtime=0)[: chance.randrange(900)] if chance.random() < 0.03 else bytes(data)
 
 
-def survives(folder, *files):
+def is_reported(folder, *files):
+    """False if refused."""
     paths = [logs.save(folder, stored, f"{index}.log") for index, stored in enumerate(files)]
     faulthandler.dump_traceback_later(60, exit=True)  # a stuck pattern cannot be interrupted any other way
     try:
-        with contextlib.suppress(InputError):
-            comparison = compare_logs(paths, Options())
-            write_json(comparison, out := io.StringIO())
-            assert json.loads(out.getvalue(), parse_constant=int)["launches"]
-            assert b"\x1b" not in (terminal(comparison) + markdown(comparison)).encode()
+        comparison = compare_logs(paths, Options())
+        write_json(comparison, out := io.StringIO())
+        assert json.loads(out.getvalue(), parse_constant=int)["launches"]
+        assert b"\x1b" not in (terminal(comparison) + markdown(comparison)).encode()
+        return True
+    except InputError as error:
+        assert any(str(path) in str(error) for path in paths)  # noqa: PT017
+        return False
     finally:
         faulthandler.cancel_dump_traceback_later()
 
@@ -66,15 +69,22 @@ def survives(folder, *files):
     ids=str,
 )
 def test_mangled_logs(tmp_path, seeds):
-    for seed in seeds:
-        chance = random.Random(seed)
-        survives(tmp_path, mangled(chance), mangled(chance))
+    reported = [is_reported(tmp_path, mangled(chance), mangled(chance)) for chance in map(random.Random, seeds)]
+    assert sum(reported) > len(seeds) / 2
+
+
+@pytest.mark.parametrize("at", range(len(SEEDS)))
+def test_each_seed_is_reported_before_it_is_mangled(tmp_path, at):
+    assert is_reported(tmp_path, SEEDS[at])
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("token", TOKENS)
 def test_long_runs_of_one_token_at_any_place(tmp_path, token):
     chance = random.Random(token)
-    for stored in SEEDS:
-        for at in chance.sample(range(len(stored)), 4):
-            survives(tmp_path, stored[:at] + token * 100_000 + stored[at:])
+    reported = [
+        is_reported(tmp_path, stored[:at] + token * 100_000 + stored[at:])
+        for stored in SEEDS
+        for at in chance.sample(range(len(stored)), 4)
+    ]
+    assert sum(reported) > len(reported) / 2
