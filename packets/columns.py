@@ -1,4 +1,4 @@
-"""Which fields of a source hold the prompt and the answer."""
+"""Which fields of a source hold the prompt, the answer and the system message."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -23,6 +23,7 @@ ANSWER_TIERS = (
     ("solution", "target", "label", "gold", "expected", "reference"),
     ("output", "response", "completion"),
 )
+_FOLDED_SYSTEM_NAMES = ("system", "systemprompt", "systemmessage")
 _ABSENT = object()
 
 
@@ -32,7 +33,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def mentions(names: Iterable[str], given: str | None, tiers: Sequence[Sequence[str]]) -> bool:
+def _mentions(names: Iterable[str], given: str | None, tiers: Sequence[Sequence[str]]) -> bool:
     wanted = [given, given.partition(".")[0]] if given else [name for tier in tiers for name in tier]
     return not set(map(fold, wanted)).isdisjoint(map(fold, names))
 
@@ -59,17 +60,40 @@ def look_up(record: Any, name: str, default: Any = None) -> Any:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The fields that the user named. None is found by name, and an empty `system` is none."""
+
+    prompt: str | None
+    answer: str | None
+    system: str | None
+    no_answer: bool
+
+    def header_score(self, names: list[str]) -> int:
+        return 2 * _mentions(names, self.prompt, PROMPT_TIERS) + _mentions(names, self.answer, ANSWER_TIERS)
+
+
+@dataclass(frozen=True)
 class Columns:
     prompt: str
     answer: str | None
+    system: str | None = None
 
 
-def choose_columns(record: dict[str, Any], prompt: str | None, answer: str | None, no_answer: bool) -> Columns:
-    prompt = _choose(record, prompt, PROMPT_TIERS, "prompt")
-    if no_answer or (answer is None and list(record) == [prompt]):
+def choose_columns(record: dict[str, Any], wanted: Wanted) -> Columns:
+    prompt = _choose(record, wanted.prompt, PROMPT_TIERS, "prompt")
+    system = choose_system(record, Columns(prompt, None), wanted)
+    if wanted.no_answer or (wanted.answer is None and record.keys() - {system} == {prompt}):
         return Columns(prompt, None)
     tiers = [[name for name in tier if fold(name) != fold(prompt)] for tier in ANSWER_TIERS]
-    return Columns(prompt, _choose(record, answer, tiers, "answer"))
+    return Columns(prompt, _choose(record, wanted.answer, tiers, "answer"))
+
+
+def choose_system(record: dict[str, Any], taken: Columns, wanted: Wanted) -> str | None:
+    if wanted.system is not None:
+        return _choose(record, wanted.system, (), "system") if wanted.system else None
+    used = [fold(name) for name in (taken.prompt, taken.answer) if name]
+    found = [name for name in record if fold(name) in _FOLDED_SYSTEM_NAMES and fold(name) not in used]
+    return _choose(record, None, [found], "system") if found else None
 
 
 def _choose(record: dict[str, Any], given: str | None, tiers: Sequence[Sequence[str]], role: str) -> str:

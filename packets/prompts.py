@@ -27,10 +27,10 @@ def as_prompt(value: Any) -> Prompt:
     raise BadRow(f"the prompt is {reprlib.repr(value)}, and must be text or a list of chat messages")
 
 
-def with_system(prompt: Prompt, system: str) -> Prompt:
+def with_system(prompt: Prompt, system: str, advice: str) -> Prompt:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if messages[0]["role"] == "system":
-        raise BadRow("the prompt has a system message already. Leave out --system")
+        raise BadRow(f"the prompt has a system message already. {advice}")
     return [{"role": "system", "content": system}, *messages]
 
 

@@ -22,8 +22,11 @@ def normalise(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def prompt_id(prompt: str | Sequence[Mapping[str, str]]) -> str:
-    """A short name that ignores Unicode form and spacing. Text is the same prompt as one user message of it."""
+def prompt_key(prompt: str | Sequence[Mapping[str, str]]) -> tuple[tuple[str, str], ...]:
+    """Ignores Unicode form and spacing. Text is the same prompt as one user message of it."""
     turns = [("user", prompt)] if isinstance(prompt, str) else [(turn["role"], turn["content"]) for turn in prompt]
-    normalised = [(role, normalise(text)) for role, text in turns]
-    return hashlib.sha256(json.dumps(normalised).encode()).hexdigest()[:12]
+    return tuple((role, normalise(text)) for role, text in turns)
+
+
+def prompt_id(prompt: str | Sequence[Mapping[str, str]]) -> str:
+    return hashlib.sha256(json.dumps(prompt_key(prompt)).encode()).hexdigest()[:12]

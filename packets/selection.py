@@ -18,8 +18,8 @@ class Candidate:
 
     def content(self) -> bytes:
         """The same for the same data in any format: types, spacing, empty cells and names' case play no part."""
-        others = sorted((fold(name), _untyped(value)) for name, value in self.others.items() if value not in (None, ""))
-        text = to_json([self._normalised_prompt(), _untyped(self.answer), others])
+        others = sorted((fold(name), untyped(value)) for name, value in self.others.items() if value not in (None, ""))
+        text = to_json([self._normalised_prompt(), untyped(self.answer), others])
         if len(text) > MAX_ROW_CHARACTERS:
             raise BadRow(f"{TOO_LARGE}. Shorten or remove it")
         try:
@@ -36,7 +36,7 @@ class Candidate:
         return to_json([self.prompt, self.answer, self.others])
 
 
-def _untyped(value: Any) -> str:
+def untyped(value: Any) -> str:
     return normalise(as_text(neutral(from_text(value) if isinstance(value, str) else value)))
 
 

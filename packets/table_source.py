@@ -2,16 +2,18 @@
 
 import csv
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from rlqual.errors import InputError
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE
+from rlqual.packets.cuts import Cuts
+from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, DoubtfulRow
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
+_USUAL_FROM_ROWS = 100
 
 
 def read_table(file: TextIO, path: Path, header_score: Callable[[list[str]], int]) -> Iterator[tuple[int, Any]]:
@@ -39,26 +41,65 @@ def _read_rows(lines: Iterator[str], path: Path, score: Callable[[list[str]], in
     names = _names(head[above], separator)
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path}, line {above + 1}: two columns are named `{repeated[0][:40]}`. Rename one.")
-    body = itertools.chain(head[above + 1 :], lines)
-    rows = csv.reader(body, delimiter=separator, skipinitialspace=padded, strict=not padded)
-    line = above + 2
-    try:
-        for cells in rows:
-            if any(cell.strip() for cell in cells[len(names) :]):
+    rows = _split(itertools.chain(head[above + 1 :], lines), above + 2, separator, padded, path)
+    opening = list(itertools.islice(rows, _USUAL_FROM_ROWS))
+    cuts = Cuts(names, separator, score, [cells for _, _, cells in opening if isinstance(cells, list)])
+    for line, text, cells in itertools.chain(opening, rows):
+        if isinstance(cells, DoubtfulRow):
+            yield line, cells
+            continue
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under {len(names)} column names. "
+                f"Put a cell that contains {separator!r} in double quotes."
+            )
+        if cut := cuts.find(text, cells):
+            yield line, DoubtfulRow(f"{cut!r} may be one cell or two. Put the row's cells in double quotes")
+            continue
+        if padded:
+            cells = [cell.strip() for cell in cells]
+        if cells[: len(names)] != names:  # files that were joined repeat their header
+            yield line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+
+
+def _split(
+    lines: Iterator[str], line: int, separator: str, padded: bool, path: Path
+) -> Iterator[tuple[int, str, list[str] | DoubtfulRow]]:
+    """Each row's first line, text and cells."""
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def take() -> str:
+        taken.append(again.popleft() if again else next(lines, ""))
+        return taken[-1]
+
+    while True:
+        try:
+            for cells in csv.reader(iter(take, ""), delimiter=separator, skipinitialspace=padded, strict=not padded):
+                if len(taken) > 1 and (separator == "\t" or padded) and _each_is_a_row(taken, separator):
+                    last = line + len(taken) - 1
+                    doubt = f"its quote closes on line {last}, and the lines up to there may be rows or one cell"
+                    yield line, "", DoubtfulRow(f"{doubt}. Remove stray quotes, or use JSON Lines")
+                else:
+                    yield line, "".join(taken), cells
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            if separator != "\t" or not _each_is_a_row(taken[:1], separator):
+                problem = TOO_LARGE if "field limit" in str(error) else f"its quotes do not pair up ({error})"
                 raise InputError(
-                    f"{path}, line {line}: {len(cells)} cells under {len(names)} column names. "
-                    f"Put a cell that contains {separator!r} in double quotes."
-                )
-            if padded:
-                cells = [cell.strip() for cell in cells]
-            if cells[: len(names)] != names:  # files that were joined repeat their header
-                yield line, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
-            line = above + 2 + rows.line_num
-    except csv.Error as error:
-        problem = TOO_LARGE if "field limit" in str(error) else f"its quotes do not pair up ({error})"
-        raise InputError(
-            f"{path}, line {line}: {problem}. Close every quoted cell, and double each quote inside one."
-        ) from None
+                    f"{path}, line {line}: {problem}. Close every quoted cell, and double each quote inside one."
+                ) from None
+        # Most programs write TSV with no quoting, so these quotes are text.
+        yield line, taken[0], taken[0].rstrip("\n").split("\t")
+        again.extendleft(reversed(taken[1:]))
+        line += 1
+        taken.clear()
+
+
+def _each_is_a_row(lines: list[str], separator: str) -> bool:
+    return all(separator in line.strip() and not line.startswith(separator) for line in lines if line.strip())
 
 
 def _names(line: str, separator: str) -> list[str]:

@@ -18,6 +18,10 @@ class BadRow(Exception):
     """What is wrong with a row. Whoever knows its file and line turns this into an InputError."""
 
 
+class DoubtfulRow(BadRow):
+    """A row that may not be what it seems. It is named and left out, and the other rows are frozen."""
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """A copy with Unix line ends, and None for NaN, which tables use for a gap."""
     if isinstance(value, str):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlqual.decoding import decode
 from rlqual.errors import InputError
 
 if TYPE_CHECKING:
@@ -90,6 +91,5 @@ def _read(path: Path) -> bytes:
 
 def _as_pem(content: bytes) -> bytes:
     """Undoes what editors and shells do to a pasted key."""
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    lines = text.replace("\\r", "\n").replace("\\n", "\n").splitlines()
+    lines = decode(content, "replace").replace("\\r", "\n").replace("\\n", "\n").splitlines()
     return "".join(f"{line.strip()}\n" for line in lines if line.strip()).encode()

@@ -1,6 +1,5 @@
 """YAML as a tree whose every value remembers where it was written."""
 
-import json
 import re
 from collections.abc import Callable
 from copy import copy
@@ -10,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from rlqual.decoding import decode
 from rlqual.errors import InputError
 from rlqual.yaml_limits import BoundedComposer, TooLarge
 
@@ -59,7 +59,7 @@ def read_file(path: Path, label: str, bases: tuple[Path, ...]) -> Entry:
     if len(content) > MAX_BYTES:
         raise InputError(f"{label}: a recipe may have {MAX_BYTES // 1024} KiB at most. Is this the right file?")
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = decode(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{label}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -168,5 +168,5 @@ _Loader.add_constructor(f"{_TAG}int", lambda loader, node: int(_digits(loader, n
 _Loader.add_constructor(f"{_TAG}float", lambda loader, node: float(_digits(loader, node)))
 
 
-def _digits(loader: _Loader, node: Any) -> str:
+def _digits(loader: Any, node: Any) -> str:
     return str(loader.construct_scalar(node)).lower().replace("_", "").replace(".inf", "inf").replace(".nan", "nan")

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlqual.decoding import decode
 from rlqual.files import sha256_file
 
 
@@ -43,5 +44,5 @@ def _imported(source: bytes, file: Path, root: Path) -> Iterator[Path]:
 
 
 def as_code(source: bytes) -> str | bytes:
-    """Python reads every encoding but UTF-16, which PowerShell writes."""
-    return source.decode("utf-16") if source[:2] in (b"\xff\xfe", b"\xfe\xff") else source
+    """Python decodes its own source, but refuses the zero bytes of UTF-16, which PowerShell writes."""
+    return decode(source) if b"\0" in source else source

@@ -1,7 +1,9 @@
+import bz2
 import gzip
 import hashlib
 import io
 import json
+import lzma
 import math
 import os
 import pickle
@@ -178,6 +180,12 @@ def test_a_broken_gzip_is_read_as_far_as_it_goes(tmp_path):
         assert len(list(log.launches[0].steps)) > 300
 
 
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress])
+def test_other_compressions_change_nothing(tmp_path, compress):
+    plain = only_launch(tmp_path, logs.verl())
+    assert content(only_launch(tmp_path, compress((tmp_path / "run.log").read_bytes()))) == content(plain)
+
+
 def test_many_steps_go_to_disk_and_come_back(tmp_path):
     curve = [(n, n / 4, n / 8) for n in range(45_000)]  # over three blocks of the stream, too
     steps = list(only_launch(tmp_path, logs.verl(curve=curve)).steps)
@@ -246,7 +254,7 @@ def test_nothing_is_evaluated(tmp_path):
         (b"", "is empty"),
         (b"Dear reader,\n", "holds no config"),
         (b"name: not a trainer\n", "holds no config"),
-        (b"\x28\xb5\x2f\xfd...", "zstd"),
+        (b"\x28\xb5\x2f\xfd...", "compressed stream is"),
         (torch_file([1]), "zip"),
         (b"{'actor_rollout_ref': {'a': 1}}\n" * 2001, "over 2,000 launches"),
     ],

@@ -3,6 +3,7 @@ import hashlib
 import io
 import json
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy
@@ -40,6 +41,12 @@ def table(rows, separator=",", **options):
 def parquet(rows):
     content = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), content, row_group_size=7)
+    return content.getvalue()
+
+
+def workbook():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
     return content.getvalue()
 
 
@@ -214,7 +221,7 @@ def test_prompts_that_differ_in_spacing_or_unicode_form_are_one(tmp_path):
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 3)), max_size=80), st.randoms(use_true_random=False))
 def test_a_small_packet_is_the_start_of_a_large_one_in_any_row_order(pairs, random):
-    rows = [{"prompt": f"p{prompt}", "answer": answer} for prompt, answer in pairs + [(n, 0) for n in range(26)]]
+    rows = [{"prompt": f"p{at}", "answer": 1, "level": level} for at, level in pairs + [(n, 0) for n in range(26)]]
     with tempfile.TemporaryDirectory() as folder:
         everything = frozen(folder, "rows.jsonl", jsonl(rows), train=25, heldout=1)
         random.shuffle(rows)
@@ -263,12 +270,13 @@ BAD_FILES = {
     "columns.csv": ("question,answer,answer\n", "two columns are named `answer`"),
     "comma.csv": ('question,answer\n"a\nb",1\nx,1,000\n', "line 4: 3 cells under 2"),
     "quote.csv": ('question,answer\n"a,1\nb,2\n', "line 2: its quotes do not pair up"),
-    "latin.csv": ("question,answer\na,1\ncafé,2\n".encode("cp1252"), "line 3: not valid UTF-8"),
+    "damaged.csv": (b"question,answer\na,1\ncaf\x81,2\n", "line 3: not valid UTF-8"),
     "surrogate.jsonl": ('{"prompt": "\\ud800"}', "surrogate"),
     "deep.jsonl": ('{"prompt": "a", "answer": ' + "[" * 40 + "]" * 40 + "}", "limit of 32 levels"),
     "deeper.json": ("[" * 200_000, "limit of 32 levels"),
     "digits.jsonl": ('{"prompt": "a", "answer": ' + "9" * 5000 + "}", "more digits"),
-    "book.xlsx": (b"PK\x03\x04", "Excel workbook"),
+    "book.xlsx": (workbook(), "spreadsheetml.sheet. Save the rows as"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "cut.parquet": (parquet(ROWS)[:-9], "not a readable Parquet file"),
     "image.parquet": (parquet([{"prompt": "a", "answer": "1", "image": b"\0"}]), "row 1: holds a value of type bytes"),
 }

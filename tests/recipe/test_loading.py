@@ -87,7 +87,7 @@ def test_set(load, overrides, expected):
     assert rates(load(TWO_ARMS, *overrides)) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(load, encoding, newline):
     assert load(TWO_ARMS.replace("\n", newline).encode(encoding)) == load(TWO_ARMS)
@@ -232,7 +232,7 @@ BOMB = "a: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9
         ("model:\n\tname: x", r"line 2.*not tabs"),
         ("packet: sums\n---\npacket: sums", r"second document"),
         ("packet: !!python/name:os.system", r"Remove the tag"),
-        (b"# \xe9\npacket: sums", r"line 1.*UTF-8"),
+        (b"# \x81\npacket: sums", r"line 1.*UTF-8"),
         pytest.param("[" * 100_000, r"nest more than 16", id="deep"),
         pytest.param("#" * 300_000, r"256 KiB", id="large"),
         pytest.param(BOMB, r"aliases expanded", id="alias-bomb"),
