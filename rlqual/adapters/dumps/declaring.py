@@ -8,7 +8,7 @@ from rlqual.gates.partial.saved import Estimator
 _CHECK = "`rlqual check` measures it, on a script that uses TRL or rlqual.recorder"
 _TRAIN = "launch with --save-debug-train-data PATH, or --dump-details DIR"
 _BOTH = "launch with --dump-details DIR, or --save-debug-rollout-data and --save-debug-train-data"
-RECORD_NORMS = "Launch with --ci-save-grad-norm 'DIR/grad-{role}-{rollout_id}-{step_id}.pt'"
+RECORD_NORMS = "Launch with --ci-save-grad-norm 'DIR/grad-{role}-{rollout_id}-{step_id}.pt', and in Miles --ci-test"
 
 _NO_DUMP_SHOWS = {
     "input-audit": "dumps hold no hash of the weights, the source or the data",
@@ -47,6 +47,7 @@ NO_GROUPS = (
     "the trained batches do not show their groups and raw rewards; pass --n-samples-per-prompt N, or launch with "
     "--save-debug-rollout-data PATH"
 )
+NO_VERL_GROUPS = "a batch has no `uid` and only one prompt text, so it hides its groups; pass --n-samples-per-prompt N"
 NOT_GROUPED = "the advantages are not known to be relative to a group, so groups need not be mixed"
 SINGLES = "each prompt has one response, as under a critic; if the run uses GRPO, pass --advantage-estimator grpo"
 NO_ESTIMATOR = "there is no reference for advantages from a critic or a hook, or for those that vary along a response"

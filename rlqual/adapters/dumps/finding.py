@@ -94,7 +94,10 @@ def _walk(found: Found, apart: Path | None) -> Iterator[Path]:
             raise InputError(f"{found.root}: holds more than {MOST_FILES} files. Name the dump's own folder.")
         again, deep = folder.resolve() in visited, len(folder.relative_to(found.root).parts) >= DEEPEST
         visited.add(folder.resolve())
-        folders[:] = [] if again or deep else sorted(f for f in folders if f[0] != "." and f not in _OTHER_FOLDERS)
+        folders[:] = [] if again else sorted(f for f in folders if f[0] != "." and f not in _OTHER_FOLDERS)
+        if deep:
+            found.ignored += [f"{(folder / inner).relative_to(found.root)}/ (too deep)" for inner in folders]
+            folders.clear()
         if again:
             continue
         if ".metadata" in files or any(file.endswith(".distcp") for file in files):

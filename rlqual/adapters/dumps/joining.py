@@ -36,6 +36,7 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
     for index in sorted(found.rollouts.keys() | {rollout for rollout, _ in found.train_files} | tensors.keys()):
         dump, rows = found.rollouts.get(index), list[TrainedRow]()
         samples = dump.samples if dump else []
+        joined.groups_known &= dump is None or dump.groups_known
         if files := [file for (rollout, _), file in found.train_files.items() if rollout == index]:
             try:
                 trained = merge_ranks(files)

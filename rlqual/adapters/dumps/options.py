@@ -6,7 +6,7 @@ from pathlib import Path
 from rlqual.errors import InputError
 from rlqual.text import suggest
 
-GROUP_ESTIMATORS = ("grpo", "gspo", "reinforce_plus_plus_baseline")
+GROUP_ESTIMATORS = ("grpo", "gspo", "cispo", "reinforce_plus_plus_baseline")
 ESTIMATORS = (*GROUP_ESTIMATORS, "ppo", "reinforce_plus_plus", "custom")
 
 

@@ -138,7 +138,7 @@ def _reasons(arm: SavedArm, joined: Joined, texts_only: bool, singles: bool) -> 
     elif not arm.grouped:
         reasons["mixed-reward-groups"] = declaring.SINGLES if singles else declaring.NOT_GROUPED
     elif not joined.groups_known:
-        reasons["mixed-reward-groups"] = declaring.NO_GROUPS
+        reasons["mixed-reward-groups"] = declaring.NO_VERL_GROUPS if texts_only else declaring.NO_GROUPS
     rows = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
     trained = any(step.rows for step in timeline.steps)
     if not arm.grouped or all(row.advantage is None for row in rows):

@@ -20,6 +20,7 @@ class RolloutDump:
     rollout: int
     samples: list[SavedSample]  # each numbered by its place in the file
     indices: list[int | None]  # the trainer's own numbers for them
+    groups_known: bool = True
 
 
 def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -> RolloutDump:

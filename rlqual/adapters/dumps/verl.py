@@ -1,26 +1,36 @@
-"""verl's rollout dump: a line of JSON for each response, with no group ids or tokens."""
+"""verl's rollout dump: a line of JSON for each response, with no tokens."""
 
-import codecs
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
+from rlqual.decoding import UNICODE, detect
 from rlqual.gates.partial.saved import SavedSample
 
 LONGEST_LINE = 2**26  # characters
 _KEYS = {"input", "output", "score"}
+_UID = re.compile(r"(.+)_(\d{1,9})_(\d{1,9})", re.ASCII)  # group, session, and the output's number in the session
+
+
+class _Response(NamedTuple):
+    prompt: str
+    truth: str
+    score: float | None
+    text: str
+    uid: re.Match[str] | None
 
 
 def read_responses(path: Path, samples_per_prompt: int | None) -> list[RolloutDump]:
     """Nothing, for a JSONL file of another kind."""
     numbered = path.stem.isascii() and path.stem.isdigit()
-    steps: dict[int, dict[str, list[tuple[float | None, str]]]] = defaultdict(lambda: defaultdict(list))
+    steps: dict[int, list[_Response]] = defaultdict(list)
     try:
         for line, row in _rows(path):
             if not (isinstance(row, dict) and row.keys() >= _KEYS):
@@ -30,19 +40,22 @@ def read_responses(path: Path, samples_per_prompt: int | None) -> list[RolloutDu
             score = None if row["score"] is None else loading.number(row["score"], f"`score` in line {line}")
             step = loading.label(row.get("step"))
             step = step if step is not None else int(path.stem) if numbered else 0
-            steps[step][prompt_id(row["input"])].append((score, str(row["output"])))
+            uid = _UID.fullmatch(str(row.get("uid")))
+            if not (uid and uid[1].startswith("pad") and not row["input"]):  # verl fills a batch up with such rows
+                truth = prompt_id(row.get("gts"))
+                steps[step].append(_Response(prompt_id(row["input"]), truth, score, str(row["output"]), uid))
     except Unreadable:
         if steps or numbered:
             raise
     if numbered and not steps:
         raise Unreadable("it is empty. If the trainer is still writing it, wait; else move it away")
-    return [_rollout(step, by_prompt, samples_per_prompt) for step, by_prompt in steps.items()]
+    return [_rollout(step, responses, samples_per_prompt) for step, responses in steps.items()]
 
 
 def _rows(path: Path) -> Iterator[tuple[int, Any]]:
     with path.open("rb") as raw:
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
+        encoding = detect(raw, UNICODE).encoding
+    with path.open(encoding=encoding, errors="replace") as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
             try:
                 if line.strip(" \t\r\n\x1a\ufeff"):
@@ -54,14 +67,43 @@ def _rows(path: Path) -> Iterator[tuple[int, Any]]:
                 ) from None
 
 
-def _rollout(step: int, by_prompt: dict[str, list[tuple[float | None, str]]], size: int | None) -> RolloutDump:
+def _rollout(step: int, responses: list[_Response], size: int | None) -> RolloutDump:
+    named = all(response.uid for response in responses)
+    groups = _by_uid(responses) if named else _by_text(responses, size)
+    # In an order that two runs share, as their uids are random.
+    groups = sorted((sorted(group, key=_order) for group in groups), key=lambda g: (g[0].prompt, list(map(_order, g))))
+    placed = [(number, response) for number, group in enumerate(groups) for response in group]
+    samples = [
+        SavedSample(at, number, response.prompt, [], [], reward=response.score, text=response.text)
+        for at, (number, response) in enumerate(placed)
+    ]
+    # One text for a whole batch is what images leave, and may be any number of groups.
+    return RolloutDump(step, samples, [None] * len(samples), groups_known=bool(named or size or len(groups) > 1))
+
+
+def _by_uid(responses: list[_Response]) -> list[list[_Response]]:
+    """As in verl's GRPO, the last output of a session stands for it."""
+    groups: dict[str, dict[str, _Response]] = defaultdict(dict)
+    outputs = sorted((int(each.uid[3]), each.uid[1], each.uid[2], at) for at, each in enumerate(responses) if each.uid)
+    for _, group, session, at in outputs:
+        first = groups[group].get(session, responses[at])
+        groups[group][session] = responses[at]._replace(prompt=first.prompt)
+    return [list(sessions.values()) for sessions in groups.values()]
+
+
+def _by_text(responses: list[_Response], size: int | None) -> list[list[_Response]]:
     """A prompt that was drawn twice is split by reward, so that two flat groups never read as a mixed one."""
-    common = math.gcd(*map(len, by_prompt.values()))
+    alike = defaultdict(list)
+    for response in sorted(responses, key=_order):
+        alike[response.prompt, response.truth].append(response)
+    common = math.gcd(*map(len, alike.values()))
     size = size or (common if common > 1 else None)
-    samples: list[SavedSample] = []
-    for prompt, responses in sorted(by_prompt.items()):
-        first = samples[-1].group + 1 if samples else 0
-        each = size if size and len(responses) % size == 0 else len(responses)
-        for at, (score, text) in enumerate(sorted(responses, key=lambda response: (repr(response[0]), response[1]))):
-            samples.append(SavedSample(len(samples), first + at // each, prompt, [], [], reward=score, text=text))
-    return RolloutDump(step, samples, [None] * len(samples))
+    groups = []
+    for same in alike.values():
+        each = size if size and len(same) % size == 0 else len(same)
+        groups += [same[at : at + each] for at in range(0, len(same), each)]
+    return groups
+
+
+def _order(response: _Response) -> tuple[str, str]:
+    return repr(response.score), response.text
