@@ -66,6 +66,15 @@ class Series:
         self._batches: list[tuple[int, int]] = []
         self._rows: list[_Row] = []
         self._names: tuple[str, ...] = ()
+        self._latest: tuple[str | None, int, object] = None, -1, None
+
+    def is_echo(self, place: str | None, number: int, metrics: object) -> bool:
+        """Miles prints each step from two places in its source. A restart prints it again from the same one."""
+        first_place, *first = self._latest
+        if place != first_place and number == first[0] and repr(metrics) == repr(first[1]):  # NaN equals itself so
+            return True
+        self._latest = place, number, metrics
+        return False
 
     def add(self, number: int, line: int, names: tuple[str, ...], values: _Numbers) -> None:
         self.added += 1

@@ -14,9 +14,11 @@ _ROW = re.compile(r"  (\w+) \.+(?: (.*))?$|  (\w{48,}) {1,2}(.*)$")
 _END = re.compile(r"-{3,} end of arguments -{3}")
 # Without its heading, as people paste it, a record is told by its first name.
 _STEP = re.compile(
-    r"(?:\[([^\[\]]{1,200})\] [\w.]+:\d+ - |^(?=\w+ \d+: \{'(?:train|rollout|perf|eval|passrate)/))"
-    r"(step|rollout|perf|eval|passrate) (\d{1,12}): (\{'.*)"
+    r"(?:\[(?P<stamp>[^\[\]]{1,200})\] (?P<place>[\w.]+:\d+) - "
+    r"|^(?=[\w-]+ \d+: \{'(?:train|rollout|perf|eval|passrate)/))"
+    r"(?P<kind>step|critic-step|rollout|perf|eval|passrate) (?P<number>\d{1,12}): (?P<metrics>\{'.*)"
 )
+_NO_CRITIC = "the critic's steps (`critic-step N`) are left out"
 _MILES_STAMP = re.compile(r":\d\d[.,]\d{3} \S")
 
 
@@ -56,11 +58,17 @@ def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> No
     launch = ledger.of(writer) or (ledger.launches[-1] if ledger.launches else None)
     if launch is None or launch.framework not in SLIME_FAMILY or ledger.preludes.awaits(launch):
         launch = ledger.owner("slime", writer, line)
-    if launch.framework == "slime" and _MILES_STAMP.search(found[1] or ""):
+    if launch.framework == "slime" and _MILES_STAMP.search(found["stamp"] or ""):
         launch.framework = "miles"
-    launch.started = launch.started or found[1]
-    apart = found[2] != "step" and not _one_step_per_rollout(launch)
-    ledger.step(launch, int(found[3]), line, metrics.from_dict(found[4]), rollout=apart)
+    launch.started = launch.started or found["stamp"]
+    if found["kind"] == "critic-step":
+        if _NO_CRITIC not in launch.notes:
+            launch.notes.append(_NO_CRITIC)
+        return
+    number, printed = int(found["number"]), metrics.from_dict(found["metrics"])
+    if found["kind"] == "step" and launch.steps.is_echo(found["place"], number, printed):
+        return
+    ledger.step(launch, number, line, printed, rollout=found["kind"] != "step" and not _one_step_per_rollout(launch))
 
 
 def _one_step_per_rollout(launch: Launch) -> bool:
