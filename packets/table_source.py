@@ -36,8 +36,7 @@ def _read_rows(lines: Iterator[str], path: Path, score: Callable[[list[str]], in
     if not any(line.strip() for line in head):
         return
     above, separator = _find_header(head, score)
-    cells = next(csv.reader([head[above]], delimiter=separator))
-    padded = any(cell != cell.strip() for cell in cells)
+    padded = any(cell != cell.strip() for cell in next(csv.reader([head[above]], delimiter=separator)))
     names = _names(head[above], separator)
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path}, line {above + 1}: two columns are named `{repeated[0][:40]}`. Rename one.")

@@ -57,6 +57,8 @@ def tidy(entry: Entry, kind: Any = Arm, keys: Keys = ()) -> Entry:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if dataclasses.is_dataclass(kind) and (value is None or isinstance(value, dict)):
         return replace(entry, value=_tidy_section(value or {}, kind, keys))
+    if value is None and kind == dict[str, str]:
+        value = {}
     if origin is tuple and arguments[-1] is ... and not isinstance(value, list | dict):
         value = [] if value is None else [entry]
     if isinstance(value, list):

@@ -96,7 +96,7 @@ def test_files_as_people_save_them(load, encoding, newline):
 def test_scalars_are_read_as_their_key_suggests(load):
     arm = load(
         "version: 1\nmodel: {revision: 0574e66}\ntraining: {seed: 010, updates: 1e1}\n"
-        "optimizer: {name: AdamW}\nrequire: convergence\nshaping:\nsampling: {stop_tokens: [7, '7']}"
+        "optimizer: {name: AdamW}\nrequire: convergence\nshaping:\naccept:\nsampling: {stop_tokens: [7, '7']}"
     ).arms["grpo"]
     assert (arm.model.revision, arm.training.seed, arm.training.updates) == ("0574e66", 10, 10)
     assert (arm.optimizer.name, arm.require, arm.sampling.stop_tokens) == ("adamw", ("convergence",), (7, "7"))
