@@ -2,23 +2,24 @@
 
 import os
 import shutil
-import socket
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlqual.adapters.script.command import check_command, named_files
+from rlqual.adapters.script.command import check_command
 from rlqual.adapters.script.running import run_command
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Outcome, Plan, RunHeader, Waivers
 from rlqual.gates.result import Judgement
+from rlqual.guard.stalls import STALL_SECONDS
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
-from rlqual.pipelines.check_pins import ARM, Pinning
+from rlqual.pipelines.check_pins import ARM, write_pins
+from rlqual.pipelines.pinning import journal_of
 from rlqual.pipelines.qualify import conduct
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
@@ -33,6 +34,7 @@ class Check:
     require: Sequence[str] = ()
     timeout: float | None = None  # seconds, for each phase
     waivers: Waivers = field(default_factory=Waivers)
+    stall_seconds: float = STALL_SECONDS
 
 
 def heldout_prompts(packet: str | None, base: Path) -> list[dict[str, Any]]:
@@ -49,16 +51,15 @@ def check(
     ended: Callable[[str, str, Outcome], None] = lambda arm, phase, outcome: None,
 ) -> tuple[RunFolder, Judgement]:
     check_command(wanted.command)
-    files = list(named_files(wanted.command))
-    pinning = Pinning(files)
-    folder = prepare_check(wanted, out, next((file.stem for file in files if file.suffix == ".py"), ARM))
+    scripts = (Path(word).stem for word in wanted.command if word.endswith(".py") and os.path.isfile(word))  # noqa: PTH113
+    folder = prepare_check(wanted, out, next(scripts, ARM))
 
     def run_phase(arm: str, phase: str) -> Outcome:
         def tell(text: str) -> None:
             progress(f"{arm} {phase}: {text}")
 
         tell("starting")
-        outcome = attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, pinning, folder, phase, tell))
+        outcome = attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, folder, phase, tell))
         ended(arm, phase, outcome)
         return outcome
 
@@ -71,14 +72,17 @@ def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
     return folder
 
 
-def launch_phase(wanted: Check, pinning: Pinning, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
+def launch_phase(wanted: Check, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
     """Runs the command once, in the current directory."""
     folder = RunFolder(folder.path.absolute())
     scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=driver_notes.home(folder)))
     places = str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch)
-    session = Session(phase, *places, socket.gethostname(), os.getpid(), wanted.options)
+    guarded = str(folder.path), str(journal_of(folder, ARM).folder)
+    session = Session(phase, *places, os.uname().nodename, os.getpid(), wanted.options, *guarded)
     try:
-        return run_command(wanted.command, session, wanted.timeout, progress)
+        outcome = run_command(wanted.command, session, wanted.timeout, wanted.stall_seconds, progress)
     finally:
-        pinning.note_phase(folder, scratch)
         shutil.rmtree(scratch, ignore_errors=True)
+    progress("hashing what the script read")
+    write_pins(folder, wanted.command)
+    return outcome

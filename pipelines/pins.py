@@ -1,62 +1,105 @@
 """Whether a receipt still speaks for a recipe: the same keys, packet, model, reward and source."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlqual.evidence.codec import to_json
+from rlqual.evidence.codec import DamagedEvidence, read_record, to_json, write_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.guard.journal import stamp
 from rlqual.packets import load_packet
+from rlqual.pipelines.differences import Differences, compare, compare_versions
+from rlqual.pipelines.digests import cached_sha256
 from rlqual.pipelines.inputs import model_files, model_folder
+from rlqual.pipelines.pinning import Pins, collect, journal_of, pins_record, read_journal
+from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm
 from rlqual.rewards import load_reward
 
 _NAMES = {"packet": "the packet", "weight_files": "the weights", "reward": "the reward", "source": "rlqual's source"}
+_NOT_TRAINING = ("rlqual", "ray", "dagster", "trl")
 _UNSET = "(not set)"
 
 
-def changes_since(predicate: dict[str, Any], recipe: str, overrides: Sequence[str] = ()) -> list[str]:
-    """One sentence for each difference between a receipt's run and the recipe as it is today."""
+def compare_recipe(
+    folder: Path, predicate: dict[str, Any], recipe: str, overrides: Sequence[str], found: Differences
+) -> None:
+    """Adds each difference between a receipt's run and the recipe as it is today."""
     arms = load_recipe(recipe, overrides).arms
     qualified = (predicate.get("recipe") or {}).get("arms")
     if not qualified:
-        return [f"the receipt is for a script, not for the recipe {recipe}"]
-    changes = [f"arm {name} is not in the receipt" for name in arms if name not in qualified]
-    changes += [f"the receipt's arm {name} is not in the recipe" for name in qualified if name not in arms]
+        found.changes.append(f"the receipt is for a script, not for the recipe {recipe}")
+        return
+    found.changes += [f"arm {name} is not in the receipt" for name in arms if name not in qualified]
+    found.changes += [f"the receipt's arm {name} is not in the recipe" for name in qualified if name not in arms]
     for name, arm in arms.items():
         if name in qualified:
-            found = list(_changed_keys(qualified[name], to_json(arm))) or _changed_files(predicate, name, arm)
-            changes += [f"arm {name}: {change}" for change in found]
-    return changes
+            before = len(found.changes)
+            for what, change in _changed_keys(qualified[name], to_json(arm)):
+                found.add(what, f"arm {name}: {change}")
+            if len(found.changes) == before:
+                for what, change in _changed_files(predicate, name, arm):
+                    found.add(what, f"arm {name}: {change}")
+                _compare_reward(RunFolder(folder), name, arm, found)
+    signed = {name: version for name, version in predicate.get("packages", {}).items() if name not in _NOT_TRAINING}
+    compare_versions(signed, package_versions(), found)
+
+
+def reward_home(arm: Arm) -> Path | None:
+    return Path(arm.reward.rpartition(":")[0]).parent if ":" in arm.reward else None
+
+
+def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
+    """What the user's reward read in the workers. The plan has the digests of all else."""
+    if home := reward_home(arm):
+        seen = read_journal(journal_of(folder, name))
+        if arm.workers.address:  # the workers have their own environment, and may have their own files
+            seen["unseen"]["the variables, packages and unshared files of the cluster's nodes"] = ""
+            shared = {file: first for file, first in seen["read"].items() if stamp(file) == first}
+            seen["read"] = {file: first for file, first in shared.items() if "/runtime_resources/" not in file}
+            seen["variable"], seen["python"] = {}, {}
+        write_record(pins_record(folder, name), collect(seen, folder.path, home))
 
 
 def current_digests(arm: Arm) -> dict[str, str]:
     """As a plan has them, but for those that need the model loaded."""
-    from rlqual.models.locating import weight_files_sha256
+    from rlqual.models.locating import weight_files
     from rlqual.trainer.task import source_sha256
 
+    shards = {file.name: cached_sha256(file) for file in weight_files(model_folder(arm))}
+    listing = "".join(f"{digest}  {name}\n" for name, digest in shards.items()).encode()
     return {
         "packet": load_packet(packet_folder(arm)).sha256,
-        "weight_files": weight_files_sha256(model_folder(arm)),
+        "weight_files": hashlib.sha256(listing).hexdigest() if len(shards) > 1 else "".join(shards.values()),
         "reward": load_reward(arm.reward, Path.cwd()).sha256,
         "source": source_sha256(),
     }
 
 
-def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def _compare_reward(folder: RunFolder, name: str, arm: Arm, found: Differences) -> None:
+    if home := reward_home(arm):
+        try:
+            compare(read_record(pins_record(folder, name), Pins), home, found)
+        except DamagedEvidence:
+            found.not_compared.append("the files and variables that the reward reads, which the receipt does not pin")
+
+
+def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, str]]:
     before, after = dict(_portable(then)), dict(_portable(now))
     for key in {**before, **after}:
         if before.get(key, _UNSET) != after.get(key, _UNSET):
-            yield f"{key} is {after.get(key, _UNSET)}, and was qualified as {before.get(key, _UNSET)}"
+            yield key, f"{key} is {after.get(key, _UNSET)}, and was qualified as {before.get(key, _UNSET)}"
 
 
 def _portable(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys without their paths. What a path leads to is compared by digest, so a checkout may move."""
     for name, value in keys.items():
         key = prefix + name
-        if key in ("allow_unmeasured", "accept"):  # these speak of the verdict, and not of the job
+        if key in ("allow_unmeasured", "accept", "workers.stall_seconds"):  # of the check, and not of the job
             continue
         if isinstance(value, dict):
             yield from _portable(value, f"{key}.")
@@ -66,12 +109,12 @@ def _portable(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield key, value
 
 
-def _changed_files(predicate: dict[str, Any], name: str, arm: Arm) -> list[str]:
+def _changed_files(predicate: dict[str, Any], name: str, arm: Arm) -> list[tuple[str, str]]:
     signed = {**predicate.get("model_files", {}).get(name, {})}
     signed |= {_NAMES[key]: digest for key, digest in predicate["digests"][name].items() if key in _NAMES}
     today = model_files(arm, model_folder(arm)) | {_NAMES[key]: digest for key, digest in current_digests(arm).items()}
     return [
-        f"{what} changed (SHA-256 {today.get(what, 'none')[:12]}, receipt {signed.get(what, 'none')[:12]})"
+        (what, f"{what} changed (SHA-256 {today.get(what, 'none')[:12]}, receipt {signed.get(what, 'none')[:12]})")
         for what in {**signed, **today}
         if signed.get(what) != today.get(what)
     ]

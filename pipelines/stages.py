@@ -18,6 +18,7 @@ from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.auditing import audit
 from rlqual.pipelines.inputs import ModelFiles, model_files, model_folder, plan_recipe
+from rlqual.pipelines.pins import write_reward_pins
 from rlqual.pipelines.predicate import build_predicate
 from rlqual.receipts import RECEIPT, SigningKey, seal
 from rlqual.recipe.loading import recipe_from_json
@@ -70,7 +71,14 @@ def run_phase(
     progress: Progress = silent,
 ) -> Outcome:
     """Runs one phase of the built-in trainer. It is safe to call again: see `attempt_phase`."""
-    return attempt_phase(folder, arm, phase, lambda: launcher.run_phase(job_for(folder, arm, phase, parts), progress))
+
+    def launch() -> Outcome:
+        job = job_for(folder, arm, phase, parts)
+        outcome = launcher.run_phase(job, progress)
+        write_reward_pins(folder, arm, job.arm)
+        return outcome
+
+    return attempt_phase(folder, arm, phase, launch)
 
 
 def job_for(folder: RunFolder, arm: str, phase: str, parts: str | None = None) -> Job:

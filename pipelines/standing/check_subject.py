@@ -1,65 +1,68 @@
 """Someone's own training command as a partition: `rlqual check`, one phase at a time, in its file's folder."""
 
-import itertools
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlqual.adapters.script.command import check_command, named_files
+from rlqual.adapters.script.command import check_command
 from rlqual.errors import InputError
 from rlqual.evidence.codec import read_record, to_json
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Outcome, RunHeader
+from rlqual.guard.commands import OUTPUT_NAME, values
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.check import Check, heldout_prompts, launch_phase, prepare_check
-from rlqual.pipelines.check_pins import Pinning
 from rlqual.pipelines.stages import Progress
+from rlqual.pipelines.standing import last_pins
 from rlqual.pipelines.standing.check_file import read_check_file
 from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, digest, installation, python_file
 from rlqual.pipelines.standing.subjects import Launchers
 from rlqual.recorder.session import Options
-from rlqual.redaction import redact_command
+from rlqual.redaction import redact_command, seal
 
 _CONFIGURATION = (".sh", ".yaml", ".yml", ".toml")  # any other file that a command names may be its output
-_OUTPUT_OPTION = re.compile(r"out|save|log|resume", re.IGNORECASE)
 _MOST_WATCHED = 10_000
 
 
 @dataclass(frozen=True)
 class CheckSubject:
     path: Path
-    _begun: dict[Path, tuple[Check, Pinning]] = field(default_factory=dict, compare=False)  # by run folder
+    _begun: dict[Path, Check] = field(default_factory=dict, compare=False)  # by run folder
 
     def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint:
         if overrides:
             raise InputError(f"{self.path}: a check takes no overrides. Edit the file, or a copy of it.")
         wanted, home = read_check_file(self.path), self.path.parent
-        named = list(_inputs(wanted.command, home))
+        named = [
+            home / value for option, value in values(wanted.command) if value and not OUTPUT_NAME.fullmatch(option)
+        ]
         models = [path for path in named if os.path.isfile(path / "config.json")]  # noqa: PTH113 (any word may be here)
         files = [path for path in named if os.path.isfile(path)]  # noqa: PTH113
         watched = [file for name in wanted.watch for file in self._files_under(home / Path(name).expanduser())]
         return {
-            "check": digest(to_json(wanted) | {"command": redact_command(wanted.command)}),
+            "check": digest(to_json(wanted) | {"command": _comparable(wanted.command)}),
             "script": digest([python_file(path) for path in files if path.suffix == ".py"]),
             "configuration": hasher.files((path for path in files if path.suffix in _CONFIGURATION), home),
             "weights": hasher.files((file for model in models for file in model.iterdir() if file.is_file()), home),
             "packet": load_packet(locate_packet(wanted.heldout, home)).sha256 if wanted.heldout else "",
             "watched files": hasher.files(watched, home),
-            **installation(hasher),
+            **installation(),
+            **last_pins.fingerprint(str(self.path)),
         }
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
-        wanted, _ = self._begin(out)
+        wanted = self._begin(out)
         return prepare_check(wanted, out, self.path.stem)
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
-        return attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
+        outcome = attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
+        last_pins.remember(str(self.path), folder, phase)
+        return outcome
 
-    def _begin(self, out: Path) -> tuple[Check, Pinning]:
+    def _begin(self, out: Path) -> Check:
         if out not in self._begun:
             file, home = read_check_file(self.path), self.path.parent
             prompts = heldout_prompts(file.heldout or None, home)
@@ -69,16 +72,15 @@ class CheckSubject:
                     check_command(file.command)
                 except InputError as error:
                     raise InputError(f"{self.path}: {error}") from None
-                pinning = Pinning(named_files(file.command))
-            self._begun[out] = Check(file.command, options, file.require, file.timeout), pinning
+            self._begun[out] = Check(file.command, options, file.require, file.timeout, file.waivers)
         return self._begun[out]
 
     def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
-        wanted, pinning = self._begin(folder.path)
+        wanted = self._begin(folder.path)
         if redact_command(wanted.command) != read_record(folder.header, RunHeader).command:
             return Outcome("broken", f"the command in {self.path.name} changed since the run began.")
         with chdir(self.path.parent):
-            return launch_phase(wanted, pinning, folder, phase, progress)
+            return launch_phase(wanted, folder, phase, progress)
 
     def _files_under(self, path: Path) -> list[Path]:
         """Hidden files and Python's caches change by themselves, and so do run folders."""
@@ -92,11 +94,5 @@ class CheckSubject:
         return found
 
 
-def _inputs(command: Sequence[str], home: Path) -> Iterator[Path]:
-    """Each word as a path, but for the values of options that name an output."""
-    for previous, word in itertools.pairwise(["", *command]):
-        option, equals, value = word.partition("=")
-        if not equals:
-            option, value = previous if previous.startswith("-") else "", word
-        if value and (value.endswith(".py") or not _OUTPUT_OPTION.search(option)):
-            yield home / value
+def _comparable(command: list[str]) -> object:
+    return command if redact_command(command) == command else seal(repr(command))

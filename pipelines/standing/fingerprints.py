@@ -4,31 +4,25 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import rlqual
-from rlqual.errors import InputError, RlqualError
-from rlqual.evidence.codec import read_record, to_json, write_record
+from rlqual.errors import InputError
+from rlqual.evidence.codec import to_json
 from rlqual.files import sha256_file
 from rlqual.models.locating import TINY_MODELS, locate, weight_files
 from rlqual.packets.packet import MANIFEST, SPLITS
+from rlqual.pipelines.digests import cached_sha256, file_pin
 from rlqual.pipelines.inputs import model_files
 from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
+from rlqual.recorder.sources import without_secrets
+from rlqual.redaction import seal
 from rlqual.rewards.neighbours import source_sha256
 
 Fingerprint = dict[str, str]  # by what it covers: recipe, packet, weights, reward, source, packages
-
-_LARGE_BYTES = 16 * 2**20
-
-
-@dataclass(frozen=True)
-class _Remembered:
-    identity: list[int]
-    sha256: str
 
 
 @dataclass(frozen=True)
@@ -42,23 +36,9 @@ class Hasher:
 
     def file(self, path: Path) -> str:
         try:
-            return self._file(path)
+            return file_pin(path, lambda large: cached_sha256(large, self.memory, sha256_file))
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-
-    def _file(self, path: Path) -> str:
-        status = path.stat()
-        if status.st_size < _LARGE_BYTES:
-            return sha256_file(path)
-        identity = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        note = self.memory / f"{digest(str(path.resolve()))}.json"
-        with suppress(RlqualError):
-            if (remembered := read_record(note, _Remembered)).identity == identity:
-                return remembered.sha256
-        sha256 = sha256_file(path)
-        with suppress(OSError):
-            write_record(note, _Remembered(identity, sha256))
-        return sha256
 
 
 def digest(value: object) -> str:
@@ -76,15 +56,16 @@ def recipe_fingerprint(recipe: Recipe, hasher: Hasher) -> Fingerprint:
         "packet": digest([_packet(arm, hasher) for arm in arms]),
         "weights": digest([_model(arm, hasher) for arm in arms]),
         "reward": digest([python_file(Path(arm.reward.rpartition(":")[0])) for arm in arms if ":" in arm.reward]),
-        **installation(hasher),
+        **installation(),
     }
 
 
-def installation(hasher: Hasher) -> Fingerprint:
+def installation() -> Fingerprint:
     root = Path(rlqual.__file__).parent
     found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
+    modules = (path for path in found if path.suffix == ".py" and path.is_file())
     return {
-        "source": hasher.files((path for path in found if path.suffix == ".py" and path.is_file()), root),
+        "source": digest({str(path.relative_to(root)): sha256_file(path) for path in modules}),
         "packages": digest(package_versions()),
     }
 
@@ -92,7 +73,8 @@ def installation(hasher: Hasher) -> Fingerprint:
 def python_file(path: Path) -> str:
     """With the modules beside it that it imports. None of it is run."""
     try:
-        return source_sha256(path.read_bytes(), path)
+        sha256 = source_sha256(source := path.read_bytes(), path)
+        return sha256 if without_secrets(path.name, source) == source else seal(sha256)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 

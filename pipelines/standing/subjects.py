@@ -9,6 +9,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Outcome
 from rlqual.pipelines import stages
 from rlqual.pipelines.stages import Progress
+from rlqual.pipelines.standing import last_pins
 from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, recipe_fingerprint
 from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.schema import Recipe
@@ -32,10 +33,13 @@ class RecipeSubject:
     name_or_path: str
 
     def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint:
-        return recipe_fingerprint(load_recipe(self.name_or_path, overrides), hasher)
+        own = recipe_fingerprint(load_recipe(self.name_or_path, overrides), hasher)
+        return own | last_pins.fingerprint(self.name_or_path)
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
         return stages.prepare(load_recipe(self.name_or_path, overrides), out, progress)
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
-        return stages.run_phase(folder, arm, phase, launchers(stages.saved_recipe(folder)), progress=progress)
+        outcome = stages.run_phase(folder, arm, phase, launchers(stages.saved_recipe(folder)), progress=progress)
+        last_pins.remember(self.name_or_path, folder, phase)
+        return outcome

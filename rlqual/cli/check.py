@@ -11,6 +11,7 @@ from rlqual.cli.audit import conclude
 from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag
 from rlqual.cli.signing import announced_key
 from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
+from rlqual.guard.stalls import STALL_SECONDS
 
 if TYPE_CHECKING:
     from rlqual.evidence.layout import RunFolder
@@ -50,6 +51,9 @@ def check(
         bool, typer.Option("--random-reward", help="Do not expect a reward to give the same score twice.")
     ] = False,
     timeout: Annotated[float | None, typer.Option(help="Stop a phase that takes longer.", metavar="SECONDS")] = None,
+    stall_seconds: Annotated[
+        float, typer.Option(help="Stop a phase that makes no progress for so long.", metavar="SECONDS")
+    ] = STALL_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
     """Qualify your own training script: a TRL GRPO script as it is, or a loop that calls rlqual.recorder.
@@ -60,7 +64,7 @@ def check(
     from rlqual.pipelines.interrupts import Interrupts
 
     check_command(command or [])
-    _check_flags(require or [], updates, split_after, timeout)
+    _check_flags(require or [], updates, split_after, {"--timeout": timeout, "--stall-seconds": stall_seconds})
     waivers = read_waivers(allow_unmeasured, accept, quick)
     try:
         with Interrupts():
@@ -69,21 +73,25 @@ def check(
 
             prompts = heldout_prompts(heldout, Path.cwd())
             options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
-            folder, judgement = _check(Check(command or [], options, require or [], timeout, waivers), out, key)
+            wanted = Check(command or [], options, require or [], timeout, waivers, stall_seconds)
+            folder, judgement = _check(wanted, out, key)
     except KeyboardInterrupt:
         print("rlqual: interrupted before the script began; nothing was qualified.", file=sys.stderr)
         raise typer.Exit(EXIT_INCONCLUSIVE) from None
     conclude(judgement, folder.path, as_json)
 
 
-def _check_flags(require: list[str], updates: int | None, split_after: int | None, timeout: float | None) -> None:
+def _check_flags(
+    require: list[str], updates: int | None, split_after: int | None, limits: dict[str, float | None]
+) -> None:
     from rlqual.pipelines import check_rules
 
     for gate in require:
         check_rules.check_required_gate(gate, "--require")
     check_rules.check_split(split_after, updates, f"--split-after {split_after}")
-    if timeout is not None:
-        check_rules.check_timeout(timeout, f"--timeout {timeout:g}")
+    for flag, seconds in limits.items():
+        if seconds is not None:
+            check_rules.check_timeout(seconds, f"{flag} {seconds:g}")
 
 
 def _check(wanted: "Check", out: Path | None, key_file: Path | None) -> "tuple[RunFolder, Judgement]":

@@ -40,6 +40,10 @@ def verify(
         list[str] | None,
         typer.Argument(help="The receipt must be for this command, and its files.", metavar="[-- COMMAND...]"),
     ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="A file, folder, variable, package or option that may differ.", metavar="NAME"),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a run's receipt: its signature, every file, and the verdict."""
@@ -47,18 +51,28 @@ def verify(
 
     if overrides and recipe is None:
         raise InputError("--set changes a recipe. Name that recipe with --recipe.")
+    if ignore and recipe is None and not command and not script:
+        raise InputError("--ignore needs a job to compare. Name it with --recipe, or after `--`.")
     result = receipts.verify(folder, key, require or (), strict=strict)
-    changes = []
-    if result.intact and result.kind == "qualification":  # else its pins could lead anywhere, and it is refused already
+    not_compared: list[str] = []
+    # Unless it is intact, its pins could lead anywhere, and it is refused already.
+    if result.intact and result.kind == "qualification" and (recipe is not None or command or script):
+        from rlqual.pipelines.differences import Differences
+
+        found = Differences(ignore or ())
         if recipe is not None:
             from rlqual.pipelines import pins
 
-            changes += pins.changes_since(result.predicate, recipe, overrides or [])
+            pins.compare_recipe(folder, result.predicate, recipe, overrides or [], found)
         if command or script:
             from rlqual.pipelines import check_pins
 
-            changes += check_pins.changes_since(folder, result.predicate, command or [], script)
-    _conclude(folder, replace(result, problems=result.problems + changes), as_json)
+            check_pins.compare_launch(folder, result.predicate, command or [], script, found)
+        result = replace(result, problems=result.problems + list(dict.fromkeys(found.changes)))
+        not_compared = list(dict.fromkeys(found.not_compared))
+    elif result.accepted:
+        not_compared = ["today's job, as neither `-- COMMAND` nor --recipe names it"]
+    _conclude(folder, result, as_json, not_compared)
 
 
 def verify_comparison(
@@ -69,10 +83,10 @@ def verify_comparison(
     """Check that a signed comparison of logs is intact, whatever it found."""
     from rlqual import receipts
 
-    _conclude(folder, receipts.verify(folder, key, kind="comparison"), as_json)
+    _conclude(folder, receipts.verify(folder, key, kind="comparison"), as_json, [])
 
 
-def _conclude(folder: Path, result: "Verification", as_json: bool) -> None:
+def _conclude(folder: Path, result: "Verification", as_json: bool, not_compared: list[str]) -> None:
     from rlqual.receipts import verdicts
 
     if as_json:
@@ -88,10 +102,12 @@ def _conclude(folder: Path, result: "Verification", as_json: bool) -> None:
                 "not_measured": verdicts.not_measured(result.predicate),
                 "waived": verdicts.waived(result.predicate),
                 "accepted_failures": verdicts.accepted(result.predicate),
+                "not_compared": not_compared,
             }
         )
     else:
-        for line in _acceptance(folder, result) if result.accepted else _refusal(folder, result.problems):
+        accepted = [*_acceptance(folder, result), *(f"Not compared: {what}." for what in not_compared)]
+        for line in accepted if result.accepted else _refusal(folder, result.problems):
             print(printable(line).replace("\n", "\\n"))  # a file's name must not be able to forge a line
     if not result.accepted:
         raise typer.Exit(EXIT_REJECTED)

@@ -120,6 +120,7 @@ class Workers:
     sharding: Literal["none", "fsdp2"] = "none"
     wait_seconds: float = _key(120.0, gt=0)  # for a cluster's resources
     timeout_seconds: float | None = _key(None, gt=0)  # for each phase
+    stall_seconds: float = _key(3600.0, gt=0)  # for which a phase may make no progress
 
 
 @dataclass(frozen=True)

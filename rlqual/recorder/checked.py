@@ -12,16 +12,17 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from rlqual.evidence import records
-from rlqual.evidence.codec import read_record, write_record
+from rlqual.evidence.codec import read_record
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
+from rlqual.guard import watching
 from rlqual.recorder import prompts
 from rlqual.recorder.greedy import decode_greedily
 from rlqual.recorder.matching import Line, assign, lines_of
 from rlqual.recorder.recording import Recorder
 from rlqual.recorder.run import RECORDING_VARIABLE
 from rlqual.recorder.session import Session, leave
-from rlqual.recorder.sources import SOURCES, loaded_sources
+from rlqual.recorder.sources import script_sha256
 from rlqual.recorder.tensors import from_every_rank, rank_and_world_size, unwrap_model
 from rlqual.witness.rewards import Rescore
 
@@ -62,7 +63,6 @@ class CheckedPhase:
         export: Callable[[Path], nn.Module | None] | None,
     ) -> None:
         os.environ[RECORDING_VARIABLE] = "1"
-        session.end_with_driver()
         self.session, self.model = session, unwrap_model(model)
         self.rank, self.world_size = rank_and_world_size()
         self.declared = dataclasses.replace(
@@ -80,9 +80,8 @@ class CheckedPhase:
         if session.phase == "resume":
             self._take_over()
 
-        sources = loaded_sources()
-        write_record(Path(session.scratch, SOURCES.replace("*", f"{self.rank}-{os.getpid()}")), sources)
-        hashes = {"script": sources.script_sha256} | ({"data": data.sha256} if data.sha256 else {})
+        watching.note_imports()
+        hashes = {"script": script_sha256()} | ({"data": data.sha256} if data.sha256 else {})
         self.recorder = Recorder(
             session.folder(),
             session.phase,
@@ -159,6 +158,7 @@ class CheckedPhase:
         if self.session.phase == "resume" and self._export:
             self.say("exporting and reloading the model")
             self.recorder.export(self._export(Path(self.session.scratch, "export")))
+        watching.note_imports()
         self.recorder.finish()
         # The driver ends the command. To leave first would break the connections of the processes still at work,
         # and let a wrapper script go on to its next line.

@@ -1,9 +1,7 @@
 """What `rlqual check` tells a script's processes, and what they tell it apart from evidence."""
 
 import os
-import socket
 import sys
-import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +38,8 @@ class Session:
     driver_host: str
     driver_pid: int
     options: Options
+    run: str = ""  # the run folder
+    journal: str = ""  # the folder for what the script touches
 
     @classmethod
     def current(cls) -> "Session":
@@ -51,21 +51,6 @@ class Session:
     def say(self, text: str) -> None:
         with suppress(OSError), Path(self.scratch, PROGRESS).open("a", encoding="utf-8") as file:
             file.write(f"{text}\n")
-
-    def end_with_driver(self) -> None:
-        """A driver that is killed must not leave the script training."""
-
-        def watch() -> None:
-            with suppress(ProcessLookupError):
-                while True:
-                    os.kill(self.driver_pid, 0)
-                    time.sleep(1)
-            os._exit(1)
-
-        with suppress(OSError):  # from a container or another node, the driver cannot be seen
-            if socket.gethostname() == self.driver_host:
-                os.kill(self.driver_pid, 0)
-                threading.Thread(target=watch, daemon=True).start()
 
 
 def report_error(text: str) -> None:

@@ -1,46 +1,34 @@
-"""The files of the user's own code that this process has loaded."""
+"""The script that this process runs, and its digest."""
 
 import hashlib
-import site
+import os
+import re
 import sys
-import sysconfig
-from dataclasses import dataclass
 from pathlib import Path
 
-import rlqual
-from rlqual.files import sha256_file
+from rlqual.guard import watching
+from rlqual.redaction import HIDDEN, redact_command
+from rlqual.redaction.forms import find_secrets
 
-SOURCES = "sources-*.json"  # in the scratch folder
-
-
-@dataclass(frozen=True)
-class Sources:
-    script: str | None  # None: it has no file, as under `python -c`
-    sha256: dict[str, str]  # by absolute path
-
-    @property
-    def script_sha256(self) -> str:
-        if self.script is None:
-            return hashlib.sha256(repr(sys.orig_argv).encode()).hexdigest()
-        return self.sha256[self.script]
+_OF_SECRETS = re.compile(r"(?i)(.*\.)?env(\..*)?|\.netrc|.*secret.*|.*credential.*|.*\.(key|pem)")
 
 
-def loaded_sources() -> Sources:
-    """The script, and each module beside or below it or the working folder that is no installed package."""
-    script = _file_of(sys.modules.get("__main__"))
-    roots = [Path.cwd(), *([script.parent] if script else [])]
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), *rlqual.__path__]
-    foreign = [Path(folder).resolve() for folder in installed]
-    files = {_file_of(module) for name, module in list(sys.modules.items()) if name.partition(".")[0] != "rlqual"}
-    own = [
-        file
-        for file in files
-        if file
-        and (file == script or (any(map(file.is_relative_to, roots)) and not any(map(file.is_relative_to, foreign))))
-    ]
-    return Sources(str(script) if script else None, {str(file): sha256_file(file) for file in sorted(own)})
+def script_sha256() -> str:
+    """Without its secrets, as it is published."""
+    name = getattr(sys.modules.get("__main__"), "__file__", None)
+    if not (isinstance(name, str) and Path(name).is_file()):  # as under `python -c`
+        return hashlib.sha256(repr(redact_command(sys.orig_argv)).encode()).hexdigest()
+    for kind in ("script", "read"):
+        watching.note(kind, os.path.abspath(name))  # noqa: PTH100 (a link may be pointed elsewhere)
+    return hashlib.sha256(without_secrets(name, Path(name).read_bytes())).hexdigest()
 
 
-def _file_of(module: object) -> Path | None:
-    name = getattr(module, "__dict__", {}).get("__file__")  # not getattr, which wakes lazy modules
-    return Path(name).resolve() if isinstance(name, str) and Path(name).is_file() else None
+def without_secrets(file_name: str, content: bytes) -> bytes:
+    """What of a small file may be hashed in the open. A lone word may be a password, so nothing of it may."""
+    text = content.decode(errors="surrogateescape")
+    is_code = file_name.endswith(".py")
+    if not is_code and (_OF_SECRETS.fullmatch(file_name) or re.fullmatch(r"\s*[^\s{\[]\S{0,200}\s*", text)):
+        return b""
+    for start, end in reversed(find_secrets(text)):
+        text = text[:start] + HIDDEN + text[end:]
+    return text.encode(errors="surrogateescape")

@@ -12,6 +12,7 @@ from typing import Protocol, Self
 
 from rlqual.errors import InputError
 from rlqual.evidence.records import PHASES, Outcome
+from rlqual.guard import stalls
 from rlqual.receipts.keys import environment_without_key
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import redact
@@ -62,12 +63,21 @@ class _SupervisedLauncher:
         job.phase_folder.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=supervisor.scratch))
         failure, usable, limit = None, False, job.arm.workers.timeout_seconds
+        stall = stalls.Stall(job.arm.workers.stall_seconds, lambda: stalls.written(job.phase_folder))
+
+        def while_waiting() -> None:
+            progress.relay()
+            if stall.is_over():
+                raise TimeoutError(f"after no progress for workers.stall_seconds = {stall.seconds:g}")
+
         try:
-            failure = supervisor.ask(_assignment(job, scratch), progress.relay, limit or math.inf)
+            failure = supervisor.ask(_assignment(job, scratch), while_waiting, limit or math.inf)
             usable = not (failure and failure.fatal)
-        except TimeoutError:
+        except TimeoutError as error:
+            why = str(error) or f"at workers.timeout_seconds = {limit:g}"
             last = f" Its last progress was: {progress.last}." if progress.last else ""
-            failure = Failure(f"the phase was stopped at workers.timeout_seconds = {limit:g}.{last}")
+            where, stacks = stalls.take_stacks(worker.stacks_folder(job))
+            failure = Failure(f"the phase was stopped {why}.{last}{where}", stacks)
         except ChildProcessError as error:
             failure = Failure(f"the workers' supervisor {error}. See {logs.OUTPUT}.")
         finally:
@@ -75,7 +85,8 @@ class _SupervisedLauncher:
                 supervisor.stop()
             raw_logs = [*sorted(scratch.glob("*.log")), *([] if usable else supervisor.scratch.glob("*.log"))]
             logs.keep_output(job.phase_folder, raw_logs, failure.detail if failure else "")
-            shutil.rmtree(scratch, ignore_errors=True)
+            for folder in (scratch, worker.stacks_folder(job)):
+                shutil.rmtree(folder, ignore_errors=True)
             if not usable:
                 supervisor.remove()
                 self._supervisor = None

@@ -17,6 +17,7 @@ from tests.support.runs import shared_key
 
 BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[2] / "examples"
+RESUMING = "Trainer = type('Resuming', (GRPOTrainer,), {{'train': lambda self: GRPOTrainer.train(self, {})}})"
 
 
 def rlqual(folder, *words, environment=OFFLINE):
@@ -89,9 +90,11 @@ def test_the_output_folder_trackers_the_hub_and_the_final_save_are_left_alone(tm
     old = tmp_path / "output" / "checkpoint-1" / "model.safetensors"
     old.parent.mkdir(parents=True)
     old.write_text("precious")
+    (state := old.with_name("trainer_state.json")).write_text("{}")
     code = """
     import atexit, pathlib
     from transformers.integrations import TensorBoardCallback
+    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
     def trace(*arguments, **keywords):
         pathlib.Path("trace").touch()
@@ -110,10 +113,11 @@ def test_the_output_folder_trackers_the_hub_and_the_final_save_are_left_alone(tm
 
     atexit.register(trace)
     extra["callbacks"] = [Tracker()]
+    INTEGRATION_TO_CALLBACK["wandb"] = Tracker
     """
     saving = {"save_steps": 1, "save_total_limit": 1, "log_completions": True, "logging_steps": 1}
     check_script(tmp_path, code, push_to_hub=True, report_to="wandb", **saving).assert_healthy()
-    assert sorted((tmp_path / "output").rglob("*")) == [old.parent, old]
+    assert sorted((tmp_path / "output").rglob("*")) == [old.parent, old, state]
     assert old.read_text() == "precious"
     assert not (tmp_path / "trace").exists()
 
@@ -141,6 +145,9 @@ def test_a_crash_in_training_shows_the_scripts_own_error(tmp_path, processes):
         ("Trainer = type('Idle', (GRPOTrainer,), {'train': lambda self: None})", {}, {}, "never trained"),
         ("from trl import RLOOConfig as GRPOConfig, RLOOTrainer as Trainer", {}, {}, "trains with RLOOTrainer"),
         ("rows = rows[:1]", {}, {}, "would never train"),
+        ("import sys; sys.modules['comet_ml'] = None", {"report_to": "comet_ml"}, {}, "could not start with report_to"),
+        (RESUMING.format("True"), {}, {}, "output, where there is no whole checkpoint"),
+        (RESUMING.format("'lost'"), {}, {}, "resumes from lost, where"),
         ("", {"max_steps": 1}, {}, "needs at least 2"),
         ("", {}, {"updates": 9}, "only 4 updates"),
     ],
@@ -196,19 +203,30 @@ def test_a_timeout_ends_every_process_of_the_command(tmp_path):
     assert not is_running(int((tmp_path / "pid").read_text()))
 
 
-def test_a_killed_driver_takes_the_script_with_it(tmp_path):
+def test_a_script_without_progress_is_ended_with_its_stack(tmp_path):
+    (tmp_path / "train.py").write_text("import re\ndef parse():\n    re.match('(a+)+$', 'a' * 99 + '!')\nparse()\n")
+    checked = check_in(tmp_path, [sys.executable, "train.py"], stall_seconds=2)
+    assert "no progress for 2 s (--stall-seconds)" in checked.broke_off
+    assert "It hung in train.py, line 3, in parse." in checked.broke_off
+    assert "line 4 in <module>" in (checked.folder / "evidence/script/continuous/workers.log").read_text()
+
+
+def test_a_killed_driver_takes_the_script_with_it_and_loses_no_file(tmp_path):
     code = """
     import os, pathlib, time
     def reward(**_):
+        pathlib.Path("results").write_text("overwritten")
         pathlib.Path("pid").write_text(str(os.getpid()))
         time.sleep(300)
     """
+    (tmp_path / "results").write_text("precious")
     write_script(tmp_path, code)
     command = [sys.executable, "-m", "rlqual", "check", "--key", shared_key().path, "--", *warm()]
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | OFFLINE) as driver:
         wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         driver.kill()
     wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+    assert (tmp_path / "results").read_text() == "precious"
 
 
 def test_a_wrapper_never_gets_to_its_next_line(tmp_path):

@@ -59,6 +59,16 @@ def test_a_worker_that_hangs_is_stopped_at_the_phases_limit(tmp_path):
     assert not psutil.pid_exists(pid := int((tmp_path / "pid").read_text())) or not is_alive(psutil.Process(pid))
 
 
+def test_a_phase_without_progress_is_ended_with_its_stack(tmp_path):
+    run_tiny(tmp_path, ONE_ARM, reward_that(DIE, tmp_path))  # or the fork server's imports would count
+    folder, _ = run_tiny(tmp_path, ONE_ARM, reward_that("time.sleep(600)", tmp_path), "workers.stall_seconds=6")
+    assert_signed_inconclusive(
+        folder.path, "no progress for workers.stall_seconds = 6. Its last progress was: update 1"
+    )
+    assert_signed_inconclusive(folder.path, "It hung in mishap.py, line 16, in score.")
+    assert 'mishap.py", line 16 in score' in (folder.phase("grpo", "continuous") / "workers.log").read_text()
+
+
 def test_what_a_dead_worker_started_ends_too(tmp_path):
     mishap = f"(here / 'pid').write_text(str(subprocess.Popen(['sleep', '600']).pid)); {DIE}"
     run_tiny(tmp_path, ONE_ARM, reward_that(mishap, tmp_path))

@@ -1,10 +1,12 @@
 import shutil
+from importlib import metadata
 
 import pytest
 
 from rlqual.models.locating import locate
 from rlqual.packets import freeze
-from rlqual.pipelines.pins import changes_since
+from rlqual.pipelines.differences import Differences
+from rlqual.pipelines.pins import compare_recipe
 from rlqual.pipelines.qualify import qualify
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
@@ -17,6 +19,16 @@ reward: score.py:score
 sampling: {samples_per_prompt: 4, max_new_tokens: 8}
 training: {updates: 2, replay: false}
 optimizer: {lr: 1e-3}
+"""
+REWARD = """\
+import json, os, pathlib, sys
+here = pathlib.Path(__file__).parent
+def score(solution_str):
+    sys.path.append(str(here / "lib"))
+    from lengths import measure
+    scale = json.loads((here / "scale.json").read_text())["scale"]
+    return measure(solution_str) * scale * int(os.environ.get("REWARD_SIGN", 1))
+other = score
 """
 
 
@@ -33,11 +45,14 @@ def original(tmp_path_factory):
     project = tmp_path_factory.mktemp("project")
     shutil.copytree(locate("tiny"), project / "model")
     make_packet(project, 0)
-    (project / "score.py").write_text("def score(solution_str):\n    return len(solution_str)\nother = score\n")
+    (project / "score.py").write_text(REWARD)
+    (project / "lib").mkdir()
+    (project / "lib" / "lengths.py").write_text("measure = len\n")
+    (project / "scale.json").write_text('{"scale": 1}')
     (project / "recipe.yaml").write_text(RECIPE)
     recipe = load_recipe(str(project / "recipe.yaml"))
     folder, _ = qualify(recipe, tmp_path_factory.mktemp("run"), launcher=shared_launcher(), key=shared_key())
-    return project, verify(folder.path, [shared_key().public_path]).predicate
+    return project, verify(folder.path, [shared_key().public_path]).predicate, folder.path
 
 
 @pytest.fixture
@@ -46,7 +61,8 @@ def moved(original, tmp_path):
 
 
 def changes(original, moved, *overrides):
-    return changes_since(original[1], str(moved / "recipe.yaml"), overrides)
+    compare_recipe(original[2], original[1], str(moved / "recipe.yaml"), overrides, found := Differences())
+    return found.changes
 
 
 def test_a_moved_project_still_matches(original, moved):
@@ -75,6 +91,8 @@ def test_a_changed_key_is_named(original, moved, override, change):
         ("model/config.json", "model/config.json"),
         ("model/chat_template.jinja", "model/chat_template.jinja"),
         ("score.py", "the reward"),
+        ("lib/lengths.py", "lib/lengths.py"),
+        ("scale.json", "scale.json"),
     ],
 )
 def test_a_changed_file_is_named(original, moved, file, named):
@@ -92,5 +110,17 @@ def test_a_packet_frozen_again_from_other_rows(original, moved):
 def test_another_release_and_a_script(original, moved):
     predicate = original[1]
     older = {**predicate, "digests": {"grpo": {**predicate["digests"]["grpo"], "source": "0" * 64}}}
-    assert "rlqual's source changed" in changes((None, older), moved)[0]
-    assert "for a script" in changes((None, {**predicate, "recipe": None}), moved)[0]
+    assert "rlqual's source changed" in changes((None, older, original[2]), moved)[0]
+    assert "for a script" in changes((None, {**predicate, "recipe": None}, None), moved)[0]
+
+
+def test_a_variable_that_the_reward_reads_counts_and_no_other(original, moved, monkeypatch):
+    monkeypatch.setenv("TERM_PROGRAM", "another")
+    monkeypatch.setenv("REWARD_SIGN", "-1")
+    assert changes(original, moved, "workers.stall_seconds=5") == ["$REWARD_SIGN is '-1', and was qualified as not set"]
+
+
+def test_another_version_of_torch(original, moved):
+    predicate = {**original[1], "packages": {"torch": "1.0", "dagster": "0.1"}}
+    (found,) = changes((None, predicate, original[2]), moved)
+    assert found == f"torch is {metadata.version('torch')}, and was qualified as 1.0"

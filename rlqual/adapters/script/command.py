@@ -5,13 +5,16 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rlqual.errors import InputError
+from rlqual.guard.commands import OUTPUT_NAME, expanded, shell_sources, shell_targets, values, variables_in
+from rlqual.guard.journal import Journal
+from rlqual.guard.keeping import Keeper
 from rlqual.redaction import redact
 
 EXAMPLE = "rlqual check -- python train.py"
-MAX_PINNED_BYTES = 2**30
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
 
 
@@ -53,10 +56,33 @@ def ignoring_flag(command: Sequence[str]) -> str | None:
     return None
 
 
-def named_files(command: Sequence[str]) -> Iterator[Path]:
-    """The files that the command names, such as the script, a configuration and data; not its program."""
-    words = [word for word in command[:1] if word.endswith((".py", ".sh"))] + list(command[1:])
-    for word in words:
-        for name in dict.fromkeys([word, word.partition("=")[2]]):
-            if os.path.isfile(name) and not is_python(name) and Path(name).stat().st_size <= MAX_PINNED_BYTES:  # noqa: PTH113
-                yield Path(name).resolve()
+def shell_scripts(command: Sequence[str]) -> Iterator[str]:
+    """The text of the wrappers that the command runs, and of those that they name."""
+    pending, done = list(command), set()
+    for program, option, line in zip(command, command[1:], command[2:], strict=False):
+        if re.fullmatch(r"(ba|z|da)?sh -\w*c", f"{Path(program).name} {option}"):
+            yield line
+            pending += expanded(line).split()
+    for word in pending:
+        if word not in done and os.path.isfile(word):  # noqa: PTH113
+            done.add(word)
+            with suppress(OSError), Path(word).open(errors="replace") as file:
+                if word.endswith(".sh") or re.match(r"#!.*\b(ba|z|da)?sh\b", file.readline(100)):
+                    file.seek(0)
+                    yield (text := file.read())
+                    pending += expanded(text).split()
+
+
+def note_command(command: Sequence[str], journal: Journal, keeper: Keeper) -> None:
+    """What no hook in Python will see: the paths that the command names, and what its shell reads and overwrites."""
+    for option, value in values(command):
+        if os.path.exists(value) and not is_python(value):  # noqa: PTH110
+            journal.note("output" if OUTPUT_NAME.fullmatch(option) else "named", os.path.abspath(value))  # noqa: PTH100
+    for script in shell_scripts(command):
+        for name in variables_in(script):
+            journal.note("variable", name)
+        for path in shell_sources(script):
+            journal.note("named", path)
+        for path, in_place in shell_targets(script):
+            journal.note("wrote", path)
+            keeper.keep(path, in_place=in_place)

@@ -1,35 +1,61 @@
 """What each Python process of a checked command does as it starts. It imports nothing heavy until the script does."""
 
-import importlib.abc
-import importlib.util
+import json
 import os
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from rlqual.errors import OWN_BUG, RlqualError, is_own_error, theirs
+from rlqual.errors import OWN_BUG, RlqualError, is_own_error
+from rlqual.guard import stalls, watching
+from rlqual.guard.importing import after_import
+from rlqual.guard.journal import Journal
+from rlqual.guard.keeping import Keeper
 from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
-from rlqual.redaction import redact
 
 HOOKED = "hooked"  # a file in the scratch folder
 UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
-UNOBSERVED_SECONDS = 600  # allows a short supervised warm-up, and not a whole job
 
 
 def install() -> None:
-    if RECORDING_VARIABLE in os.environ:
+    session_file = Path(os.environ[SESSION_VARIABLE])
+    if RECORDING_VARIABLE in os.environ and not os.access(session_file, os.R_OK):  # a reward's sandbox
         return
-    with suppress(OSError):
-        Path(os.environ[SESSION_VARIABLE]).with_name(HOOKED).touch()
-    _report_uncaught_errors()
-    _after_import("transformers.trainer", _patch_trainer)
-    _after_import("torch.optim.optimizer", _stop_unobserved_training)
+    session = json.loads(session_file.read_bytes())  # Session's own reader would import NumPy before the script does
+    journal = Journal(Path(session["journal"]))
+    keeper = Keeper(journal.folder, Path(session["run"]))
+    if RECORDING_VARIABLE not in os.environ:  # else it is a child of the trainer, such as a reward's
+        session_file.with_name(HOOKED).touch()
+        stalls.offer_stack(session_file.parent, remote=os.uname().nodename != session["driver_host"])
+        _end_with_driver(session["driver_host"], session["driver_pid"], keeper)
+        _report_uncaught_errors()
+        after_import("transformers.trainer", _patch_trainer)
+        after_import("torch.optim.optimizer", _stop_unobserved_training)
+    watching.watch(journal, keeper, lambda: RECORDING_VARIABLE in os.environ)
+
+
+def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
+    """A driver that is killed must not leave the script training, or the user's files set aside."""
+
+    def watch() -> None:
+        with suppress(ProcessLookupError):
+            while True:
+                os.kill(pid, 0)
+                time.sleep(1)
+        try:
+            watching.finally_do(keeper.restore)
+        finally:
+            os._exit(1)
+
+    with suppress(OSError):  # from a container or another node, the driver cannot be seen
+        if os.uname().nodename == host:
+            os.kill(pid, 0)
+            threading.Thread(target=watch, daemon=True).start()
 
 
 def _patch_trainer(module: ModuleType) -> None:
@@ -39,18 +65,12 @@ def _patch_trainer(module: ModuleType) -> None:
 
 
 def _stop_unobserved_training(module: ModuleType) -> None:
-    first_step: list[float] = []
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if RECORDING_VARIABLE not in os.environ:
+            from rlqual.recorder.session import give_up
 
-    def before_step(*_: Any) -> None:
-        if RECORDING_VARIABLE in os.environ:
-            return
-        from rlqual.recorder.session import Session, give_up
-
-        if not first_step:
-            first_step.append(time.monotonic())
-            Session.current().say("the script steps an optimizer that nothing records")
-        if time.monotonic() - first_step[0] > UNOBSERVED_SECONDS:
-            give_up(f"the script has trained for {UNOBSERVED_SECONDS // 60} minutes unobserved. {UNOBSERVED}")
+            kind = type(optimizer).__name__
+            give_up(f"the script was stopped at its first step of {kind}, which nothing records. {UNOBSERVED}")
 
     module.register_optimizer_step_pre_hook(before_step)
 
@@ -70,6 +90,8 @@ def _report_uncaught_errors() -> None:
 
 def explain(error: BaseException) -> str:
     """The error, at the last line of the user's own code that led to it."""
+    from rlqual.redaction import redact
+
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
     own = [frame for frame in frames if not frame.filename.startswith(libraries) and "-packages" not in frame.filename]
@@ -79,34 +101,3 @@ def explain(error: BaseException) -> str:
     if is_own_error(error):
         return f"rlqual's hooks raised {type(error).__name__}: {redact(str(error)).strip()[:1000]}. {OWN_BUG}"
     return f"the script raised {type(error).__name__}{where}: {redact(str(error)).strip()[:1000]}"
-
-
-def _after_import(name: str, then: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        then(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Watcher(name, then))
-
-
-class _Watcher(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self._name, self._then, self._searching = name, then, False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                theirs(execute, module)
-                if module.__name__ == name:
-                    self._then(module)
-
-            spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
-        return spec

@@ -5,18 +5,21 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
 import psutil
 
-from rlqual.adapters.script.command import ignoring_flag, is_python
+from rlqual.adapters.script.command import ignoring_flag, is_python, note_command
 from rlqual.adapters.script.hooks import HOOKED, UNOBSERVED
 from rlqual.adapters.script.processes import end_family, family
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
+from rlqual.guard import stalls
+from rlqual.guard.journal import Journal
+from rlqual.guard.keeping import Keeper
 from rlqual.receipts.keys import environment_without_key
 from rlqual.recorder.run import SESSION_VARIABLE
 from rlqual.recorder.session import ERRORS, Session
@@ -39,14 +42,21 @@ _READ_BYTES = 256 * 1024
 
 
 def run_command(
-    command: Sequence[str], session: Session, timeout: float | None, progress: Callable[[str], None]
+    command: Sequence[str],
+    session: Session,
+    timeout: float | None,
+    stall_seconds: float,
+    progress: Callable[[str], None],
 ) -> Outcome:
     scratch, started = Path(session.scratch), time.monotonic()
     session_file, output = scratch / "session.json", scratch / "script.log"
     write_record(session_file, session)
     session.folder().mkdir(parents=True, exist_ok=True)
     # The raw output has no name, so a driver that is killed leaves no secret in the run folder.
-    with tempfile.TemporaryFile(dir=scratch) as log:
+    with tempfile.TemporaryFile(dir=scratch) as log, ExitStack() as afterwards:
+        keeper, stacks = Keeper(Path(session.journal), Path(session.run)), ""
+        afterwards.callback(keeper.restore)
+        note_command(command, Journal(Path(session.journal)), keeper)
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -56,14 +66,18 @@ def run_command(
             start_new_session=True,
         )
         try:
-            stopped = _follow(process, session, timeout, logs.ProgressReader(scratch, progress))
+            stall = stalls.Stall(stall_seconds, lambda: _marks(session, log))
+            stopped = _follow(process, session, timeout, stall, logs.ProgressReader(scratch, progress))
+        except TimeoutError as error:
+            where, stacks = stalls.take_stacks(scratch)
+            stopped = f"{error}.{where}"
         finally:
             end_family(process, str(session_file))
             printed = redact(_tail(log), command)
             log.truncate(0)  # on a full disk, this makes room for the end of it
             with suppress(OSError):
                 output.write_text(printed, encoding="utf-8")
-            logs.keep_output(session.folder(), [output])
+            logs.keep_output(session.folder(), [output], stacks)
     seconds = round(time.monotonic() - started, 3)
     if _is_complete(session):
         return Outcome("finished", "", seconds)
@@ -71,7 +85,7 @@ def run_command(
     if lines and (stopped or process.returncode):
         progress("\n".join(["the script's output ends:", *(f"    {line[:400]}" for line in lines[-_SHOWN_LINES:])]))
     reason = stopped or _why_ended(session, process.returncode, lines)
-    where = f" Its output is in {session.phase}/{logs.OUTPUT}." if lines else ""
+    where = f" Its output is in {session.phase}/{logs.OUTPUT}." if lines or stacks else ""
     return Outcome("broken", redact(reason.rstrip(".") + "." * (not reason.endswith("?")) + where, command), seconds)
 
 
@@ -82,15 +96,22 @@ def _environment(session_file: Path) -> dict[str, str]:
 
 
 def _follow(
-    process: subprocess.Popen[bytes], session: Session, timeout: float | None, progress: logs.ProgressReader
+    process: subprocess.Popen[bytes],
+    session: Session,
+    timeout: float | None,
+    stall: stalls.Stall,
+    progress: logs.ProgressReader,
 ) -> str:
-    """Until the phase is over. Returns why the command had to be stopped, if it had."""
+    """Until the phase is over. Returns why the command had to be stopped, if it had, or raises TimeoutError."""
     started = time.monotonic()
     try:
         while process.poll() is None and not _is_complete(session):
             progress.relay()
             if timeout is not None and time.monotonic() - started > timeout:
-                return f"the script ran past --timeout ({timeout:g} s), {_how_far(session)}"
+                raise TimeoutError(f"the script ran past --timeout ({timeout:g} s), {_how_far(session)}")
+            if stall.is_over():
+                limit = f"{stall.seconds:g} s (--stall-seconds)"
+                raise TimeoutError(f"the script made no progress for {limit}, {_how_far(session)}")
             if not Path(session.scratch, HOOKED).exists() and _runs_unhooked(process):
                 return (
                     "the command starts Python without the PYTHONPATH by which the check observes it, so it was "
@@ -100,6 +121,11 @@ def _follow(
         return ""
     finally:
         progress.relay()
+
+
+def _marks(session: Session, log: IO[bytes]) -> object:
+    """Output counts until training begins, as a download shows nothing else. Later it may be a mere heartbeat."""
+    return stalls.written(session.folder()) or os.fstat(log.fileno()).st_size
 
 
 def _runs_unhooked(process: subprocess.Popen[bytes]) -> bool:

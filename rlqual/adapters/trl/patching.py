@@ -9,7 +9,10 @@ from typing import Any
 
 from rlqual.adapters.script.hooks import UNOBSERVED
 from rlqual.errors import theirs
+from rlqual.guard import watching
 from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
+
+_own_output: dict[int, str] = {}  # the real job's folder, by the id of its configuration
 
 
 def patch(trainer_class: Any) -> None:
@@ -31,6 +34,7 @@ def patch(trainer_class: Any) -> None:
         from rlqual.adapters.trl.observer import observe
 
         _contain(self.args)
+        _require_checkpoint(resume_from_checkpoint, _own_output[id(self.args)])
         for callback in list(self.callback_handler.callbacks):
             if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
                 self.remove_callback(callback)
@@ -47,10 +51,44 @@ def _require_grpo(trainer: Any) -> None:
         give_up(f"the script trains with {type(trainer).__name__}, which the check cannot observe. {UNOBSERVED}")
 
 
+def _require_checkpoint(wanted: Any, output: str) -> None:
+    """The check does not load the checkpoint from which the real job resumes, and that job must."""
+    from transformers.trainer_utils import get_last_checkpoint
+
+    from rlqual.recorder.session import give_up
+
+    if not wanted:
+        return
+    folder = wanted if wanted is not True else Path(output).is_dir() and get_last_checkpoint(output)
+    if not (folder and Path(folder, "trainer_state.json").is_file()):
+        give_up(
+            f"the real job could not start: it resumes from {folder or output}, where there is no whole checkpoint."
+        )
+    if Path(folder).absolute().is_relative_to(output):
+        watching.note("unseen", "the checkpoint in its own output folder from which the job resumes")
+    else:
+        watching.note("named", str(Path(folder).absolute()))
+
+
+def _require_trackers(config: Any) -> None:
+    """A tracker's callback is made as the trainer would make it. It connects only when training begins."""
+    from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+
+    from rlqual.recorder.session import give_up
+
+    try:
+        for callback in theirs(get_reporting_integration_callbacks, config.report_to):
+            theirs(callback)
+    except (ImportError, RuntimeError, ValueError) as error:
+        give_up(f"the real job could not start with report_to={config.report_to!r}: {error}")
+
+
 def _contain(config: Any) -> None:
     from rlqual.recorder.session import Session
 
     session = Session.current()
+    _require_trackers(config)
+    watching.note("output", _own_output.setdefault(id(config), str(Path(config.output_dir).absolute())))
     output = Path(session.scratch, "output") if session.phase == "continuous" else Path(session.checkpoints)
     output.mkdir(parents=True, exist_ok=True)
     if getattr(config, "log_completions", False):

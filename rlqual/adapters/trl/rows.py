@@ -8,6 +8,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from rlqual.guard import watching
 from rlqual.recorder.prompts import HELDOUT_PROMPTS, MAX_DECLARED_ROWS, canonical, name_of, undisturbed_generators
 
 STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
@@ -27,6 +28,8 @@ def read_rows(dataset: Any) -> Rows:
         first = list(itertools.islice(dataset, STREAM_ROWS))
     prompts = [row.get("prompt") for row in first]
     if not isinstance(dataset, Dataset):
+        if len(first) == STREAM_ROWS:
+            watching.note("unseen", f"the rows of a stream past the first {STREAM_ROWS}, unless pinned files hold them")
         digest.update(canonical(first))
         return Rows(digest.hexdigest(), None, None, prompts)
     for batch in dataset.with_format("arrow").iter(1024):

@@ -1,0 +1,72 @@
+"""The paths and variables that a command line or a shell script names."""
+# A job's words need be no valid paths, and its links must not be followed.
+# ruff: noqa: PTH100, PTH111, PTH112, PTH119, PTH207
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+OUTPUT_NAME = re.compile(
+    r"(?i)(.*\W)?(out|output|(out|output|save|log|logs|logging|results?|checkpoints?|ckpt)[-_]?"
+    r"(dir|directory|folder|root|path|file)|(run|exp|experiment)[-_]?name)"
+)
+_VARIABLE = re.compile(r"\$\{?(?:(?:oc\.)?env:)?([A-Z][A-Z\d_]+)")
+_ASSIGNMENT = re.compile(r"""(?m)^\s*(?:export\s+)?(\w+)=["']?(?:\$\{\w+:?-([^}]*)\}|([^\s"';]+))""")
+_PROGRAM = re.compile(r"(?:^|(?<=[\s;&|(/]))(rm|mv|cp|tee|source|\.|cat|sh|bash) +([^;&|<>)\n]+)")
+_REDIRECTION = re.compile(r"(?<![-=])>\|? *([^\s;&|<>]+)")
+
+
+def values(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each word as an option's name, if it has one, and a value."""
+    for previous, word in itertools.pairwise(["", *command]):
+        option, equals, value = word.partition("=")
+        if equals and " " not in option:
+            yield option, value
+        else:
+            yield previous if previous.startswith("-") and "=" not in previous and word[:1] != "-" else "", word
+
+
+def variables_in(text: str) -> list[str]:
+    """As a shell or OmegaConf would expand them."""
+    return _VARIABLE.findall(text)
+
+
+def expanded(script: str) -> str:
+    """Without comments or quotes, and with the variables filled in that are plain to see."""
+    script = re.sub(r"(?m)(^|\s)#.*|\\\n", " ", script)
+    known: dict[str, str] = {}
+
+    def fill(text: str) -> str:
+        return re.sub(r"\$\{?(\w+)\}?", lambda found: known.get(found[1]) or os.getenv(found[1], found[0]), text)
+
+    for name, default, value in _ASSIGNMENT.findall(script):
+        known[name] = fill(value or os.getenv(name) or default)
+    return re.sub("[\"']", "", fill(script))
+
+
+def shell_sources(script: str) -> Iterator[str]:
+    """The files that it runs, prints or copies."""
+    for program, words in _PROGRAM.findall(expanded(script)):
+        if program not in ("rm", "mv", "tee"):
+            yield from filter(os.path.isfile, _paths(words)[: -1 if program == "cp" else 1])
+
+
+def shell_targets(script: str) -> Iterator[tuple[str, bool]]:
+    """What it may delete or overwrite, and whether it does so in place."""
+    script = expanded(script)
+    for program, words in [*_PROGRAM.findall(script), *(("tee", word) for word in _REDIRECTION.findall(script))]:
+        paths = _paths(words)
+        if program in ("cp", "mv") and paths:
+            *sources, last = paths
+            targets = [f"{last}/{os.path.basename(each)}" for each in sources] if os.path.isdir(last) else [last]
+            paths = targets if program == "cp" else [*sources, *targets]
+        if program in ("rm", "mv", "cp", "tee"):
+            in_place = program in ("cp", "tee")
+            yield from ((path, in_place) for path in paths if not (in_place and os.path.isdir(path)))
+
+
+def _paths(words: str) -> list[str]:
+    plain = (os.path.expanduser(word) for word in words.split() if word[0] != "-" and "$" not in word)
+    return [os.path.abspath(path) for word in plain for path in glob.glob(word) or [word]]

@@ -1,0 +1,41 @@
+"""Whose a file is: the user's, an installed package's, or a cache's."""
+# A job's words need be no valid paths, and its links must not be followed.
+# ruff: noqa: PTH111
+
+import functools
+import os
+import re
+import sysconfig
+from pathlib import Path
+
+import rlqual
+
+_NEVER_THE_USERS = re.compile(r"^/(proc|sys|run|dev(?!/shm))/|/(site|dist)-packages/|\.(dist|egg)-info(/|$)|\.lock$")
+_SYSTEM = ("/etc/", "/lib/", "/usr/lib", "/usr/share/", "/usr/local/lib/", "/usr/local/cuda", "/var/lib/")
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRITON_CACHE_DIR")
+_CACHED = re.compile(r"/(\.git|\.cache|__pycache__|torchinductor_\w+|(models|datasets)--[^/]+)/|/cache-\w+\.arrow$")
+HUB_FILE = re.compile(r"(?P<cache>.*)/(?P<repo>(?:models|datasets)--[^/]+)/(?P<part>snapshots|refs)/(?P<rest>.+)")
+
+
+def is_installed(path: str) -> bool:
+    """Part of Python, of a package or of rlqual, or no file at all."""
+    return bool(_NEVER_THE_USERS.search(path)) or path.startswith(_installation())
+
+
+def is_cache(path: str) -> bool:
+    """What libraries and the system keep for themselves."""
+    here = f"{Path.cwd()}/"
+    folders = [*_SYSTEM, os.path.expanduser("~/."), *(f"{os.getenv(name) or here}/" for name in _CACHE_VARIABLES)]
+    inside = path.removeprefix(here[:-1]) if path.startswith(here) else path
+    return bool(_CACHED.search(inside)) or any(path.startswith(each) and not here.startswith(each) for each in folders)
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+@functools.cache
+def _installation() -> tuple[str, ...]:
+    package = Path(rlqual.__file__).parent
+    folders = [Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("scripts")), package, *package.iterdir()]
+    return tuple({f"{each}/" for folder in folders for each in (folder, folder.resolve())})

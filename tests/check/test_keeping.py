@@ -1,0 +1,82 @@
+"""A check changes or deletes no file that was there before it."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from rlqual.guard.keeping import Keeper
+from tests.check.support import check_in, warm
+
+PLAIN_LOOP = Path(__file__).parents[2] / "examples" / "plain_loop.py"
+
+
+def fill(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"precious {name}")
+    return contents(folder)
+
+
+def contents(folder):
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_loop_that_saves_early_qualifies_and_leaves_its_output_as_it_was(tmp_path):
+    script = PLAIN_LOOP.read_text().replace('"checkpoint_every": 10', '"checkpoint_every": 1')
+    saving = """
+        from safetensors.torch import save_file
+        save_file(model.state_dict(), "plain-loop/model.safetensors")
+        torch.save(model.state_dict(), f"plain-loop/step-{done}.pt")
+"""
+    (tmp_path / "train.py").write_text(script + saving)
+    before = fill(tmp_path / "plain-loop", "state.pt", "model.safetensors")
+    assert check_in(tmp_path, warm()).verdict == "qualified"
+    assert contents(tmp_path / "plain-loop") == before
+
+
+def test_a_trainer_that_is_not_known_is_stopped_before_its_first_step(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\ntorch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).step()\nopen('stepped', 'w')\n"
+    )
+    checked = check_in(tmp_path, warm())
+    assert (checked.verdict, "at its first step of SGD" in checked.broke_off) == ("inconclusive", True)
+    assert not (tmp_path / "stepped").exists()
+
+
+def test_whatever_python_and_the_wrapper_overwrite_or_delete_comes_back(tmp_path):
+    (tmp_path / "launch.sh").write_text(
+        f'OUT=out\nrm -rf "$OUT/old"\ncp launch.sh $OUT/copy\n{sys.executable} train.py 2>&1 | tee -a ${{OUT}}/log\n'
+    )
+    (tmp_path / "train.py").write_text(
+        "import os, pathlib, shutil, subprocess\n"
+        "os.chdir('out')\n"
+        "open('written', 'w').write('new')\n"
+        "open('appended', 'a').write('!')\n"
+        "pathlib.Path('draft').write_text('new'); os.replace('draft', 'replaced')\n"
+        "os.remove('removed'); os.truncate('cut', 1); shutil.rmtree('tree')\n"
+        "os.rename('moved', '../away'); open('../away/inner', 'a').write('!')\n"
+        "subprocess.run(['rm', '-r', 'called']); os.system('echo new > echoed')\n"
+        "print(open('written').read(), open('appended').read(), sorted(os.listdir()))\n"
+    )
+    names = "old/a copy log written appended replaced removed cut tree/a/b moved/inner called/a echoed"
+    before = fill(tmp_path / "out", *names.split())
+    run = check_in(tmp_path, ["sh", "launch.sh"]).folder
+    seen = "new precious appended! ['appended', 'copy', 'cut', 'echoed', 'log', 'replaced', 'written']"
+    assert seen in (run / "evidence/script/continuous/workers.log").read_text()
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a second file system")
+def test_a_run_folder_on_another_file_system(tmp_path):
+    before = fill(tmp_path, "written", "tree/inner")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as run:
+        keeper = Keeper(Path(run), Path(run))
+        keeper.keep(str(tmp_path / "written"), in_place=True)
+        keeper.keep(str(tmp_path / "tree"), in_place=False)
+        (tmp_path / "written").write_text("new")
+        shutil.rmtree(tmp_path / "tree")
+        keeper.restore()
+    assert contents(tmp_path) == before
