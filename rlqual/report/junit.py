@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
-from rlqual.report.outline import outline
+from rlqual.report.outline import outline, telling_results
 from rlqual.report.wording import line, shown
 
 _COUNTED = {"tests": ".//testcase", "failures": ".//failure", "errors": ".//error", "skipped": ".//skipped"}
@@ -13,9 +13,10 @@ _COUNTED = {"tests": ".//testcase", "failures": ".//failure", "errors": ".//erro
 def junit(name: str, judgement: Judgement) -> bytes:
     name = line(name, 200)
     root = Element("testsuites", name=f"rlqual {name}")
-    for arm in dict.fromkeys(result.arm for result in judgement.results):
+    results = telling_results(judgement)
+    for arm in dict.fromkeys(result.arm for result in results):
         suite = SubElement(root, "testsuite", name=f"{name}.{line(arm, 64)}")
-        for result in judgement.results:
+        for result in results:
             if result.arm == arm:
                 _add_gate(suite, result, judgement.verdict)
     _add_completion(SubElement(root, "testsuite", name=name), judgement)
@@ -45,6 +46,8 @@ def _add_gate(suite: Element, result: GateResult, verdict: Verdict) -> None:
 
 def _add_completion(suite: Element, judgement: Judgement) -> None:
     case = SubElement(suite, "testcase", classname=suite.attrib["name"], name="run-completed")
-    if judgement.broke_off or not judgement.results:
-        problems = outline(judgement).broke_off or ["No gate could be judged."]
-        SubElement(case, "error", message=problems[0]).text = "\n".join(problems)
+    unexplained = judgement.verdict is Verdict.INCONCLUSIVE and not any(r.withholds for r in telling_results(judgement))
+    if judgement.broke_off or unexplained:
+        report = outline(judgement)
+        problems = report.broke_off or [report.headline]
+        SubElement(case, "error", message=problems[0]).text = "\n".join([*problems, *report.next_steps])

@@ -22,6 +22,7 @@ def summary(name: str, judgement: Judgement) -> str:
         *_failures("Other failures, which may follow from it", report.failures[1:]),
         *_failures("Accepted failures", report.accepted),
         *_section("Broke off", list(map(escape, report.broke_off))),
+        *_section("Next step", list(map(escape, report.next_steps))),
         _table(report),
         *_section("Not measured", list(map(_entry, report.not_measured))),
         *_section("Compared in part", list(map(_entry, report.compared_in_part))),

@@ -4,11 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from rlqual.errors import OWN_BUG
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.figures import figure
 from rlqual.report.wording import LONGEST_TEXT, capped, counted, line, listed
 
 _MOST_ENTRIES = 40
+_MEND = "Mend what broke off, and run again. Each phase's log is in `evidence/ARM/PHASE/`."
+_STEPS = {  # by words in the reason why a run broke off
+    "interrupted by": "Run it again. In Dagster, Re-execute keeps the phases that finished.",
+    "damaged evidence": "Restore the damaged files from a copy, or run again.",
+    "is still running": "Wait for the run to end, and audit it again.",
+    OWN_BUG: "Keep the run folder: `rlqual audit` judges it again once the bug is mended.",
+}
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,20 @@ class Outline:
     accepted: list[Entry]  # failures that the user knows of
     warnings: list[Entry]
     broke_off: list[str]
+    next_steps: list[str]  # for a run that is inconclusive
     not_measured: list[Entry]
     compared_in_part: list[Entry]
     not_exercised: list[Entry]
     notes: list[str]
 
 
+def telling_results(judgement: Judgement) -> list[GateResult]:
+    """An arm that never trained has one cause, which its unmeasured gates would bury."""
+    return [r for r in judgement.results if r.arm not in judgement.untrained or r.status is Status.FAIL]
+
+
 def outline(judgement: Judgement) -> Outline:
-    # An arm that never trained has one cause, which its unmeasured gates would bury.
-    results = [r for r in judgement.results if r.arm not in judgement.untrained or r.status is Status.FAIL]
+    results = telling_results(judgement)
     arms = list(dict.fromkeys(result.arm for result in results))
     open_results = [result for result in results if result.status in (Status.UNMEASURED, Status.BLOCKED)]
     open_results.sort(key=lambda result: not result.withholds)
@@ -64,6 +77,7 @@ def outline(judgement: Judgement) -> Outline:
         accepted=_failures([result for result in results if result.accepted]),
         warnings=_bounded([Entry(line(warning.about, 64), line(warning.text)) for warning in judgement.warnings]),
         broke_off=capped(list(map(line, judgement.broke_off)), _MOST_ENTRIES),
+        next_steps=_next_steps(judgement) if judgement.verdict is Verdict.INCONCLUSIVE else [],
         not_measured=_grouped(((result, result.cause) for result in open_results), arms),
         compared_in_part=_grouped(_partly_compared(results), arms),
         not_exercised=_not_exercised(unexercised, arms),
@@ -90,6 +104,20 @@ def _headline(judgement: Judgement, results: list[GateResult]) -> str:
             named = (f"{line(gate, 64)} ({line(reason, 300)})" for gate, reason in reasons.items())
             sentences.append(f"{title}: {'; '.join(named)}.")
     return " ".join(sentences)
+
+
+def _next_steps(judgement: Judgement) -> list[str]:
+    if judgement.broke_off:
+        found = (next((step for sign, step in _STEPS.items() if sign in why), _MEND) for why in judgement.broke_off)
+        return list(dict.fromkeys(found))
+    lacking = [line(gate, 64) for gate in dict.fromkeys(r.gate for r in judgement.results if r.withholds)]
+    if not lacking:
+        return ["No gate has passed, so nothing was shown. Record at least one update, and run again."]
+    flags = " ".join(f"--allow-unmeasured {gate}" for gate in lacking)
+    return [
+        'Supply what is missing under "Not measured", and run again.',
+        f"Or go without: `{flags}`, or `allow_unmeasured: [{', '.join(lacking)}]` in a recipe or check file.",
+    ]
 
 
 def _partly_compared(results: list[GateResult]) -> Iterator[tuple[GateResult, str]]:

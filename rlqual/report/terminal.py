@@ -40,6 +40,7 @@ def print_judgement(judgement: Judgement, run_dir: Path, console: Console) -> No
         _failures("Likely cause", report.failures[:1], width),
         _failures("Other failures, which may follow from it", report.failures[1:], width),
         _sentences("Broke off", report.broke_off, width),
+        _sentences("Next step", report.next_steps, width),
         _where(run_dir),
     ]
     for block in filter(None, blocks):

@@ -11,12 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
+from rlqual.errors import OWN_BUG
 from rlqual.evidence import read_run
 from rlqual.evidence.records import Outcome, RunHeader
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
 from rlqual.gates.judging import judge
 from rlqual.gates.names import GATE_NAMES
-from rlqual.gates.result import GateResult, Judgement, Status
+from rlqual.gates.result import GateResult, Judgement, Status, Suspicion
+from rlqual.pipelines.attempts import interruption
 from rlqual.receipts import verify
 from rlqual.report.figures import figure
 from rlqual.report.markdown import escape
@@ -141,6 +143,54 @@ def test_junit_is_green_only_for_a_qualified_run(tmp_path, run, judgement):
     assert counts(Judgement([], [], [], [])) == (0, 1, 0)
 
 
+def changed(judgement, gate, **changes):
+    return replace(judgement, results=[replace(r, **changes) if r.gate == gate else r for r in judgement.results])
+
+
+def every_view(folder, run, judgement):
+    page, _, summary = reports(folder, run, judgement)
+    return [" ".join(text.replace("`", "").split()) for text in (terminal(judgement, folder), page.text, summary.text)]
+
+
+def test_what_a_pass_went_without_is_in_every_report(tmp_path, run, judgement):
+    judgement = changed(judgement, "reward-replay", status=Status.UNMEASURED, cause="No judge.", waiver="my word")
+    judgement = changed(judgement, "update-replay", status=Status.FAIL, cause="It is off.", accepted="8-bit Adam")
+    coverage = {"coverage": {"tokens": {"compared": 40, "recorded": 1000}, "rows": {"compared": 2, "recorded": 2}}}
+    judgement = changed(judgement, "token-ledger", measured=coverage, warnings=[Suspicion("reward", "It is flat.")])
+
+    for text in every_view(tmp_path, run, judgement):
+        assert "Waived: reward-replay (my word). Failed, and accepted: update-replay (8-bit Adam)." in text
+        assert re.search(r"Warnings reward:? ?It is flat\.", text)
+        assert re.search(r"Accepted failures update-replay:? It is off\.", text)
+        assert re.search(r"Compared in part .*token-ledger:? ?40 of 1,000 tokens", text)
+        assert "2 of 2 rows" not in text
+        assert "Next step" not in text
+    junit = reports(tmp_path, run, judgement)[1]
+    skipped = {case.get("name"): case[0].get("message") for case in junit.iterfind(".//testcase[skipped]")}
+    assert (junit.get("failures"), junit.get("errors")) == ("0", "0")
+    assert skipped["reward-replay"] == "waived (my word): No judge."
+    assert skipped["update-replay"] == "failed, and accepted (8-bit Adam): It is off."
+
+
+def test_an_inconclusive_report_says_what_to_do_next(tmp_path, run, judgement):
+    def broken(reason):
+        arm = replace(run.arms[0], resume=replace(run.arms[0].resume, outcome=Outcome("broken", reason)))
+        return judge(replace(run, arms=[arm]))
+
+    waived = [replace(result, status=Status.UNMEASURED, waiver="my word") for result in judgement.results]
+    for inconclusive, step in [
+        (changed(judgement, "reward-replay", status=Status.UNMEASURED), "--allow-unmeasured reward-replay"),
+        (broken(interruption(KeyboardInterrupt())), "Run it again. In Dagster, Re-execute"),
+        (broken("out of memory"), "Mend what broke off"),
+        (broken(OWN_BUG), "Keep the run folder"),
+        (judge(replace(run, arms=[replace(run.arms[0], damage=["plan.json: cut"])])), "Restore the damaged files"),
+        (replace(judgement, results=waived), "Record at least one update"),
+    ]:
+        for text in every_view(tmp_path, run, inconclusive):
+            assert step in text.partition("Next step")[2]
+        assert reports(tmp_path, run, inconclusive)[1].get("errors") != "0"
+
+
 def test_hostile_text_stays_text_everywhere(tmp_path, run, judgement):
     clean_page, _, _ = reports(tmp_path, run, failing(judgement, ("input-audit", "cause"), ("token-ledger", "too")))
     change_samples(run, prompt_text=HOSTILE, text=HOSTILE, finish=HOSTILE, prompt_id=HOSTILE)
@@ -242,8 +292,9 @@ def test_a_script_that_never_started_is_reported(tmp_path):
     broken = PhaseEvidence("continuous", outcome=Outcome("broken", "train.py exited with status 1."))
     header = RunHeader("train.py", ["script"], "today", command=["python", "train.py"])
     run = RunEvidence(header, [ArmEvidence("script", continuous=broken)])
-    page = reports(tmp_path, run, judge(run))[0]
+    page, junit, _ = reports(tmp_path, run, judge(run))
 
+    assert [case.get("name") for case in junit.iter("testcase")] == ["run-completed"]
     assert "python train.py" in page.find("header")[0]["text"]
     assert "train.py exited with status 1." in page.find("header")[0]["text"]
     assert "train.py exited with status 1." in " ".join(terminal(judge(run), tmp_path).split())
