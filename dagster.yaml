@@ -1,4 +1,4 @@
-# The instance settings of `rlqual ui`, which copies this file into its Dagster home each time it starts.
+# The instance settings of `rlqual ui`, which copies this file into a new Dagster home and keeps edits made there.
 telemetry:
   enabled: false
 nux:

@@ -6,21 +6,21 @@ import threading
 import time
 from typing import Any, Self
 
-_NAMES = {signal.SIGINT: "Ctrl-C (SIGINT)", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
 _QUIET_SECONDS = 5.0
 
 
 class Interrupts:
     """A signal raises until `hold` is called. An impatient repeat does not, as it would break into the clean-up."""
 
-    def __init__(self) -> None:
+    def __init__(self, sigint: str = "Ctrl-C (SIGINT)") -> None:
+        self._names = {signal.SIGINT: sigint, signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
         self.received: str | None = None
         self._quiet_until = -math.inf
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in _NAMES:
+            for number in self._names:
                 under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
                 if not under_nohup:
                     self._previous[number] = signal.signal(number, self._handle)
@@ -34,7 +34,7 @@ class Interrupts:
         self._quiet_until = math.inf
 
     def _handle(self, number: int, frame: object) -> None:
-        self.received = self.received or _NAMES[signal.Signals(number)]
+        self.received = self.received or self._names[signal.Signals(number)]
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
             raise KeyboardInterrupt(self.received)

@@ -5,18 +5,19 @@ from collections.abc import Iterator
 
 import dagster as dg
 
-from rlqual.evidence.records import PHASES
+from rlqual.evidence.codec import read_record
+from rlqual.evidence.records import PHASES, RunHeader
 from rlqual.gates.names import GATE_NAMES
 from rlqual.pipelines import stages
 from rlqual.pipelines.standing import ledger, metadata, overrides
 from rlqual.pipelines.standing.claims import claim
-from rlqual.pipelines.standing.steps import PACKET, Steps, explained
+from rlqual.pipelines.standing.steps import PACKET, QUALIFIED, SIGNED, Steps, explained
 from rlqual.receipts import RECEIPT
 from rlqual.report.markdown import escape
 from rlqual.report.wording import line, listed
 
 GROUP = "rlqual"
-GATES, SIGNED, QUALIFIED = (dg.AssetKey([GROUP, name]) for name in ("gates", "receipt", "qualified"))
+GATES = dg.AssetKey([GROUP, "gates"])
 
 Results = Iterator[dg.MaterializeResult | dg.AssetCheckResult]  # type: ignore[type-arg]
 
@@ -41,7 +42,7 @@ def _packet(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
         """A run folder with the checked recipe, its frozen packet and the digests of its inputs."""
         with explained():
             folder = rlqual_steps.begin(context, overrides.as_overrides(context.op_execution_context.op_config))
-        yield dg.MaterializeResult(metadata=metadata.of_packet(folder))
+        yield dg.MaterializeResult(metadata=metadata.of_packet(folder) | rlqual_steps.about(context, folder))
 
     return packet
 
@@ -60,7 +61,7 @@ def _phase(name: str, after: dg.AssetKey, partitions: dg.StaticPartitionsDefinit
         with explained():
             folder = rlqual_steps.folder(context)
             broken = rlqual_steps.run_phase(context, folder, name)
-        yield dg.MaterializeResult(metadata=metadata.of_phase(folder, name))
+        yield dg.MaterializeResult(metadata=metadata.of_phase(folder, name) | rlqual_steps.about(context, folder))
         if broken and _goes_on_after_a_failure(context):  # a retry "from failure" then starts here
             raise dg.Failure(f"The {name} phase broke off. {listed(broken, separator=' ')}", allow_retries=False)
 
@@ -73,16 +74,23 @@ def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.
         for gate in GATE_NAMES
     ]
 
-    @dg.asset(key=GATES, deps=[after], group_name=GROUP, partitions_def=partitions, check_specs=checks)
+    about = "Every gate's result from the saved evidence, each as a check over all arms."
+    spec = dg.AssetSpec(GATES, deps=[after], description=about, group_name=GROUP, partitions_def=partitions)
+
+    # Only an asset that can be subset may leave a check unevaluated.
+    @dg.multi_asset(name=GATES.to_python_identifier(), specs=[spec], check_specs=checks, can_subset=True)
     def gates(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
-        """Every gate's result from the saved evidence, each as a check over all arms."""
         with explained():
             folder = rlqual_steps.folder(context)
-            judgement = stages.audit(folder)
-        yield dg.MaterializeResult(
-            metadata=metadata.of_judgement(context.partition_key, judgement) | metadata.of_folder(folder),
-            check_results=[metadata.gate_check(GATES, gate, judgement) for gate in GATE_NAMES],
-        )
+            judgement, name = stages.audit(folder), read_record(folder.header, RunHeader).name
+        run = rlqual_steps.about(context, folder)
+        for warning in judgement.warnings:
+            context.log.warning(line(f"{warning.about}: {warning.text}"))
+        if GATES in context.selected_asset_keys:
+            yield dg.MaterializeResult(asset_key=GATES, metadata=metadata.of_gates(name, judgement) | run)
+        for gate, check in zip(GATE_NAMES, checks, strict=True):
+            if check.key in context.selected_asset_check_keys:
+                yield from filter(None, [metadata.gate_check(GATES, gate, judgement, run)])
 
     return gates
 
@@ -98,22 +106,22 @@ def _receipt(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
             folder = rlqual_steps.folder(context)
             judgement = rlqual_steps.sign(context, folder)
             verification = rlqual_steps.verify(folder)
-        verdict = judgement.verdict.value
-        cause = metadata.first_cause(judgement) or line(listed(verification.problems, 4, "; "))
-        files = {"receipt": folder.path / RECEIPT, "report": folder.path / "report.html", "run_dir": folder.path}
-        why = {"cause": cause} if cause else {}
+        told = metadata.of_verdict(judgement) | rlqual_steps.about(context, folder)
+        if not verification.accepted:
+            told.setdefault("cause", line(listed(verification.problems, 4, "; ")))
+        files = {"receipt": folder.path / RECEIPT, "report": folder.path / "report.html"}
         yield dg.MaterializeResult(
-            metadata={"verdict": verdict, **why, **{name: dg.MetadataValue.path(at) for name, at in files.items()}},
+            metadata=told | {name: dg.MetadataValue.path(path) for name, path in files.items()},
             check_results=[
                 dg.AssetCheckResult(
                     passed=verification.accepted,
-                    description=escape(cause) or f"{verification.files} files match the signature.",
-                    metadata={"verdict": verdict, **why, "key": verification.key_id or "not trusted"},
+                    description=escape(told.get("cause") or f"{verification.files} files match the signature."),
+                    metadata=told | {"key": verification.key_id or "not trusted"},
                 )
             ],
         )
         if not verification.accepted:  # the check alone would end the run's log with no word of the cause
-            raise dg.Failure(f"The verdict is {verdict}. {cause}", allow_retries=False)
+            raise dg.Failure(f"The verdict is {told['verdict']}. {told['cause']}", told, allow_retries=False)
 
     return receipt
 
@@ -126,15 +134,17 @@ def _qualified(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition
             folder = rlqual_steps.folder(context)
             verification, origin = rlqual_steps.verify(folder), ledger.origin_of(folder)
             if not verification.accepted or origin is None:
-                raise dg.Failure(line(f"Refused: {listed(verification.problems, 4, '; ')}"), allow_retries=False)
+                refusal = line(f"Refused: {listed(verification.problems, 4, '; ')}")
+                raise dg.Failure(refusal, rlqual_steps.about(context, folder), allow_retries=False)
             changes = rlqual_steps.changes_since(context.partition_key, origin, overrides=())
         if changes and origin.overrides:
             context.log.warning("The run qualified with overrides, so it does not speak for the partition itself.")
         elif changes:
             raise dg.Failure(f"Refused: changed since the run began: {listed(changes)}.", allow_retries=False)
         else:
+            verdict = metadata.of_verdict(stages.audit(folder))
             receipt = {"receipt": dg.MetadataValue.path(folder.path / RECEIPT), "key": verification.key_id}
-            yield dg.MaterializeResult(metadata=receipt | metadata.of_folder(folder))
+            yield dg.MaterializeResult(metadata=verdict | receipt | rlqual_steps.about(context, folder))
 
     return qualified
 

@@ -10,7 +10,7 @@ from rlqual.errors import RlqualError
 from rlqual.pipelines.standing import ledger
 from rlqual.pipelines.standing.fingerprints import Fingerprint, changed, digest
 from rlqual.pipelines.standing.settings import Settings
-from rlqual.pipelines.standing.steps import hasher
+from rlqual.pipelines.standing.steps import SIGNED, hasher
 from rlqual.pipelines.standing.subjects import Subject
 from rlqual.report.wording import line
 
@@ -18,6 +18,7 @@ JOB = "rlqual_qualify"
 _WHY = "rlqual/why"
 _CURSOR_VERSION = 1
 _UNUSABLE = "unusable"
+_INTERRUPTED = "the last run was interrupted"
 
 
 def nightly(settings: Settings, watched: dict[str, Subject]) -> dg.ScheduleDefinition:
@@ -50,13 +51,21 @@ def on_change(settings: Settings, watched: dict[str, Subject]) -> dg.SensorDefin
         """Qualifies a partition again when its recipe, packet, weights, reward, source or packages change."""
         seen = _read_cursor(context.cursor)
         today = {name: _fingerprint(settings, subject) for name, subject in watched.items()}
-        requests = [
-            dg.RunRequest(uuid.uuid4().hex, partition_key=name, tags={_WHY: _why(seen.get(name), fingerprint)})
-            for name, fingerprint in today.items()
-            if fingerprint != seen.get(name) and not _ran_last_with(context.instance, name, fingerprint)
-        ]
+        requests, unanswered = [], []
+        for name, fingerprint in today.items():
+            runs = _runs_of_file(context.instance, name)
+            if _ran_last_with(runs, fingerprint):
+                continue
+            why = _why(seen.get(name), fingerprint) if fingerprint != seen.get(name) else ""
+            if not why and runs and ledger.was_cut_short(runs[0]):
+                if runs[0].tags.get(_WHY) == _INTERRUPTED:  # once more is enough for a run that kills its machine
+                    unanswered.append(f"{name} has no verdict, as its runs were interrupted. Launch it by hand.")
+                else:
+                    why = _INTERRUPTED
+            requests += [dg.RunRequest(uuid.uuid4().hex, partition_key=name, tags={_WHY: why})] if why else []
         cursor = json.dumps({"version": _CURSOR_VERSION, "seen": today})
-        return dg.SensorResult(requests, skip_reason=None if requests else "Nothing has changed.", cursor=cursor)
+        idle = None if requests else " ".join(unanswered) or "Nothing has changed."
+        return dg.SensorResult(requests, skip_reason=idle, cursor=cursor)
 
     return sensor
 
@@ -79,11 +88,23 @@ def _read_cursor(cursor: str | None) -> dict[str, Fingerprint]:
         return {}
 
 
-def _ran_last_with(instance: dg.DagsterInstance, partition: str, fingerprint: Fingerprint) -> bool:
-    """Someone has already launched it by hand, or the schedule has."""
+def _runs_of_file(instance: dg.DagsterInstance, partition: str) -> list[dg.DagsterRun]:
+    """The newest first, of those that set out for a verdict on the partition as it is written."""
     runs = instance.get_runs(dg.RunsFilter(tags={ledger.PARTITION_TAG: partition}), limit=20)
-    last = next((run.tags[ledger.FINGERPRINT_TAG] for run in runs if ledger.FINGERPRINT_TAG in run.tags), None)
-    return last == digest(fingerprint)[:16]
+    ours = (run for run in runs if run.job_name == JOB or ledger.FOLDER_TAG in run.tags)
+    whole = (run for run in ours if not run.asset_selection or SIGNED in run.asset_selection)
+    return [run for run in whole if not run.tags.get(ledger.OVERRIDES_TAG)]
+
+
+def _ran_last_with(runs: list[dg.DagsterRun], fingerprint: Fingerprint) -> bool:
+    """Someone has launched it by hand, or the schedule has, and that run has its verdict or is on its way."""
+    wanted = digest(fingerprint)[:16]
+    for run in runs:
+        if (tag := run.tags.get(ledger.FINGERPRINT_TAG)) not in (None, wanted):
+            return False
+        if tag and not ledger.was_cut_short(run):
+            return True
+    return False
 
 
 def _why(before: Fingerprint | None, now: Fingerprint) -> str:

@@ -1,7 +1,5 @@
 """What each gate's check says of itself in the UI."""
 
-from rlqual.gates.names import CHAIN
-
 _CLAIMS = {
     "input-audit": "Every worker ran the pinned packet, weights, reward and source.",
     "mixed-reward-groups": "Some group's rewards differ, so there is something to learn from.",
@@ -21,11 +19,8 @@ _CLAIMS = {
     "update-replay": "Weights and moments follow from the gradient by the declared clipping, schedule and step.",
     "convergence": "Sampled held-out reward rose by more than chance.",
 }
-_OPTIONAL = (
-    "Unless the recipe requires it, this gate may go unmeasured. "
-    "Dagster lists that as a failure with a warning sign, and the run can still qualify."
-)
 
 
 def claim(gate: str) -> str:
-    return f"{_CLAIMS[gate]} {'It must pass.' if gate in CHAIN else _OPTIONAL}"
+    need = "It is measured on request" if gate == "convergence" else "It must pass, unless it is waived or accepted"
+    return f"{_CLAIMS[gate]} {need}."

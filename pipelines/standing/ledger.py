@@ -15,8 +15,10 @@ from rlqual.pipelines.standing.fingerprints import Fingerprint
 
 FOLDER_TAG = "rlqual/run_dir"
 FINGERPRINT_TAG = "rlqual/fingerprint"
+OVERRIDES_TAG = "rlqual/overrides"
 PARTITION_TAG = "dagster/partition"
 _PROCESS_TAG = ".dagster/rlqual_process"  # the UI hides tags that begin so
+REPORT_PATH = "/reports/{run_id}"
 RUNNING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
 
 
@@ -65,12 +67,17 @@ def folder_of(instance: dg.DagsterInstance, run_id: str | None) -> RunFolder | N
     return None
 
 
-def latest_folder(instance: dg.DagsterInstance, asset: dg.AssetKey, partition: str) -> RunFolder | None:
+def latest_folders(instance: dg.DagsterInstance, asset: dg.AssetKey, partition: str, limit: int = 1) -> list[RunFolder]:
+    """Those of an asset's newest materializations."""
     wanted = dg.AssetRecordsFilter(asset_key=asset, asset_partitions=[partition])
-    for record in instance.fetch_materializations(wanted, limit=1).records:
-        if record.asset_materialization and (path := record.asset_materialization.metadata.get("run_dir")):
-            return RunFolder(Path(str(path.value)))
-    return None
+    made = (record.asset_materialization for record in instance.fetch_materializations(wanted, limit).records)
+    return [RunFolder(Path(str(path.value))) for one in made if one and (path := one.metadata.get("run_dir"))]
+
+
+def was_cut_short(run: dg.DagsterRun) -> bool:
+    """Terminated or killed. A run that was rejected, broke off or had bad input has failed in a step."""
+    killed = run.is_failure and run.tags.get("dagster/failure_reason") != "STEP_FAILURE"
+    return killed or run.status is dg.DagsterRunStatus.CANCELED
 
 
 def folders_in_use(instance: dg.DagsterInstance, but_for: str) -> set[Path]:

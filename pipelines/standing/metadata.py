@@ -1,6 +1,7 @@
 """Evidence and gate results as Dagster metadata. Dagster plots each number over time."""
 
 import math
+from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
@@ -9,10 +10,10 @@ import dagster as dg
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.reading import read_run
-from rlqual.gates.result import GateResult, Judgement, Status
+from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.figures import figure
 from rlqual.report.markdown import escape, summary
-from rlqual.report.outline import outline
+from rlqual.report.outline import outline, telling_results
 from rlqual.report.wording import line, listed, shown
 
 Metadata = dict[str, Any]
@@ -25,19 +26,15 @@ def check_name(gate: str) -> str:
     return gate.replace("-", "_")
 
 
-def of_folder(folder: RunFolder) -> Metadata:
-    return {"run_dir": dg.MetadataValue.path(folder.path)}
-
-
 def of_packet(folder: RunFolder) -> Metadata:
     arms = read_run(folder.path).arms
     hashes = {arm.name: arm.plan.inputs.hashes for arm in arms}
-    return {**of_folder(folder), "arms": ", ".join(hashes), "sha256": dg.MetadataValue.json(hashes)}
+    return {"arms": ", ".join(hashes), "sha256": dg.MetadataValue.json(hashes)}
 
 
 def of_phase(folder: RunFolder, name: str) -> Metadata:
     """Each curve as its mean over the phase's updates."""
-    metadata = of_folder(folder)
+    metadata: Metadata = {}
     for arm in read_run(folder.path).arms:
         phase = getattr(arm, name)
         steps = step_metrics(phase, arm.split if phase is arm.resume else None).values()
@@ -54,11 +51,21 @@ def of_phase(folder: RunFolder, name: str) -> Metadata:
     return metadata
 
 
-def of_judgement(name: str, judgement: Judgement) -> Metadata:
+def of_verdict(judgement: Judgement) -> Metadata:
+    """The verdict never stands without what it went without."""
+    texts = {
+        "cause": first_cause(judgement),
+        "next step": " ".join(outline(judgement).next_steps),
+        "waived": "; ".join(f"{gate} ({reason})" for gate, reason in judgement.waived.items()),
+        "accepted": "; ".join(f"{gate} ({reason})" for gate, reason in judgement.accepted.items()),
+        "warnings": " ".join(f"{warning.about}: {warning.text}" for warning in judgement.warnings),
+    }
+    return {"verdict": judgement.verdict.value} | {name: line(text) for name, text in texts.items() if text}
+
+
+def of_gates(name: str, judgement: Judgement) -> Metadata:
     counts = {f"gates/{status.value}": sum(r.status is status for r in judgement.results) for status in Status}
-    why = {"cause": cause} if (cause := first_cause(judgement)) else {}
-    table = dg.MetadataValue.md(summary(name, judgement))
-    return {"verdict": judgement.verdict.value, **why, "summary": table, **counts}
+    return {**of_verdict(judgement), "summary": dg.MetadataValue.md(summary(name, judgement)), **counts}
 
 
 def first_cause(judgement: Judgement) -> str:
@@ -70,39 +77,71 @@ def first_cause(judgement: Judgement) -> str:
     return "" if report.verdict == "qualified" else next(iter(report.broke_off), report.headline)
 
 
-def gate_check(asset: dg.AssetKey, gate: str, judgement: Judgement) -> dg.AssetCheckResult:
-    """Passes only if the gate passed in every arm. One that merely was not measured, or was blocked, is a warning."""
-    results = [result for result in judgement.results if result.gate == gate]
-    worst = min(results, key=lambda result: _WORST_FIRST.index(result.status))
-    withholds = any(result.required and result.status is Status.UNMEASURED for result in results)
+def gate_check(asset: dg.AssetKey, gate: str, judgement: Judgement, about: Metadata) -> dg.AssetCheckResult | None:
+    """Passes only if the gate passed in every arm. It is an error if it stands in the verdict's way, else a warning.
+
+    None, which Dagster shows as not evaluated: nobody asked for the gate, or the run never trained.
+    """
+    results = [result for result in telling_results(judgement) if result.gate == gate]
+    if judgement.verdict is Verdict.QUALIFIED:  # in a run that fails, Dagster would show the gap as a crash
+        results = [result for result in results if result.required or result.status is not Status.UNMEASURED]
+    if not results:
+        return None
+    worst = min(results, key=lambda result: (not _is_error(result), _WORST_FIRST.index(result.status)))
     cause = line(f"{worst.cause} {worst.advice}")
-    metadata: Metadata = {"status": worst.status.value, **({"cause": cause} if cause else {})}
+    metadata: Metadata = {"status": worst.status.value, **({"cause": cause} if cause else {}), **about}
     for result in results:
         metadata |= _per_arm(result.arm, _of_result(result, worst))
     figures = listed((f"{result.arm}: {figure(result) or 'pass'}" for result in results), separator="; ")
+    sentences = [f"With {about['overrides']}:"] if "overrides" in about else []
+    sentences += [_standing(worst), cause or f"{figures}."]
+    sentences += dict.fromkeys(f"Warning: {warning.text}" for result in results for warning in result.warnings)
     return dg.AssetCheckResult(
         asset_key=asset,
         check_name=check_name(gate),
         passed=worst.status is Status.PASS,
-        severity=dg.AssetCheckSeverity.ERROR
-        if worst.status is Status.FAIL or withholds
-        else dg.AssetCheckSeverity.WARN,
-        description=escape(f"Not measured. {cause}" if worst.status is Status.UNMEASURED else cause or figures),
+        severity=dg.AssetCheckSeverity.ERROR if _is_error(worst) else dg.AssetCheckSeverity.WARN,
+        description=escape(line(" ".join(sentences))),
         metadata=metadata,
     )
 
 
+def _is_error(result: GateResult) -> bool:
+    """A gate that is only blocked would draw the eye from the one that blocks it."""
+    return result.rejects or (result.withholds and result.status is Status.UNMEASURED)
+
+
+def _standing(result: GateResult) -> str:
+    if result.accepted:
+        return f"Failed, and accepted ({result.accepted})."
+    if result.waiver:
+        return f"Waived ({result.waiver})."
+    return "Not measured." if result.status is Status.UNMEASURED else ""
+
+
 def _of_result(result: GateResult, worst: GateResult) -> Metadata:
-    return {
+    texts = {
         "status": result.status.value,
-        **({"cause": result.cause} if result.cause and result.cause != worst.cause else {}),
-        **result.measured,
-        **({"not exercised": "; ".join(result.not_exercised)} if result.not_exercised else {}),
+        "cause": result.cause if result.cause != worst.cause else "",
+        "waived": result.waiver,
+        "accepted": result.accepted,
+        "warnings": " ".join(warning.text for warning in result.warnings),
+        "not exercised": "; ".join(result.not_exercised),
     }
+    return {name: text for name, text in texts.items() if text} | result.measured
 
 
 def _per_arm(arm: str, values: Metadata) -> Metadata:
-    return {line(f"{arm}/{key}", 200): _value(value) for key, value in values.items()}
+    return dict(_flat(arm, values))
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Dagster plots only a number that has a name of its own."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flat(f"{name}/{key}", inner)
+    else:
+        yield line(name, 200), _value(value)
 
 
 def _value(value: Any) -> Any:

@@ -14,13 +14,19 @@ from rlqual.pipelines.standing import webhook
 from rlqual.recipe.schema import Recipe
 from rlqual.workers import Launcher, RayLauncher
 
+
+def _switch(text: str) -> bool:
+    return text.lower() in ("1", "true", "yes", "on")
+
+
 _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "recipes": ("RLQUAL_RECIPES", Path),
     "runs": ("RLQUAL_RUNS", Path),
-    "automate": ("RLQUAL_AUTOMATE", lambda text: text.lower() in ("1", "true", "yes", "on")),
+    "automate": ("RLQUAL_AUTOMATE", _switch),
     "cron": ("RLQUAL_CRON", str),
     "timezone": ("RLQUAL_TIMEZONE", str),
     "keep_checkpoints": ("RLQUAL_KEEP_CHECKPOINTS", int),
+    "report_links": ("RLQUAL_REPORT_LINKS", _switch),
 }
 
 
@@ -39,6 +45,7 @@ class Settings:
     timezone: str = "UTC"
     sensor_seconds: int = 60
     keep_checkpoints: int = 2  # runs of each partition
+    report_links: bool = False  # the web server serves the reports, as that of `rlqual ui` does
     pool: str = "rlqual_device"
     webhook_url: str | None = field(default_factory=lambda: os.environ.get(webhook.URL_VARIABLE), repr=False)
     launcher: Callable[[Recipe], Launcher] = RayLauncher

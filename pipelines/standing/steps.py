@@ -3,14 +3,14 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
 import dagster as dg
 
 from rlqual.errors import InputError, RlqualError
-from rlqual.evidence.codec import read_record
+from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, Outcome, RunHeader
 from rlqual.gates.result import Judgement
@@ -18,18 +18,19 @@ from rlqual.pipelines import stages
 from rlqual.pipelines.attempts import saved_outcome
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.qualify import Interrupted, conduct
-from rlqual.pipelines.standing import ledger, pruning
+from rlqual.pipelines.standing import ledger, metadata, pruning
 from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, changed, digest
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import Subject
 from rlqual.receipts import RECEIPT, SigningKey, Verification, signing_key, verify
 from rlqual.recipe.schema import Recipe
-from rlqual.redaction import redact
+from rlqual.redaction import redact, redact_command
 from rlqual.report.wording import line
 from rlqual.workers import Launcher
 from rlqual.workers.worker import DISK_FULL, explain
 
-PACKET = dg.AssetKey(["rlqual", "packet"])
+PACKET, SIGNED, QUALIFIED = (dg.AssetKey(["rlqual", name]) for name in ("packet", "receipt", "qualified"))
+_TERMINATE = "a request to terminate the Dagster run"  # Dagster delivers it as SIGINT
 
 
 def hasher(settings: Settings) -> Hasher:
@@ -59,6 +60,7 @@ class Steps:
         run_id, partition = context.run.run_id, context.partition_key
         ledger.claim(context.instance, run_id, None)
         context.instance.add_run_tags(run_id, {ledger.FINGERPRINT_TAG: ""})  # a retry inherits its parent's tags
+        _tag_overrides(context, overrides)
         signing_key(self.settings.key)
         fingerprint = self.subjects[partition].fingerprint(hasher(self.settings), overrides)
         folder = ledger.folder_of(context.instance, context.run.parent_run_id)
@@ -68,6 +70,9 @@ class Steps:
             out = ledger.new_folder(self.settings.runs, partition, run_id)
             folder = self.subjects[partition].prepare(out, overrides, lambda text: context.log.info(line(text)))
             ledger.save_origin(folder, ledger.Origin(partition, run_id, fingerprint, list(overrides)))
+            if overrides:  # the name heads every report, and stands in the receipt
+                header = read_record(folder.header, RunHeader)
+                write_record(folder.header, replace(header, name=f"{header.name} with {_shown(overrides)}"))
         ledger.claim(context.instance, run_id, folder)
         context.instance.add_run_tags(run_id, {ledger.FINGERPRINT_TAG: digest(fingerprint)[:16]})
         return folder
@@ -75,13 +80,24 @@ class Steps:
     def folder(self, context: dg.AssetExecutionContext) -> RunFolder:
         """This run's; for assets materialized without `packet`, the one that `packet` made last."""
         instance, run_id = context.instance, context.run.run_id
-        folder = ledger.folder_of(instance, run_id) or ledger.latest_folder(instance, PACKET, context.partition_key)
-        if folder is None or ledger.origin_of(folder) is None:
+        latest = ledger.latest_folders(instance, PACKET, context.partition_key)
+        folder = ledger.folder_of(instance, run_id) or next(iter(latest), None)
+        if folder is None or (origin := ledger.origin_of(folder)) is None:
             raise InputError(f"{context.partition_key} has no run folder. Materialize all assets, from `packet` on.")
         if folder.path in ledger.folders_in_use(instance, but_for=run_id):
             raise InputError(f"{folder.path}: another Dagster run is working there. Wait for it.")
         ledger.claim(instance, run_id, folder)
+        _tag_overrides(context, origin.overrides)
         return folder
+
+    def about(self, context: dg.AssetExecutionContext, folder: RunFolder) -> metadata.Metadata:
+        """What every asset shows of its run."""
+        origin, link = ledger.origin_of(folder), ledger.REPORT_PATH.format(run_id=context.run.run_id)
+        return {
+            **({"overrides": _shown(origin.overrides)} if origin and origin.overrides else {}),
+            **({"open report": dg.MetadataValue.url(link)} if self.settings.report_links else {}),
+            "run_dir": dg.MetadataValue.path(folder.path),
+        }
 
     def run_phase(self, context: dg.AssetExecutionContext, folder: RunFolder, phase: str) -> list[str]:
         """Runs the phase in each arm that has not finished it, and returns what broke off."""
@@ -89,7 +105,7 @@ class Steps:
         self._require_unchanged(context, folder, phase, arms)
         broken = []
         try:
-            with Interrupts():
+            with Interrupts(sigint=_TERMINATE):
                 for arm in arms:
                     outcome = self._run_arm(context, folder, arm, phase)
                     if DISK_FULL in outcome.reason:
@@ -137,10 +153,23 @@ class Steps:
         """A run that is terminated between two steps, or while it waits for the pool, is signed here."""
         self._open.close()
         run = instance.get_run_by_id(run_id)
-        if run and run.status is dg.DagsterRunStatus.CANCELING and (folder := ledger.folder_of(instance, run_id)):
+        if not run or run.status is not dg.DagsterRunStatus.CANCELING:
+            return
+        if folder := ledger.folder_of(instance, run_id):
             unsigned = folder.header.exists() and not (folder.path / RECEIPT).exists()
             if unsigned and folder.path not in ledger.folders_in_use(instance, but_for=run_id):
-                self.sign_off(folder, KeyboardInterrupt("a request to terminate the Dagster run"))
+                self.sign_off(folder, KeyboardInterrupt(_TERMINATE))
+        if self._qualified_is_stale(instance, run.tags.get(ledger.PARTITION_TAG, "")):
+            # After a cancelled run Dagster shows the last materialization as good. After a failed one it does not.
+            instance.report_run_failed(run, "Terminated. The inputs have changed since they last qualified.")
+
+    def _qualified_is_stale(self, instance: dg.DagsterInstance, partition: str) -> bool:
+        for folder in ledger.latest_folders(instance, QUALIFIED, partition):
+            with suppress(RlqualError):
+                origin = ledger.origin_of(folder)
+                return origin is None or bool(self.changes_since(partition, origin, overrides=()))
+            return True
+        return False
 
     def _run_arm(self, context: dg.AssetExecutionContext, folder: RunFolder, arm: str, phase: str) -> Outcome:
         def progress(text: str) -> None:
@@ -176,7 +205,17 @@ def _can_go_on(context: dg.AssetExecutionContext, folder: RunFolder, fingerprint
         return False
     arms = read_record(folder.header, RunHeader).arms
     outcomes = [saved_outcome(folder, arm, phase) for arm in arms for phase in PHASES]
-    return not (folder.path / RECEIPT).exists() or any(not o or o.status == "broken" for o in outcomes)
+    reached_receipt = folder in ledger.latest_folders(context.instance, SIGNED, context.partition_key, limit=1000)
+    return not reached_receipt or any(not o or o.status == "broken" for o in outcomes)
+
+
+def _tag_overrides(context: dg.AssetExecutionContext, overrides: Sequence[str]) -> None:
+    if overrides or ledger.OVERRIDES_TAG in context.run.tags:
+        context.instance.add_run_tags(context.run.run_id, {ledger.OVERRIDES_TAG: _shown(overrides)})
+
+
+def _shown(overrides: Sequence[str]) -> str:
+    return line(", ".join(redact_command(overrides)), 160)
 
 
 @contextmanager

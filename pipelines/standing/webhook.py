@@ -4,6 +4,7 @@ import json
 import time
 import urllib.error
 import urllib.request
+from email.utils import parsedate_to_datetime as parse_date
 from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,7 +13,13 @@ from rlqual.errors import InputError, RlqualError
 
 URL_VARIABLE = "RLQUAL_WEBHOOK_URL"
 _TIMEOUT_SECONDS = 10
-_PAUSES = (0, 1, 4)  # before each attempt; with the timeouts, well within a sensor's minute
+_LONGEST_PAUSE_SECONDS = 3600
+
+
+class Undelivered(RlqualError):
+    def __init__(self, problem: str, pause: float = 0) -> None:
+        super().__init__(problem)
+        self.pause = pause  # seconds that the endpoint asked for
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -33,19 +40,21 @@ def check_url(url: str) -> None:
 
 
 def post(url: str, document: dict[str, Any]) -> None:
-    """Tries again after a timeout, a refused connection, 429 or a server error."""
     request = urllib.request.Request(url.strip(), json.dumps(document).encode(), {"Content-Type": "application/json"})
-    problem = ""
-    for pause in _PAUSES:
-        time.sleep(pause)
-        try:
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS):
-                return
-        except urllib.error.HTTPError as error:
-            problem = f"it answered with status {error.code}"
-            error.close()
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, HTTPException) as error:
-            problem = f"it could not be reached ({type(getattr(error, 'reason', error)).__name__})"
-    raise RlqualError(f"The webhook was not delivered: {problem}. Check {URL_VARIABLE}.") from None
+    try:
+        urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS).close()
+    except urllib.error.HTTPError as error:
+        error.close()
+        pause = _pause(error.headers.get("Retry-After", ""))
+        raise Undelivered(f"it answered with status {error.code}", pause) from None
+    except (OSError, HTTPException) as error:
+        raise Undelivered(f"it could not be reached ({type(getattr(error, 'reason', error)).__name__})") from None
+
+
+def _pause(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    try:
+        seconds = int(retry_after) if retry_after.isdigit() else parse_date(retry_after).timestamp() - time.time()
+    except ValueError:
+        return 0
+    return max(0, min(seconds, _LONGEST_PAUSE_SECONDS))

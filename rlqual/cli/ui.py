@@ -36,6 +36,7 @@ def ui(
 ) -> None:
     """Serve the Dagster UI, with its schedule and sensors, on loopback.
 
+    The address that it prints holds a token, which is random unless RLQUAL_UI_TOKEN is set.
     If RLQUAL_WEBHOOK_URL is set, each rejected or broken run is posted there.
     """
     from rlqual.pipelines.standing.server import serve

@@ -1,6 +1,7 @@
 """A real `rlqual ui`."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -25,6 +26,11 @@ class Server:
     @property
     def said(self):
         return (self.folder / "ui.log").read_text()
+
+    @property
+    def address(self):
+        """With the token."""
+        return re.search(r"Serving (\S+)", self.said)[1]
 
     def wait_for(self, condition):
         deadline = time.monotonic() + PATIENCE

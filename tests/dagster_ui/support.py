@@ -76,13 +76,26 @@ def saved_gates(folder):
     return json.loads((folder / "gates.json").read_text())
 
 
+class Sensor:
+    def __init__(self, settings, instance, name="rlqual_on_change"):
+        self.definitions, self.instance, self.name = definitions(settings), instance, name
+        self.cursor = self.said = None
+
+    def tick(self):
+        """Why each partition is requested."""
+        with dg.build_sensor_context(self.instance, self.cursor, definitions=self.definitions) as context:
+            result = self.definitions.resolve_sensor_def(self.name).evaluate_tick(context)
+        self.cursor, self.said = result.cursor, result.skip_message
+        return {request.partition_key: request.tags["rlqual/why"] for request in result.run_requests}
+
+
 def job_in(folder):
     """For `dg.execute_job`, which runs it under the job's own executor."""
     return definitions(settings_in(Path(folder))).resolve_job_def(JOB)
 
 
 @contextlib.contextmanager
-def webhook_server(*statuses):
+def webhook_server(*statuses, retry_after=""):
     """(its URL, the documents that it has received). It answers with `statuses` in turn, then with 200."""
     received, answers = [], iter(statuses)
 
@@ -91,6 +104,7 @@ def webhook_server(*statuses):
             received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(next(answers, 200))
             self.send_header("Location", "/elsewhere")
+            self.send_header("Retry-After", retry_after)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:

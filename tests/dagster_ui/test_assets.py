@@ -5,6 +5,8 @@ import dagster as dg
 import pytest
 
 from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.result import Suspicion
+from rlqual.pipelines import stages
 from rlqual.pipelines.standing import definitions
 from rlqual.receipts import generate_keys, verify
 from tests.dagster_ui.support import (
@@ -24,7 +26,7 @@ ASSETS = ["packet", "continuous", "split", "resume", "gates", "receipt", "qualif
 
 
 def test_tiny_gets_the_same_gate_results_as_from_the_command_line(tmp_path, instance):
-    result = qualify(settings_in(tmp_path), instance, "tiny")
+    result = qualify(settings_in(tmp_path, report_links=True), instance, "tiny")
     direct, _ = run_tiny(tmp_path / "direct")
 
     assert result.success, failures(result)
@@ -32,15 +34,15 @@ def test_tiny_gets_the_same_gate_results_as_from_the_command_line(tmp_path, inst
     assert saved_gates(folder_of(result)) == saved_gates(direct.path)
     assert verify(folder_of(result), [shared_key().public_path]).accepted
     found = checks(result)
-    assert set(found) == {gate.replace("-", "_") for gate in GATE_NAMES} | {"verified"}
-    for gate in saved_gates(direct.path)["gates"]:
+    assert set(found) == {gate.replace("-", "_") for gate in GATE_NAMES} - {"convergence"} | {"verified"}
+    for gate in (gate for gate in saved_gates(direct.path)["gates"] if gate["required"]):
         check = found[gate["gate"].replace("-", "_")]
-        assert check.passed == (gate["status"] == "pass")
+        assert check.passed
         assert check.metadata[f"{gate['arm']}/status"].value == gate["status"]
         for name, value in gate["measured"].items():
             if isinstance(value, int | float):
                 assert check.metadata[f"{gate['arm']}/{name}"].value == value
-    assert found["convergence"].severity is dg.AssetCheckSeverity.WARN
+    assert {asset["open report"] for asset in made(result).values()} == {f"/reports/{result.run_id}"}
     assert made(result)["continuous"]["rltt/grad_norm"] > 0
     assert made(result)["resume"]["grpo/updates"] == 1
     assert "| resume-recovery | pass" in made(result)["gates"]["summary"]
@@ -95,6 +97,38 @@ def test_overrides_reach_the_run_but_do_not_qualify_the_file(tmp_path, instance)
     arm = verify(folder_of(result), [shared_key().public_path]).predicate["recipe"]["arms"]["grpo"]
     assert (arm["optimizer"]["name"], arm["optimizer"]["clip_norm"], arm["training"]["seed"]) == ("adamw", None, 7)
     assert arm["optimizer"]["lr"] == 1e-3
+    shown = instance.get_run_by_id(result.run_id).tags["rlqual/overrides"]
+    assert set(shown.split(", ")) == {'optimizer.name="adamw"', "optimizer.clip_norm=null", "training.seed=7"}
+    assert {asset["overrides"] for asset in made(result).values()} == {shown}
+    assert checks(result)["adam_state_change"].description.startswith("With optimizer.")
+    assert (folder_of(result) / "summary.md").read_text().startswith(f"## sgd with {shown}: qualified")
+
+
+def test_waivers_accepted_failures_and_warnings_stand_beside_the_verdict(tmp_path, instance, monkeypatch):
+    def audit(folder, audit=stages.audit):
+        judgement = audit(folder)
+        measured = {"coverage": {"rows": {"compared": 3, "recorded": 4}}}
+        warnings = [Suspicion("reward", "It is long.")]
+        warned = dataclasses.replace(judgement.results[0], measured=measured, warnings=warnings)
+        return dataclasses.replace(judgement, results=[warned, *judgement.results[1:]])
+
+    monkeypatch.setattr(stages, "audit", audit)
+    recipe = FAULTY + "training: {replay: false}\naccept: {adam-state-change: SGD on purpose}\n"
+    recipe += "allow_unmeasured: [reward-replay, logprob-agreement, gradient-replay, update-replay]\n"
+    result = qualify(settings_in(tmp_path, {"mine.yaml": recipe}), instance, "mine.yaml")
+
+    assert result.success, failures(result)
+    for asset in ("gates", "receipt", "qualified"):
+        shown = made(result)[asset]
+        assert shown["accepted"] == "adam-state-change (SGD on purpose)"
+        assert "gradient-replay (allowed to stay unmeasured)" in shown["waived"]
+        assert "reward: It is long." in shown["warnings"]
+    found = checks(result)
+    assert {check.severity for check in found.values() if not check.passed} == {dg.AssetCheckSeverity.WARN}
+    assert found["adam_state_change"].description.startswith("Failed, and accepted (SGD on purpose)")
+    assert found["gradient_replay"].description.startswith("Waived (allowed to stay unmeasured)")
+    assert found["input_audit"].description.endswith("Warning: It is long.")
+    assert found["input_audit"].metadata["grpo/coverage/rows/compared"].value == 3
 
 
 @pytest.mark.parametrize(

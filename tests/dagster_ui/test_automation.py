@@ -15,7 +15,7 @@ from rlqual.pipelines.standing import Settings, definitions, fingerprints
 from rlqual.pipelines.standing.check_subject import CheckSubject
 from rlqual.pipelines.standing.partitions import all_partitions, own_partitions
 from rlqual.recipe.loading import shipped_recipes
-from tests.dagster_ui.support import FAULTY, JOB, RECIPE, qualify, settings_in
+from tests.dagster_ui.support import FAULTY, JOB, RECIPE, Sensor, qualify, settings_in
 
 FILES = {
     "mine.yaml": "model: {name: ./model}\npacket: ./packet\nreward: reward.py:score\n",
@@ -29,18 +29,6 @@ FILES = {
     "log.txt": "",
 }
 EVERY = ("job.yaml", "mine.yaml", "other.yaml")
-
-
-class Sensor:
-    def __init__(self, settings, instance):
-        self.definitions, self.instance, self.cursor = definitions(settings), instance, None
-
-    def tick(self):
-        """Why each partition is requested."""
-        context = dg.build_sensor_context(self.instance, self.cursor, definitions=self.definitions)
-        result = self.definitions.resolve_sensor_def("rlqual_on_change").evaluate_tick(context)
-        self.cursor = result.cursor
-        return {request.partition_key: request.tags["rlqual/why"] for request in result.run_requests}
 
 
 def append(path, text):
@@ -114,12 +102,37 @@ def test_a_new_package_version_or_source_launches_everything(tmp_path, sensor, m
     assert sensor.tick() == dict.fromkeys(EVERY, "source changed")
 
 
-def test_the_sensor_does_not_repeat_what_was_launched_by_hand(tmp_path, instance):
-    settings = settings_in(tmp_path, {"mine.yaml": RECIPE})
-    qualify(settings, instance, "mine.yaml", {"training": {"seed": 1}}, only=["packet"])
-    assert Sensor(settings, instance).tick() == {"mine.yaml": "new"}
+def test_the_sensor_does_not_repeat_a_whole_run_of_the_file_that_was_launched_by_hand(tmp_path, instance):
+    settings = settings_in(tmp_path, {"mine.yaml": FAULTY})
     qualify(settings, instance, "mine.yaml", only=["packet"])
+    assert Sensor(settings, instance).tick() == {"mine.yaml": "new"}
+    qualify(settings, instance, "mine.yaml")
+    qualify(settings, instance, "mine.yaml", {"set": ["typo=1"]})
     assert Sensor(settings, instance).tick() == {}
+
+
+@pytest.mark.parametrize("end", ["report_run_canceled", "report_run_failed"])
+def test_a_run_that_was_cut_short_is_launched_once_more(tmp_path, instance, end):
+    def launch_and_end(why):
+        tags = {"dagster/partition": "mine.yaml", "rlqual/why": why}
+        run = instance.add_run(dg.DagsterRun(JOB, tags=tags))
+        assert sensor.tick() == {}
+        getattr(instance, end)(run)
+
+    sensor = Sensor(settings_in(tmp_path, {"mine.yaml": RECIPE}), instance)
+    launch_and_end(sensor.tick()["mine.yaml"])
+    assert sensor.tick() == {"mine.yaml": "the last run was interrupted"}
+    launch_and_end("the last run was interrupted")
+    assert sensor.tick() == {}
+    assert sensor.said.startswith("mine.yaml has no verdict")
+
+
+def test_a_file_that_cannot_run_is_launched_once(tmp_path, instance):
+    settings = settings_in(tmp_path, {"mine.yaml": RECIPE + "typo: 1"})
+    sensor = Sensor(settings, instance)
+    assert sensor.tick() == {"mine.yaml": "new"}
+    qualify(settings, instance, "mine.yaml")
+    assert sensor.tick() == {}
 
 
 def test_large_files_are_read_again_only_after_a_write(tmp_path, monkeypatch):
@@ -140,8 +153,8 @@ def test_the_schedule_takes_own_partitions_and_does_not_pile_up(tmp_path, lastin
 
     def requests(settings):
         ours = definitions(settings)
-        context = dg.build_schedule_context(instance, datetime.now(UTC), repository_def=ours.get_repository_def())
-        return ours.resolve_schedule_def("rlqual_nightly").evaluate_tick(context).run_requests
+        with dg.build_schedule_context(instance, datetime.now(UTC), repository_def=ours.get_repository_def()) as tick:
+            return ours.resolve_schedule_def("rlqual_nightly").evaluate_tick(tick).run_requests
 
     assert [request.partition_key for request in requests(settings_in(tmp_path))] == ["smoke"]
     settings = settings_in(tmp_path, {"a.yaml": RECIPE, "b.yaml": RECIPE})

@@ -7,7 +7,7 @@ import pytest
 from rlqual.errors import InputError
 from rlqual.evidence.records import Waivers
 from rlqual.pipelines.standing.check_file import read_check_file
-from tests.dagster_ui.support import failures, folder_of, made, qualify, saved_gates, settings_in
+from tests.dagster_ui.support import checks, failures, folder_of, made, qualify, saved_gates, settings_in
 
 
 def test_a_trl_script_gets_the_same_gate_results_as_from_rlqual_check(tmp_path, instance):
@@ -34,9 +34,12 @@ def test_a_check_that_cannot_start_says_why(tmp_path, instance):
 
     assert "lost.yaml: `./lost.sh`: no such program" in failures(qualify(settings, instance, "lost.yaml"))["packet"]
     assert "no overrides" in failures(qualify(settings, instance, "job.yaml", {"set": ["updates=2"]}))["packet"]
-    broken = made(qualify(settings, instance, "job.yaml"))["receipt"]
+    result = qualify(settings, instance, "job.yaml")
+    broken = made(result)["receipt"]
     assert broken["verdict"] == "inconclusive"
     assert "launch.sh" in broken["cause"]
+    assert broken["next step"].startswith("Mend what broke off")
+    assert list(checks(result)) == ["verified"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

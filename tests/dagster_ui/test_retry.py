@@ -1,11 +1,14 @@
 import os
+import signal
 
 import dagster as dg
 import pytest
 
 from rlqual.files import sha256_file
+from rlqual.pipelines import stages
+from rlqual.pipelines.standing import definitions
 from rlqual.receipts import verify
-from tests.dagster_ui.support import RECIPE, failures, folder_of, made, qualify, saved_gates, settings_in
+from tests.dagster_ui.support import RECIPE, Sensor, failures, folder_of, made, qualify, saved_gates, settings_in
 from tests.support.runs import shared_key
 
 REWARD = """
@@ -95,5 +98,52 @@ def test_an_interrupted_run_is_signed_as_far_as_it_got(settings, launch):
     folder = folder_of(result)
 
     assert not result.success
-    assert "interrupted" in saved_gates(folder)["broke_off"][0]
+    assert saved_gates(folder)["broke_off"][0].endswith("interrupted by a request to terminate the Dagster run.")
+    assert "Re-execute keeps the phases" in (folder / "summary.md").read_text()
     assert verify(folder, [shared_key().public_path]).predicate["verdict"] == "inconclusive"
+
+
+@pytest.fixture
+def terminate_in(monkeypatch, lasting_instance):
+    """Has the next call of a stage meet what Terminate does: a new status, then SIGINT."""
+
+    def terminate_in(name):
+        def stage(*arguments, **options):
+            monkeypatch.setattr(stages, name, real)
+            lasting_instance.report_run_canceling(lasting_instance.get_runs(limit=1)[0])
+            signal.raise_signal(signal.SIGINT)
+
+        real = getattr(stages, name)
+        monkeypatch.setattr(stages, name, stage)
+
+    return terminate_in
+
+
+def test_a_stop_during_gates_costs_no_training_and_a_stopped_edit_is_not_vouched_for(
+    settings, launch, terminate_in, lasting_instance
+):
+    def status():
+        key = dg.AssetKey(["rlqual", "qualified"])
+        partitions = definitions(settings).resolve_assets_def(key).partitions_def
+        return lasting_instance.get_status_by_partition(key, ["mine.yaml"], partitions)["mine.yaml"].value
+
+    (settings.recipes / "trouble").unlink()
+    terminate_in("audit")
+    stopped = launch()
+    evidence = files_of(folder_of(stopped) / "evidence")
+    assert lasting_instance.get_run_by_id(stopped.run_id).status is dg.DagsterRunStatus.CANCELED
+    retried = launch(stopped)
+    assert made(retried)["qualified"]["run_dir"] == str(folder_of(stopped))
+    assert files_of(folder_of(stopped) / "evidence") == evidence
+
+    terminate_in("run_phase")
+    assert folder_of(launch(retried)) != folder_of(stopped)  # a run that had its verdict starts anew
+    sensor = Sensor(settings, lasting_instance)
+    assert (status(), sensor.tick()) == ("MATERIALIZED", {})
+
+    recipe = settings.recipes / "mine.yaml"
+    recipe.write_text(recipe.read_text().replace("lr: 1e-3", "lr: 2e-3"))
+    assert sensor.tick() == {"mine.yaml": "recipe changed"}
+    terminate_in("run_phase")
+    launch()
+    assert (status(), sensor.tick()) == ("FAILED", {"mine.yaml": "the last run was interrupted"})
