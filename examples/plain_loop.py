@@ -43,12 +43,15 @@ class Policy(nn.Module):
 
 @torch.no_grad()
 def generate(input_ids):
-    """Prompts with their completions, and a mask of each completion up to its stop token."""
+    """Prompts with their completions, a mask of each completion up to its stop token, and its log-probabilities."""
+    drawn = []
     for _ in range(LENGTH):
         chances = (model(input_ids)[:, -1] / TEMPERATURE).softmax(-1)
         input_ids = torch.cat([input_ids, torch.multinomial(chances, 1)], 1)
+        drawn.append(chances.gather(1, input_ids[:, -1:]).log())
     stops = (input_ids[:, -LENGTH:] == STOP).int()
-    return input_ids, stops.cumsum(1) - stops == 0
+    mask = stops.cumsum(1) - stops == 0
+    return input_ids, mask, [row[kept] for row, kept in zip(torch.cat(drawn, 1), mask, strict=True)]
 
 
 def save(folder):
@@ -83,16 +86,16 @@ run.ready(scheduler.last_epoch)  # rlqual
 for done in range(scheduler.last_epoch, UPDATES):
     rows = [ROWS[(done * PROMPTS + place) % len(ROWS)] for place in range(PROMPTS) for _ in range(SAMPLES)]
     with run.sampling(model):  # rlqual
-        input_ids, mask = generate(torch.tensor(rows))
+        input_ids, mask, drawn = generate(torch.tensor(rows))
     completions = [ids[-LENGTH:][kept].tolist() for ids, kept in zip(input_ids, mask, strict=True)]
     rewards = torch.tensor(list(map(reward, rows, completions))).view(PROMPTS, SAMPLES)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)).flatten()
-    run.rollout(rows, rows, completions, rewards.flatten(), advantages)  # rlqual
+    run.rollout(rows, rows, completions, rewards.flatten(), advantages, logprobs=drawn)  # rlqual
 
     logits = model(input_ids)[:, -LENGTH - 1 : -1] / TEMPERATURE
     logprobs = logits.log_softmax(-1).gather(2, input_ids[:, -LENGTH:, None])[..., 0]
     loss = -(advantages[:, None] * logprobs * mask).sum() / mask.sum()
-    run.micro_batch(input_ids, None, mask, logprobs)  # rlqual
+    run.micro_batch(input_ids, None, mask, logprobs, advantages=advantages)  # rlqual
     optimizer.zero_grad()
     loss.backward()
     run.gradient()  # rlqual

@@ -24,6 +24,7 @@ def convergence(case: Case) -> None:
     if not np.isfinite(last - first).all():
         raise Unmeasured("a held-out reward is not finite")
     case.measured.update(prompts=len(prompts), before=first.mean().item(), after=last.mean().item())
+    case.cover("held-out prompts", recorded=len(before.keys() | after.keys()), compared=len(prompts))
     if len(prompts) < FEWEST_PAIRS:
         raise Unmeasured(
             f"{len(prompts)} held-out prompts cannot show a change beyond chance; hold out {FEWEST_PAIRS} or more"

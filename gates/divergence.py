@@ -1,7 +1,7 @@
 """The first stage at which two ways through the same updates part."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from rlqual.evidence.records import Sample, State
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.wording import short, some
 
-GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
+_GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
 _PARTS = {"cursor": "the data cursor", "pending": "the unfinished rollout batch"}
 _DIGEST = re.compile("[0-9a-f]{64}")
 
@@ -23,12 +23,15 @@ class Difference:
     detail: str
 
 
-def differences(one: Timeline, other: Timeline, updates: Iterable[int]) -> Iterator[Difference]:
+def may_be_idle(part: str) -> bool:
+    """A global generator may serve only a logger, and a buffer outside the state dict may be a cache."""
+    return part in _GLOBAL_GENERATORS or part.startswith("unsaved buffer ")
+
+
+def differences(one: Timeline, other: Timeline, updates: range) -> Iterator[Difference]:
     """Bit for bit, earliest first, over those of `updates` that both completed. The details speak of `other`."""
     steps, other_steps = ({step.index: step for step in timeline.steps} for timeline in (one, other))
-    for index in updates:
-        if index not in steps or index not in other_steps:
-            continue
+    for index in sorted(index for index in steps.keys() & other_steps.keys() if index in updates):
         batches, other_batches = ([b for b in t.batches if b.after_update == index - 1] for t in (one, other))
         found = [*_batch_differences(batches, other_batches, one), *_step_differences(steps[index], other_steps[index])]
         yield from (Difference(stage, index, detail) for stage, detail in found)
@@ -51,7 +54,7 @@ def state_differences(saved: State, held: State) -> Iterator[tuple[str, str]]:
     for name in _changed(saved.parts, held.parts):
         what = f"the RNG state ({name})" if name.startswith("rng") else _PARTS.get(name, f"the {name}")
         values = f": {short(held.parts.get(name))} for {short(saved.parts.get(name))}"
-        yield name, f"{what} differs{'' if _DIGEST.search(saved.parts.get(name, '')) else values}"
+        yield name, f"{what} differs{'' if 'buffer ' in name or _DIGEST.search(saved.parts.get(name, '')) else values}"
 
 
 def prompts_of(batch: Batch) -> list[str]:

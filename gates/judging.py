@@ -15,11 +15,12 @@ from rlqual.gates import convergence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.consequences import explained
+from rlqual.gates.inference import completed
 from rlqual.gates.names import CHAIN, GATE_NAMES
 from rlqual.gates.partial import PARTIAL_GATES, SavedArm
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import GateResult, Judgement, Status
-from rlqual.gates.waivers import waiver_of
+from rlqual.gates.waivers import QUICK, waiver_of
 from rlqual.gates.wording import some
 
 # In the order of the stages that they judge, so that the earliest failure is the likely root.
@@ -84,6 +85,7 @@ def _judge_gate(arm: ArmEvidence, name: str) -> GateResult:
     crash = None
     try:
         with np.errstate(all="ignore"), case.check(name):  # NaN fails every comparison that a pass needs
+            case.declared = completed(case.declared, case.continuous)
             _run_gate(name, case)
     except Exception as error:
         crash = error
@@ -118,6 +120,8 @@ def _run_gate(name: str, case: Case) -> None:
     try:
         if name in case.declared.absent:
             raise Unmeasured(case.declared.absent[name])
+        if case.arm.plan.waivers.quick and name in ("resume-recovery", "heldout-equality"):
+            raise Unmeasured("--quick launches once, so nothing was restarted", QUICK)
         GATES[name](case)
     except Unmeasured:
         if not (isinstance(case.arm, SavedArm) and name in PARTIAL_GATES):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlqual.evidence.arrays import Floats, Integers
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
@@ -11,7 +12,7 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Step, Timeline
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, row_weights
-from rlqual.reference.slopes import row_slopes, with_logprobs
+from rlqual.reference.slopes import advantage_of, row_slopes, with_logprobs
 from rlqual.reference.token_loss import fixed_loop_weights
 
 
@@ -80,14 +81,30 @@ class TrainedBatch:
     @cached_property
     def recorded_slopes(self) -> Floats | None:  # [loop, token]
         rows = [row for row in self.step.rows if row.trained]
-        if not rows or any(row.slopes is None for row in rows):
+        if not rows or len({len(row.slopes or []) for row in rows}) > 1 or rows[0].slopes is None:
             return None
         return np.concatenate([np.array(row.slopes) for row in rows], axis=1)
+
+    @cached_property
+    def ratios(self) -> Floats:  # [token], of the current probability to the old
+        rows = [row for row in self.scored_rows if row.logprobs]
+        return np.exp([gap for r in rows for gap in np.subtract(r.logprobs or [], r.old_logprobs or r.logprobs or [])])
+
+    @cached_property
+    def credited(self) -> NDArray[np.bool_]:  # [token], whether it has an advantage
+        by_row = np.array([bool(advantage_of(row, self.timeline.sample_of(row))) for row in self.step.rows], bool)
+        return np.asarray(by_row[self.row_of_token])
+
+    @property
+    def has_signal(self) -> bool:
+        return bool(self.credited.any())
 
     @cached_property
     def loss_epsilon(self) -> float:
         """Of the dtype that the loss was computed in, as the bits of its log-probabilities show it."""
         values = np.array([value for row in self.step.rows for value in row.logprobs or []], np.float32)
+        if not values.any():
+            return tolerances.epsilon(forward_dtype(self.step, self.declared))
         return tolerances.epsilon("bfloat16" if tolerances.fits_16_bits(values) else "float32")
 
     def regulariser_weights(self, weights: Floats, objective: DeclaredObjective) -> Floats:
@@ -126,9 +143,11 @@ class TrainedBatch:
         index, workers = self.step.index, self.step.workers
         if not all(index in w.row_gradients and index in w.probes and index in w.witnessed_updates for w in workers):
             return None
+        if any(len(w.witnessed_updates[index].rows) != len(w.updates[index].rows) for w in workers):
+            return None
         shares = [worker.row_gradients[index] for worker in workers]
         columns = shares[0].columns
-        if not all(np.array_equal(share.columns, columns) for share in shares):
+        if not all(np.array_equal(share.columns, columns) for share in shares) or not len(columns):
             return None
         noise = float(np.max([worker.witnessed_updates[index].gradient_noise for worker in workers]))
         return WitnessedGradients(

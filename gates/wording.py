@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 
-def some(items: Iterable[object], limit: int = 4) -> str:
+def some(items: Iterable[object], limit: int = 4, separator: str = ", ") -> str:
     names = [str(item) for item in items]
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    return separator.join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def number(value: float | None) -> str:

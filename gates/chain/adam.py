@@ -5,13 +5,15 @@ import numpy as np
 from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.reward_term import reward_term_pulls
-from rlqual.gates.chain.signal import signal_rows
+from rlqual.gates.chain.signal import lacks_advantages, signal_rows
 from rlqual.gates.probed import ProbedTensor, probed_tensors
+from rlqual.gates.rounding import rounding_of
 from rlqual.reference.adamw import AdamSettings, adam_step
-from rlqual.reference.tolerances import epsilon
+from rlqual.reference.tolerances import epsilon, unit_in_last_place
 
 ROUNDING_ULPS = 2
 MOVED_SHARE = 0.001  # of the probes
+SMALLEST_WEIGHT = 1e-6  # that counts towards the usual size
 
 
 def adam_state_change(case: Case) -> None:
@@ -19,9 +21,14 @@ def adam_state_change(case: Case) -> None:
     steps = [step for step in timeline.steps if step.index in step.workers[0].probes]
     if not steps:
         raise Unmeasured("no optimizer step was recorded")
+    case.cover("updates", recorded=len(timeline.steps), compared=len(steps))
+    if len(steps) < len(timeline.steps):
+        case.could_not_look("the probes of an update were not recorded")
     for step in steps:
         name = case.measured["optimizer"] = step.shares[0].optimizer
-        if "adam" not in (name or "adam"):
+        if name is None:
+            raise Unmeasured("the optimizer's kind was not recorded")
+        if "adam" not in name:
             cause = (
                 f"the optimizer is {str(name).upper()}, not of the Adam family, so there is no Adam state to qualify"
             )
@@ -34,16 +41,16 @@ def adam_state_change(case: Case) -> None:
     taught = [s for s in steps if s.gradient_norm and signal_rows(timeline, s)]
     taught = [s for s in taught if reward_term_pulls(timeline, s, case.declared) is not False]
     if not taught:
-        raise Unmeasured("no update is known to have a gradient from the reward")
+        raise Unmeasured("no update is known to have a gradient from the reward", lacks_advantages(case))
     if not any(step.shares[0].optimizer_steps for step in taught):
         raise case.never_seen("the optimizer never stepped on a gradient from the reward", "Call optimizer.step().")
     if not any(tensor.record.betas for step in taught for tensor in _tensors(step)):
         raise case.never_seen(
             "the optimizer holds none of the model's tensors", "Build it from the model that is trained."
         )
-    if case.measured["optimizer"] not in ("adam", "adamw") and not any(
-        t.after.second.any() for s in taught for t in _tensors(s)
-    ):
+    tensors = [tensor for step in taught for tensor in _tensors(step)]
+    foreign = case.measured["optimizer"] not in ("adam", "adamw") and not any(t.after.second.any() for t in tensors)
+    if foreign or not all(tensor.record.moments_read for tensor in tensors):
         raise Unmeasured(f"{case.measured['optimizer']} keeps its moments in a form that is not recorded")
 
     moments = {step.index: _share(step, "moments") for step in taught}
@@ -61,10 +68,11 @@ def adam_state_change(case: Case) -> None:
         shares += [_share(step, "weights beyond decay") for step in steps if step.index > waiting[0]]
     case.measured["weights_moved_share"] = max(shares)
     if max(shares) < MOVED_SHARE:
-        raise _weights_stood_still(case, max(map(_rate, steps)))
+        raise _weights_stood_still(case, max(steps, key=_rate))
 
 
-def _weights_stood_still(case: Case, rate: float) -> Failed | Unmeasured:
+def _weights_stood_still(case: Case, fastest: Step) -> Failed | Unmeasured:
+    rate = _rate(fastest)
     if rate < (case.declared.optimizer.lr or 0) and case.declared.optimizer.warmup_updates >= case.declared.updates:
         return Unmeasured(f"the warm-up reached a rate of only {rate:g}, which moves no weight; run more updates")
     if not rate:
@@ -72,9 +80,12 @@ def _weights_stood_still(case: Case, rate: float) -> Failed | Unmeasured:
             "the learning rate is 0 in every update, so the gradient changes Adam's moments but no weight",
             "Set optimizer.lr above 0.",
         )
+    rounding = rounding_of(_tensors(fastest), case.declared.optimizer.lr)
+    if rounding and rounding.dtype != "float32" and rounding.would_move < 0.5:
+        return case.never_seen(rounding.cause, rounding.advice, "rounding")
     return case.never_seen(
         f"at a learning rate of {rate:g} the weights end within rounding of where a zero gradient would leave them",
-        "Raise optimizer.lr, and let the optimizer step float32 weights.",
+        "Raise optimizer.lr, and check that the optimizer steps the tensors that the model runs.",
     )
 
 
@@ -90,8 +101,8 @@ def _require_counting(case: Case, steps: list[Step]) -> None:
                 raise Failed(step, cause, "Build the optimizer once, and keep its state between updates.")
             counts[tensor.name] = tensor.step_after
     case.measured["adam_steps"] = max(counts.values(), default=0)
-    if not counts:
-        case.did_not_arise("step counts: the optimizer keeps none by tensor")
+    if not counts and any(step.gradient_norm and step.shares[0].optimizer_steps for step in steps):
+        case.could_not_look("the optimizer keeps no step count by tensor")
 
 
 def _tensors(step: Step) -> list[ProbedTensor]:
@@ -104,11 +115,17 @@ def _rate(step: Step) -> float:
 
 def _share(step: Step, what: str) -> float:
     """Of the probes, those that changed, and lie beyond rounding from where a zero gradient would leave them."""
-    moved = [_moved(tensor, what, step.shares[0].optimizer != "adam") for tensor in _tensors(step)]
-    return float(np.concatenate(moved).mean()) if moved else 0.0
+    tensors = _tensors(step)
+    if not tensors:
+        return 0.0
+    # Any step moves a weight that is 0 by many of its own ulps, so it is measured against the model's usual weight.
+    sizes = abs(np.concatenate([tensor.before.weight for tensor in tensors]))
+    usual = np.median(sizes[sizes > SMALLEST_WEIGHT]) if (sizes > SMALLEST_WEIGHT).any() else SMALLEST_WEIGHT
+    least = float(unit_in_last_place(np.array(usual), "float32"))
+    return float(np.concatenate([_moved(t, what, step.shares[0].optimizer != "adam", least) for t in tensors]).mean())
 
 
-def _moved(tensor: ProbedTensor, what: str, decoupled: bool) -> np.ndarray:
+def _moved(tensor: ProbedTensor, what: str, decoupled: bool, least_ulp: float) -> np.ndarray:
     record, before, after = tensor.record, tensor.before, tensor.after
     if record.betas is None or record.lr is None:
         return np.zeros(len(tensor.index), bool)
@@ -120,5 +137,5 @@ def _moved(tensor: ProbedTensor, what: str, decoupled: bool) -> np.ndarray:
         first = abs(after.first - idle.first) > relative * abs(idle.first)
         return np.asarray(first & (after.first != before.first) & (after.second > idle.second))
     resting = idle.weight if what == "weights" else before.weight * (1 - record.lr * decay)
-    rounding = ROUNDING_ULPS * tensor.ulp + 1e-4 * abs(resting - before.weight)
+    rounding = ROUNDING_ULPS * np.maximum(tensor.ulp, least_ulp) + 1e-4 * abs(resting - before.weight)
     return np.asarray((abs(after.weight - resting) > rounding) & (after.weight != before.weight))

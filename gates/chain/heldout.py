@@ -6,37 +6,47 @@ from rlqual.evidence.records import Decode, Export
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.resume import nondeterminism
+from rlqual.gates.waivers import NONDETERMINISTIC
 from rlqual.gates.wording import token_difference
-from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, logprob_tolerance
+from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, USELESS_NATS, logprob_tolerance
 
 _SAME_DECODING = "Check that both decode greedily, in eval mode, with the same batching and restored buffers."
 
 
 def heldout_equality(case: Case) -> None:
     continuous, resumed = _decodes(case.arm.continuous), _decodes(case.arm.resume)
-    _require_unseen(case, continuous | resumed)
+    with case.check("leak"):
+        _require_unseen(case, continuous | resumed)
     if not (continuous and resumed):
         raise Unmeasured("held-out prompts were not decoded in both the continuous and the resume phase")
     case.measured.update(prompts=len(continuous), tokens=sum(len(decode.tokens) for decode in continuous.values()))
+    case.cover("held-out prompts", recorded=len(continuous))
     place = Place("resume", case.declared.updates + 1, "held-out prompts")
-    unstable = nondeterminism(case)
-    if case.declared.deterministic and not unstable:
-        _require_equal(case, place, continuous, resumed)
-    export = case.arm.resume.workers[0].export
-    if export:
-        _require_faithful(case, place, export)
-    if case.declared.deterministic and unstable:
-        raise Unmeasured("the stack is nondeterministic, so two runs need not decode alike; see resume-recovery")
+    with case.check("decodes"):
+        _compare_runs(case, place, continuous, resumed)
     if not case.measured["tokens"]:
         raise Unmeasured("the held-out decodes are empty")
-    if not case.declared.deterministic:
-        case.did_not_arise("continuous against resumed: the stack is declared nondeterministic")
-        if not export:
-            raise Unmeasured("the stack is declared nondeterministic, and no export was reloaded to compare with")
     if case.arm.plan.declared is None:
         case.did_not_arise("the script's own final save")
-    if not export:
-        case.did_not_arise("an exported model")
+    if export := case.arm.resume.workers[0].export:
+        _require_faithful(case, place, export)
+    elif case.declared.omits("export=") and case.declared.deterministic:
+        case.did_not_arise("an export: the loop names none")
+    else:
+        raise Unmeasured("no export was reloaded, to compare with the live model", "export=")
+
+
+def _compare_runs(case: Case, place: Place, continuous: dict[str, Decode], resumed: dict[str, Decode]) -> None:
+    reason = "the stack is nondeterministic, so two runs need not decode alike; see resume-recovery"
+    if nondeterminism(case):
+        raise Unmeasured(reason, NONDETERMINISTIC)
+    try:
+        _require_equal(case, place, continuous, resumed)
+    except Failed:
+        if case.declared.deterministic:
+            raise
+        raise Unmeasured(reason, NONDETERMINISTIC) from None
+    case.cover("held-out prompts", compared=len(continuous))
 
 
 def _decodes(phase: PhaseEvidence) -> dict[str, Decode]:
@@ -76,7 +86,7 @@ def _require_equal(case: Case, place: Place, continuous: dict[str, Decode], resu
 
 def _require_faithful(case: Case, place: Place, export: Export) -> None:
     tolerance = logprob_tolerance(export.dtype, export.noise)
-    if not export.live or list(map(len, export.live)) != list(map(len, export.reloaded)):
+    if not (export.live and export.initial) or list(map(len, export.live)) != list(map(len, export.reloaded)):
         raise Unmeasured("the export's scores are incomplete")
     gap = _gap(export.reloaded, export.live)
     case.measured.update(export_gap=gap, export_tolerance=tolerance)
@@ -84,15 +94,25 @@ def _require_faithful(case: Case, place: Place, export: Export) -> None:
     untrained = moved > logprob_tolerance("float32", 0) and from_base < 0.01 * moved  # however wide the tolerance
     if untrained or not (gap <= tolerance and np.isfinite(tolerance)):
         cause = f"the reloaded export differs from the live model by {gap:.2g} nats (tolerance {tolerance:.2g})"
-        if export.initial and from_base <= tolerance:
+        if from_base <= tolerance:
             cause += ", and matches the base model that training started from"
         elif 0 < gap < 1:
             cause += "; a gap of this size may come from rounding the weights to 16 bits on the way"
         raise Failed(
             place, cause, "Export the trained weights, with any adapter merged or saved beside them.", "export"
         )
-    if export.initial and moved <= logprob_tolerance("float32", 0):
+    if tolerance > USELESS_NATS:
+        raise Unmeasured(f"rounding to {export.dtype} alone moves the export too far to judge it; export in float32")
+    if moved <= logprob_tolerance("float32", 0):
         case.did_not_arise("telling the export from the initial model: training moved it less than the tolerance")
+        return
+    # An export's own dtype sets its tolerance, so it must also lie much nearer to the live model than training began.
+    on_prompts = [scores[: len(first)] for scores, first in zip(export.reloaded, export.initial, strict=False)]
+    if (near := _gap(on_prompts, export.live)) > max(moved / 2, logprob_tolerance("float32", 0)):
+        raise Unmeasured(
+            f"training moved the model by {moved:.2g} nats, and the export in {export.dtype} lies {near:.2g} from it, "
+            "so it is not known to hold the update; export in float32, or run more updates"
+        )
 
 
 def _gap(some: list[list[float]], others: list[list[float]]) -> float:

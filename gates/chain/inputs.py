@@ -1,6 +1,7 @@
 """input-audit: every worker holds the weights, source and prompts that were meant."""
 
-from rlqual.evidence.records import Start
+from rlqual.evidence.records import Sample, Start
+from rlqual.evidence.views import Batch
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.wording import short, some, token_difference
 
@@ -10,7 +11,8 @@ _TOKENIZE = "Encode each prompt once, with the model's own chat template, no add
 def input_audit(case: Case) -> None:
     plan = case.arm.plan
     for what, pin in plan.pins.items():
-        _require_pinned(Place(), what, plan.inputs.hashes.get(what), pin)
+        with case.check(what):
+            _require_pinned(Place(), what, plan.inputs.hashes.get(what), pin)
     starts = [
         (Place(phase.name, 0, f"worker {worker.rank}"), worker.start)
         for phase in case.arm.phases
@@ -21,18 +23,25 @@ def input_audit(case: Case) -> None:
         raise Unmeasured("no worker got as far as recording its inputs")
     first = starts[0][1].inputs
     hashes = first.hashes | plan.inputs.hashes
-    prompts = first.prompt_tokens | plan.inputs.prompt_tokens
+    encoded = [start.inputs.prompt_tokens for _, start in reversed(starts)] + [plan.inputs.prompt_tokens]
+    prompts = {prompt: tokens for known in encoded for prompt, tokens in known.items()}
+    workers = sum(len(phase.workers) for phase in case.arm.phases)
+    case.cover("workers", recorded=workers, compared=len(starts))
+    if len(starts) < workers:
+        case.could_not_look("a worker did not record its inputs")
+    if plan.declared and not (plan.inputs.hashes and all(encoded)):  # for a recipe, each process reads them itself
+        case.could_not_look("the driver or a worker did not record its own hashes and prompts")
     case.measured.update(workers=len(starts), prompts=len(prompts), sha256=hashes, pinned=sorted(plan.pins))
     for place, start in starts:
         _audit_worker(case, place, start, hashes, prompts)
 
     for _, batch in case.all_batches():
         for sample in batch.samples:
-            expected = prompts.get(sample.prompt_id, sample.prompt_tokens)
-            if sample.prompt_tokens != expected:
-                difference = token_difference(sample.prompt_tokens, expected)
-                cause = f"prompt {sample.prompt_id} reached the sampler other than the tokenizer gives it: {difference}"
-                raise Failed(batch, cause, _TOKENIZE, "prompt")
+            case.cover("prompts", recorded=1, compared=sample.prompt_id in prompts)
+            with case.check("prompt"):
+                _audit_prompt(batch, sample, prompts.get(sample.prompt_id))
+    if case.declared.omits("rows="):
+        case.could_not_look("the training rows were not given, so they have no hash", "rows=")
     unhashed = {
         what for what in hashes.keys() | plan.pins.keys() for _, start in starts if what not in start.inputs.hashes
     }
@@ -40,8 +49,15 @@ def input_audit(case: Case) -> None:
         raise Unmeasured(f"a worker recorded no hash of its {some(sorted(unhashed)) or 'inputs'}")
     if not plan.pins:
         case.did_not_arise("pins: none is declared, so the hashes are only compared between processes")
-    if not prompts:
-        case.did_not_arise("prompt tokens: there is no independent encoding to compare with")
+
+
+def _audit_prompt(batch: Batch, sample: Sample, expected: list[int] | None) -> None:
+    if expected is None:
+        raise Unmeasured("there is no independent encoding to compare the prompts' tokens with", "encode=")
+    if sample.prompt_tokens != expected:
+        difference = token_difference(sample.prompt_tokens, expected)
+        cause = f"prompt {sample.prompt_id} reached the sampler other than the tokenizer gives it: {difference}"
+        raise Failed(batch, cause, _TOKENIZE, "prompt")
 
 
 def _audit_worker(
@@ -49,21 +65,23 @@ def _audit_worker(
 ) -> None:
     plan = case.arm.plan
     for what, found in start.inputs.hashes.items():
-        _require_pinned(place, what, found, plan.pins.get(what))
-        if found != hashes.get(what, found):
-            other = "the driver's" if what in plan.inputs.hashes else "the first worker's"
-            raise Failed(
-                place,
-                f"the hash of its {what} ({short(found)}) differs from {other} ({short(hashes[what])})",
-                "Give every worker the same files, change nothing while a run is under way, and seed random weights.",
-                what,
-            )
-    for prompt, tokens in start.inputs.prompt_tokens.items():
-        if tokens != prompts.get(prompt, tokens):
-            difference = token_difference(tokens, prompts[prompt])
-            raise Failed(
-                place, f"prompt {prompt} differs from the tokenizer's own ids: {difference}", _TOKENIZE, "prompt"
-            )
+        with case.check(what):
+            _require_pinned(place, what, found, plan.pins.get(what))
+            if found != hashes.get(what, found):
+                other = "the driver's" if what in plan.inputs.hashes else "the first worker's"
+                raise Failed(
+                    place,
+                    f"the hash of its {what} ({short(found)}) differs from {other} ({short(hashes[what])})",
+                    "Give every worker the same files, change nothing during a run, and seed random weights.",
+                    what,
+                )
+    with case.check("prompt"):
+        for prompt, tokens in start.inputs.prompt_tokens.items():
+            if tokens != prompts[prompt]:
+                cause = (
+                    f"prompt {prompt} differs from the tokenizer's own ids: {token_difference(tokens, prompts[prompt])}"
+                )
+                raise Failed(place, cause, _TOKENIZE, "prompt")
 
 
 def _require_pinned(place: Place, what: str, found: str | None, pin: str | None) -> None:

@@ -18,13 +18,16 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
     batch = TrainedBatch(timeline, step, declared)
     if batch.recorded_slopes is not None:
         slopes = batch.recorded_slopes.sum(axis=0)
-        credited = np.array([bool(advantage_of(row, timeline.sample_of(row))) for row in step.rows])
-        if not slopes[credited[batch.row_of_token]].any():
+        if not slopes[batch.credited].any():
             return False
-        if objective.kl_beta == 0:
+        if objective.kl_beta == 0 and not declared.omits("objective.kl_beta"):
             return True
-        if all(row.ref_logprobs is not None for row in step.rows if row.trained):
+        if all(row.ref_logprobs is not None and row.logprobs for row in step.rows if row.trained):
             return not _kl_explains(batch, slopes)
+        if _follow_the_advantages(batch, slopes):
+            return True
+    if declared.omits("objective.kl_beta"):
+        return None
     if objective.kl_beta == 0 and not objective.entropy_coef:
         return True
     if batch.witnessed is None or batch.weights is None:
@@ -35,6 +38,13 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
         return None
     without_reward = terms[1:].T @ np.linalg.lstsq(terms[1:].T, observed)[0]
     return bool(np.linalg.norm(observed - without_reward) > batch.witnessed.tolerance * np.linalg.norm(observed))
+
+
+def _follow_the_advantages(batch: TrainedBatch, slopes: Floats) -> bool:
+    """A KL term knows nothing of them."""
+    by_row = np.array([advantage_of(row, batch.timeline.sample_of(row)) or 0.0 for row in batch.step.rows])
+    agreement = np.sign(by_row[batch.row_of_token] * slopes)[batch.credited & (slopes != 0)]
+    return bool(abs(agreement.mean()) > 0.8)
 
 
 def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:

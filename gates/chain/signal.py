@@ -30,18 +30,30 @@ def signal_rows(timeline: Timeline, step: Step) -> list[TrainedRow]:
     return [row for row in rows_of_mixed_groups(timeline, step) if row.trained and _has_advantage(timeline, row)]
 
 
+def lacks_advantages(case: Case) -> str:
+    """The keyword to name, if no advantage was recorded at all."""
+    rows = ((timeline, row) for timeline, step in case.all_steps() for row in step.rows)
+    return (
+        "" if any(advantage_of(row, timeline.sample_of(row)) is not None for timeline, row in rows) else "advantages="
+    )
+
+
 def mixed_reward_groups(case: Case) -> None:
     groups = [group for batch in case.continuous.batches for group in batch.groups.values()]
     if not groups:
         raise Unmeasured("no rollout was recorded")
     mixed = sum(map(is_mixed, groups))
     case.measured.update(groups=len(groups), mixed=mixed, mixed_required=1)
+    case.cover("groups", recorded=len(groups), compared=len(groups))
     if not mixed:
         raise case.never_seen(*_explain_flat_groups(groups))
     _require_more_than_luck([sample for group in groups for sample in group if sample.reward is not None])
     unshaped = [{sample.raw_reward for sample in group if sample.reward is not None} for group in groups]
     if all(len(rewards) < 2 and None not in rewards for rewards in unshaped):
         case.did_not_arise("a signal from the reward itself: only the length shaping tells samples apart")
+        case.warn(
+            "reward", "The reward itself is equal within every group; only the length shaping tells samples apart."
+        )
 
 
 def _require_more_than_luck(samples: list[Sample]) -> None:
@@ -64,10 +76,12 @@ def nonzero_masked_advantages(case: Case) -> None:
         raise Unmeasured("no trained batch was recorded")
     mixed = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
     if mixed and all(advantage_of(row, timeline.sample_of(row)) is None for row in mixed):
-        raise Unmeasured("no advantage was recorded")
+        raise Unmeasured("no advantage was recorded", "advantages=")
     signals = {step.index: signal_rows(timeline, step) for step in timeline.steps}
     tokens = sum(len(row.trained) for rows in signals.values() for row in rows)
     case.measured.update(updates=[index for index, rows in signals.items() if rows], tokens=tokens, tokens_required=1)
+    known = sum(advantage_of(row, timeline.sample_of(row)) is not None for row in mixed)
+    case.cover("rows of mixed groups", recorded=len(mixed), compared=known)
     if tokens:
         return
     with_advantage = [row for row in mixed if _has_advantage(timeline, row)]
@@ -90,6 +104,8 @@ def nonzero_masked_advantages(case: Case) -> None:
 
 def finite_gradients(case: Case) -> None:
     _require_finite(case)
+    if case.mismatches:
+        return
     timeline = case.continuous
     starts = [worker.start for worker in case.arm.continuous.workers if worker.start]
     if any(start.settings.get("model.trainable_parameters") == 0 for start in starts):
@@ -103,7 +119,7 @@ def finite_gradients(case: Case) -> None:
     with_gradient = [step for step in timeline.steps if step.gradient_norm]
     case.measured["gradient_norms"] = [step.gradient_norm for step in timeline.steps]
     if not with_signal:
-        raise Unmeasured("no update is known to have a nonzero advantage on a kept token")
+        raise Unmeasured("no update is known to have a nonzero advantage on a kept token", lacks_advantages(case))
     pulls = {step.index: reward_term_pulls(timeline, step, case.declared) for step in with_signal if step.gradient_norm}
     case.measured["updates_with_all_three_signals"] = [index for index, pull in pulls.items() if pull]
     if any(pulls.values()):
@@ -130,8 +146,11 @@ def finite_gradients(case: Case) -> None:
 def _require_finite(case: Case) -> None:
     for timeline in case.arm.timelines:
         problems = [*_nonfinite_rewards(timeline), *_nonfinite_gradients(timeline)]
-        if problems:
-            raise min(problems, key=lambda problem: problem.place.update or 0)
+        with case.check("values"):  # one NaN makes the next
+            if problems:
+                raise min(problems, key=lambda problem: problem.place.update or 0)
+    for _, step in case.all_steps():
+        case.cover("updates", recorded=1, compared=all(share.tensors for share in step.shares))
     replays = (worker.witnessed_rewards for worker in case.arm.continuous.workers)
     for rescored in (rescored for replay in replays if replay for rescored in replay.rollouts):
         batch = case.continuous.batch(rescored.rollout)

@@ -7,7 +7,7 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.adam import MOVED_SHARE
-from rlqual.gates.partial.saved import SavedCheckpoint, SavedTensor, saved, unrecorded
+from rlqual.gates.partial.saved import SavedCheckpoint, SavedTensor, held_as_far_as_shown, saved, unrecorded
 from rlqual.gates.wording import some
 from rlqual.reference.tolerances import epsilon
 
@@ -32,7 +32,9 @@ def adam_state_change(case: Case) -> None:
     if not phase:
         raise Unmeasured("one checkpoint holds Adam's state, and a change needs two; save after two updates")
     _require_change(case, phase, with_adam[phase])
-    case.did_not_arise("that the gradient came from the reward, and the size of the step")
+    held_as_far_as_shown(
+        case, "moments and weights change, but checkpoints do not show that the reward's gradient did that"
+    )
 
 
 def _require_sound(phase: str, checkpoint: SavedCheckpoint) -> None:
@@ -53,7 +55,7 @@ def _require_change(case: Case, phase: str, checkpoints: list[SavedCheckpoint]) 
             cause = f"Adam's step count goes from {earlier:g} in {before.name} to {later:g}"
             raise Failed(_place(phase, after), cause, "Build the optimizer once, and keep its state between updates.")
     if not checkpoints[-1].steps:
-        case.did_not_arise("step counts: the checkpoints' tensors hold none")
+        case.could_not_look("the checkpoints' tensors hold no step counts")
 
     moments = [_moved_share(before, after, "second") for before, after in pairs]
     if all(share is None for share in moments):

@@ -51,7 +51,12 @@ def advantage_replay(case: Case) -> None:
     arm, doubt = saved(case), None
     for timeline, step in case.all_steps():
         batch = timeline.batch(step.index)
-        if arm.estimator is None or batch is None or not step.rows or not _complete(batch, step.rows):
+        if arm.estimator is None or batch is None or not step.rows:
+            continue
+        complete = _complete(batch, step.rows)
+        case.cover("trained batches", recorded=1, compared=complete)
+        if not complete:
+            case.could_not_look("a trained batch lacks some of its rollout's rewards or advantages")
             continue
         try:
             _check(case, arm, arm.estimator, batch, sorted(step.rows, key=lambda row: row.sample))
@@ -76,8 +81,8 @@ def _check(case: Case, arm: SavedArm, estimator: Estimator, batch: Batch, rows: 
     expected = _by_group(samples, estimator, stored)
     case.count("samples", len(samples))
     case.count("nonzero", int(np.count_nonzero(expected.values)))
-    case.largest("largest_gap", abs(stored - expected.values)[expected.values != 0].max(initial=0))
-    case.largest("tolerance", expected.tolerances[expected.values != 0].max(initial=0))
+    for at in np.flatnonzero(expected.values):
+        case.within("largest_gap", abs(stored[at] - expected.values[at]), "tolerance", expected.tolerances[at])
     problem = _first_miss(samples, rows, estimator)
     if not problem:
         return

@@ -5,7 +5,7 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.partial.saved import saved, unrecorded
+from rlqual.gates.partial.saved import held_as_far_as_shown, saved, unrecorded
 from rlqual.reference.slopes import completion_offsets
 
 # Mean absolute gaps, in nats. Single tokens may be far apart in a healthy run, above all with routed experts.
@@ -45,7 +45,9 @@ def logprob_agreement(case: Case) -> None:
         raise Unmeasured(doubt)
     if not case.measured.get("tokens"):
         raise unrecorded(case, "logprob-agreement")
-    case.did_not_arise("a plain forward pass: an error that sampler and trainer share would not show")
+    held_as_far_as_shown(
+        case, "sampler and trainer agree, but without a plain forward pass an error that they share is unseen"
+    )
 
 
 def _pairs(timeline: Timeline, step: Step) -> list[_Pair]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.partial.parting import Parting, batch_parting, checkpoint_parting, shared_tensors, step_parting
-from rlqual.gates.partial.saved import SavedArm, SavedCheckpoint, saved, unrecorded
+from rlqual.gates.partial.saved import SavedArm, SavedCheckpoint, held_as_far_as_shown, saved, unrecorded
 
 _ADVICE = {
     "prompts": "Save the data source's position with the checkpoint, and load both from the same folder.",
@@ -39,12 +39,14 @@ def resume_recovery(case: Case) -> None:
             "the two runs share nothing that is known to follow the restart. Let both save the same updates to the "
             "end, or name the first rollout after the restart with --resumed-at"
         )
-    case.did_not_arise("what the new processes held on loading, and that they are new")
+    held_as_far_as_shown(
+        case, "the runs agree, but the files do not show what the new processes loaded, or that they are new"
+    )
     pairs = [pair for pair in _paired_checkpoints(arm) if restart is None or _update_of(pair[0]) >= restart]
     if not any(one.of_role("second") and other.of_role("second") for one, other in pairs):
-        case.did_not_arise("Adam's state: the runs share no checkpoint with it from after the restart")
+        case.could_not_look("the runs share no checkpoint with Adam's state from after the restart")
     if "samples" not in case.measured["compared"]:
-        case.did_not_arise("the order of prompts: the runs share no rollout from after the restart")
+        case.could_not_look("the runs share no rollout from after the restart, to show the order of prompts")
 
 
 def _explain(arm: SavedArm, compared: list[_Compared], parted: list[_Compared], restart: int | None) -> Exception:

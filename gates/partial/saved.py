@@ -75,5 +75,11 @@ def saved(case: Case) -> SavedArm:
     return case.arm
 
 
+def held_as_far_as_shown(case: Case, unseen: str) -> None:
+    """The weaker form found nothing wrong, which is less than a pass."""
+    case.measured["weaker_form_held"] = True
+    case.could_not_look(unseen)
+
+
 def unrecorded(case: Case, gate: str) -> Unmeasured:
     return Unmeasured(case.declared.absent.get(gate, "the files do not show it"))

@@ -4,7 +4,7 @@ import math
 
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.signal import is_mixed, signal_rows
-from rlqual.gates.partial.saved import kept_offsets, saved
+from rlqual.gates.partial.saved import held_as_far_as_shown, kept_offsets, saved
 from rlqual.gates.wording import some
 
 
@@ -19,7 +19,9 @@ def nonzero_masked_advantages(case: Case) -> None:
                 f"none of the {len(rows)} trained rows has a nonzero advantage on a token that the loss keeps",
                 "Check the loss mask and the advantage estimator.",
             )
-        case.did_not_arise("that the advantages come from the reward: they are not relative to a group")
+        held_as_far_as_shown(
+            case, "advantages are kept, but not relative to a group, so they may not come from the reward"
+        )
         return
     mixed = [s for batch in timeline.batches for group in batch.groups.values() if is_mixed(group) for s in group]
     if arm.grouped and any(sample.tokens for sample in mixed) and not any(map(kept_offsets, mixed)):
@@ -38,6 +40,9 @@ def finite_gradients(case: Case) -> None:
         raise Unmeasured(
             f"no gradient norm was saved. {case.declared.advice.get('finite-gradients:record', '')}".strip()
         )
+    case.cover("updates", recorded=len(timeline.steps), compared=len(steps))
+    if len(steps) < len(timeline.steps):
+        case.could_not_look(f"only {len(steps)} of {len(timeline.steps)} updates have a saved gradient norm")
     case.measured["gradient_norms"] = [step.gradient_norm for step in steps]
     moving = [step for step in steps if step.gradient_norm]
     if not moving and any(step.rows for step in timeline.steps) and not any(step.rows for step in steps):

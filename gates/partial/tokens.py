@@ -3,7 +3,7 @@
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Place
-from rlqual.gates.partial.saved import SavedSample, kept_offsets, saved, unrecorded
+from rlqual.gates.partial.saved import SavedSample, held_as_far_as_shown, kept_offsets, saved, unrecorded
 from rlqual.gates.wording import some, token_difference
 
 _ALIGN = "Give every response token one mask entry and one log-probability, a tool's tokens too."
@@ -18,11 +18,12 @@ def token_ledger(case: Case) -> None:
     for timeline, step in case.all_steps():
         for row in step.rows:
             drawn = timeline.sample_of(row)
+            case.cover("rows", recorded=1, compared=isinstance(drawn, SavedSample) and drawn.from_sampler)
             if isinstance(drawn, SavedSample) and drawn.from_sampler:
                 _check_row(case, step, row, drawn)
     if not case.measured.get("trained_tokens"):
         raise unrecorded(case, "token-ledger")
-    case.did_not_arise("where responses end: the stop tokens are not saved")
+    held_as_far_as_shown(case, "tokens and masks agree, but the files hold no stop tokens, to show where responses end")
 
 
 def _check_lengths(batch: Batch, sample: Sample) -> None:

@@ -1,17 +1,16 @@
 """effective-config: what workers read back from their live objects is what was declared."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlqual.evidence.codec import to_json
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.declaration import LOOP, NONE_MEANS_OFF, Declaration, settings_of
 from rlqual.evidence.records import Update
+from rlqual.evidence.views import WorkerEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 
-_NONE_MEANS_OFF = ("optimizer.clip_norm", "objective.dual_clip", "objective.score_centering")
 _HOLDERS = {
     "model": "the model has",
     "sampling": "the sampler used",
@@ -19,72 +18,112 @@ _HOLDERS = {
     "reward": "the scorer has",
 }
 _MEANINGS = {"optimizer.eps": " (Adam's epsilon)", "reward.shaping": " (the length reward)"}
+# Found though not declared, these change what is trained on, and are often a library's default.
+_SUSPECT = ("sampling.top_k", "sampling.top_p", "sampling.other_filters", "model.dropout")
+
+
+class _Reading(NamedTuple):
+    place: Place
+    key: str
+    live: Any  # None: it could not be read
+    expected: Any
 
 
 def effective_config(case: Case) -> None:
-    declared = _declared_settings(case.declared)
-    compared = set()
-    for place, key, live, expected in _readings(case, declared):
-        if expected is None and key not in _NONE_MEANS_OFF:
+    declared, compared, seen = case.declared, set(), set()
+    settings = to_json(settings_of(declared))
+    for reading in _readings(case, settings):
+        key = reading.key
+        seen.add(key)
+        if key in declared.inferred or declared.omits(key) or (reading.expected is None and key not in NONE_MEANS_OFF):
+            case.measured.setdefault("inferred", {}).setdefault(key, to_json(reading.live))
             continue
         compared.add(key)
-        if not _same(key, live, expected):
-            holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
-            raise Failed(
-                place,
-                f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}",
-                "Follow the setting from the configuration to this object: a default or a stored value overrides it.",
-                key,
-            )
+        with case.check(key):
+            _compare(case, reading)
+    for key in declared.inferred:
+        case.infer(key, settings.get(key))
+    _warn_of_undeclared(case, settings)
+    case.measured.update(settings=len(compared), mismatches=len(case.mismatches))
+    case.cover("settings", recorded=len(seen), compared=len(compared))
     if not compared:
-        raise Unmeasured("no worker read its settings back")
-    case.measured.update(settings=len(compared), mismatches=0)
-    for section, holder in (("sampling", "sampler"), ("objective", "loss")):
-        if not any(key.startswith(section) for key in compared):
-            case.did_not_arise(f"the {holder}'s own settings: they were not read back")
+        raise Unmeasured("no setting was both declared and read back", "declared=")
+    _require_read_back(case)
 
 
-def _declared_settings(declared: Declaration) -> dict[str, Any]:
-    sections = {key.name: to_json(getattr(declared, key.name)) for key in dataclasses.fields(declared)}
-    return {
-        f"{name}.{key}": value
-        for name, keys in sections.items()
-        if isinstance(keys, dict)
-        for key, value in keys.items()
-    }
+def _compare(case: Case, reading: _Reading) -> None:
+    place, key, live, expected = reading
+    if live is None and key not in NONE_MEANS_OFF:
+        raise Unmeasured(f"{key} is declared, but could not be read back")
+    if _same(key, live, expected) or (key == "optimizer.name" and _same_without_decay(case, live, expected)):
+        return
+    holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
+    raise Failed(
+        place,
+        f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}",
+        "Follow the setting from the configuration to this object: a default or a stored value overrides it.",
+        key,
+    )
 
 
-def _readings(case: Case, declared: dict[str, Any]) -> Iterator[tuple[Place, str, Any, Any]]:
+def _same_without_decay(case: Case, live: Any, expected: Any) -> bool:
+    """Adam and AdamW differ only in how they decay."""
+    tensors = (tensor for _, step in case.all_steps() for share in step.shares for tensor in share.tensors)
+    return live in ("adam", "adamw") and expected in ("adam", "adamw") and not any(t.weight_decay for t in tensors)
+
+
+def _warn_of_undeclared(case: Case, settings: dict[str, Any]) -> None:
+    usual = settings_of(Declaration(1, 1))
+    for key in _SUSPECT:
+        if key in case.declared.inferred and settings[key] != usual[key]:
+            holder = _HOLDERS[key.partition(".")[0]]
+            case.warn("configuration", f"{key} is not declared, and {holder} {settings[key]}. Is that meant?")
+
+
+def _require_read_back(case: Case) -> None:
+    """A plain loop has no object that holds its loss's or its own sampler's settings; the replays judge those."""
+    if case.declared.trainer == LOOP:
+        case.did_not_arise("an object that holds the loss's settings")
+        return
+    for worker in (worker for phase in case.arm.phases for worker in phase.workers):
+        if not (worker.start and any(key.startswith("objective.") for key in worker.start.settings)):
+            case.could_not_look("the loss's own settings were not read back")
+        for rollout in worker.rollouts.values():
+            if rollout.samples and not (rollout.sampler and rollout.sampler.settings):
+                case.could_not_look("the sampler's own settings were not read back")
+
+
+def _readings(case: Case, declared: dict[str, Any]) -> Iterator[_Reading]:
     for phase in case.arm.phases:
         for worker in phase.workers:
-            whose = f"worker {worker.rank}"
-            reported = [(Place(phase.name, 0, whose), worker.start.settings)] if worker.start else []
-            for rollout in worker.rollouts.values():
-                place = Place(phase.name, rollout.after_update + 1, f"rollout {rollout.index}, {whose}")
-                reported.append((place, rollout.sampler.settings if rollout.sampler else {}))
-            for place, settings in reported:
-                yield from ((place, key, live, declared[key]) for key, live in settings.items() if key in declared)
+            for place, settings in _reports(phase.name, worker):
+                yield from (_Reading(place, k, live, declared[k]) for k, live in settings.items() if k in declared)
             for update in worker.updates.values():
                 for key, live, expected, tensor in _step_readings(update, case.declared):
-                    label = ", ".join(filter(None, [f"update {update.index}", whose, tensor]))
-                    yield Place(phase.name, update.index, label), key, live, expected
+                    label = ", ".join(filter(None, [f"update {update.index}", f"worker {worker.rank}", tensor]))
+                    yield _Reading(Place(phase.name, update.index, label), key, live, expected)
+
+
+def _reports(phase: str, worker: WorkerEvidence) -> Iterator[tuple[Place, dict[str, Any]]]:
+    if worker.start:
+        yield Place(phase, 0, f"worker {worker.rank}"), worker.start.settings
+    for rollout in worker.rollouts.values():
+        place = Place(phase, rollout.after_update + 1, f"rollout {rollout.index}, worker {worker.rank}")
+        yield from ((place, call.settings) for call in (rollout.sampler.calls if rollout.sampler else []))
 
 
 def _step_readings(update: Update, declared: Declaration) -> Iterator[tuple[str, Any, Any, str]]:
     optimizer, undecayed = declared.optimizer, set(declared.optimizer.undecayed)
-    if update.forward_dtype:
+    if update.rows:
         yield "model.dtype", update.forward_dtype, declared.model.dtype, ""
-    if update.dropout_active:
-        yield "model.dropout", True, declared.model.dropout, ""
+    if update.rows and update.dropout_active is not False:  # dropout that is declared need not draw in every pass
+        yield "model.dropout", update.dropout_active, declared.model.dropout, ""
     for tensor in update.tensors:
-        decay = 0.0 if tensor.name in undecayed else optimizer.weight_decay
-        for key, live, expected in (
-            ("betas", tensor.betas, optimizer.betas),
-            ("eps", tensor.eps, optimizer.eps),
-            ("weight_decay", tensor.weight_decay, decay),
-        ):
-            if live is not None and tensor.trainable:
-                yield f"optimizer.{key}", live, expected, tensor.name
+        if tensor.trainable and tensor.optimized and update.optimizer_steps:
+            decay = 0.0 if tensor.name in undecayed else optimizer.weight_decay
+            yield "optimizer.betas", tensor.betas, optimizer.betas, tensor.name
+            yield "optimizer.eps", tensor.eps, optimizer.eps, tensor.name
+            yield "optimizer.weight_decay", tensor.weight_decay, decay, tensor.name
 
 
 def _same(key: str, live: Any, expected: Any) -> bool:
@@ -94,6 +133,9 @@ def _same(key: str, live: Any, expected: Any) -> bool:
         return len(live) == len(expected) and all(_same(key, a, b) for a, b in zip(live, expected, strict=True))
     if isinstance(live, float | int) and isinstance(expected, float):
         return math.isclose(live, expected, rel_tol=1e-6)  # a value may have passed through float32
-    if key == "reward.shaping" and isinstance(live, str):
-        return bool(json.loads(live) == json.loads(expected))
+    if key == "reward.shaping" and live != expected:
+        try:
+            return bool(json.loads(live) == json.loads(expected))
+        except (TypeError, ValueError):
+            return False
     return bool(live == expected)

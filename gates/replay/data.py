@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from itertools import combinations
 
 from rlqual.evidence.records import Sample
-from rlqual.evidence.views import Batch, Timeline
+from rlqual.evidence.views import Batch, Timeline, WorkerEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.signal import is_mixed
 from rlqual.gates.divergence import prompts_of
@@ -22,17 +22,48 @@ def data_ledger(case: Case) -> None:
     for timeline in case.arm.timelines:
         streams: dict[int, tuple[int, int]] = {}
         for batch in timeline.batches:
-            _check_groups(case, batch)
-            _check_streams(batch, streams)
-            _check_coincidences(batch)
-        _check_pairing(timeline)
-        check_order(case, timeline)
-        _check_use(case, timeline)
-    _check_restart(case)
-    if len(case.arm.continuous.workers) == 1:
+            with case.check("groups"):
+                _check_groups(case, batch)
+            with case.check("streams"):
+                _check_streams(batch, streams)
+                _check_coincidences(batch)
+        with case.check("pairing"):
+            _check_pairing(timeline)
+        with case.check("order"):
+            check_order(case, timeline)
+        with case.check("use"):
+            _check_use(case, timeline)
+    with case.check("order"):
+        _check_restart(case)
+    _check_generators(case)
+
+
+def _check_generators(case: Case) -> None:
+    """Where samples have no seeds of their own, the generators that the run draws from show if workers share one."""
+    workers = case.arm.continuous.workers
+    seeded = {sample.stream is not None for _, batch in case.all_batches() for sample in batch.samples}
+    if len(seeded) > 1:
+        raise Unmeasured("only some samples name their random stream")
+    if len(workers) == 1:
         case.did_not_arise("several workers")
-    elif any(sample.stream is None for sample in case.continuous.batches[0].samples):
-        case.did_not_arise("a stream shared by workers that sample different prompts: no seeds were recorded")
+    if len(workers) == 1 or True in seeded:
+        return
+    in_use = list(map(_generators_in_use, workers))
+    if not all(in_use):
+        raise Unmeasured("the workers' random streams were not recorded, so they may share one", "state=")
+    for (rank, one), (other_rank, other) in combinations(enumerate(in_use), 2):
+        if one == other:
+            shared = f"Workers {rank} and {other_rank} start from the same random state, so their draws are correlated."
+            case.warn("sampling", f"{shared} {_OWN_STREAMS}")
+            return
+
+
+def _generators_in_use(worker: WorkerEvidence) -> dict[str, str]:
+    """As they were at the start."""
+    states = [update.state.parts for update in worker.updates.values() if update.state]
+    first = worker.start.state.parts if worker.start else {}
+    generators = {name: value for name, value in first.items() if name.startswith("rng") or "sha256:" in value}
+    return {name: value for name, value in generators.items() if any(state.get(name) != value for state in states)}
 
 
 def _check_groups(case: Case, batch: Batch) -> None:
@@ -40,6 +71,9 @@ def _check_groups(case: Case, batch: Batch) -> None:
     if repeated:
         raise Failed(batch, f"sample {some(repeated)} was drawn more than once", "Give each worker its own share.")
     size = case.declared.sampling.samples_per_prompt
+    case.cover("groups", recorded=len(batch.groups))
+    if size is None:
+        case.infer("sampling.samples_per_prompt", max(map(len, batch.groups.values()), default=0))
     for number, group in batch.groups.items():
         prompts = list(dict.fromkeys(sample.prompt_id for sample in group))
         if len(prompts) > 1:
@@ -49,6 +83,7 @@ def _check_groups(case: Case, batch: Batch) -> None:
             cause = f"group {number} (prompt {prompts[0]}) has {len(group)} samples, and {size} are declared"
             raise Failed(batch, cause, "Check that no sample is lost when the batch is divided among workers.")
         case.count("groups")
+        case.cover("groups", compared=1)
 
 
 def _check_streams(batch: Batch, streams: dict[int, tuple[int, int]]) -> None:
@@ -138,15 +173,23 @@ def _check_use(case: Case, timeline: Timeline) -> None:
                 f"{len(unused)} of its {len(batch.samples)} samples are trained on less often than declared "
                 f"({some(unused)})"
             )
-            raise Failed(own[-1] if own else batch, cause, advice)
+            mismatch = Failed(own[-1] if own else batch, cause, advice)
+            # With no stop token declared, nothing tells which samples were left out as truncated.
+            raise case.unless_left_out(mismatch, "sampling.stop_tokens") if _may_mask(case) else mismatch
+
+
+def _may_mask(case: Case) -> bool:
+    return case.declared.objective.mask_truncated or case.declared.omits("objective.mask_truncated")
 
 
 def _check_restart(case: Case) -> None:
     for batch, again in zip(case.continuous.batches, case.restarted.batches, strict=False):
         if prompts_of(batch) != prompts_of(again):
             if again.phase != "resume":
-                case.did_not_arise("the order across the restart: it differs from run to run")
-                return
+                raise Unmeasured(
+                    "the order of prompts differs from launch to launch, so it cannot be followed across the restart; "
+                    "seed the shuffle"
+                )
             cause = f"after the restart it draws {some(prompts_of(again))} in place of {some(prompts_of(batch))}"
             raise Failed(again, cause, "Save and restore the data cursor and the shuffling generator.", "restart")
     if not case.arm.resume.batches:

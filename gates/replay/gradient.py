@@ -1,11 +1,13 @@
 """gradient-replay: the gradient is that of the declared objective over the whole batch, in size and direction."""
 
+from typing import Any
+
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.objective import TrainedBatch, WitnessedGradients
+from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.replay.hypotheses import (
+    Fit,
     Hypothesis,
     explain_gradient,
     explain_slopes,
@@ -13,104 +15,148 @@ from rlqual.gates.replay.hypotheses import (
     fit_slopes,
     normalisers,
 )
+from rlqual.gates.replay.tensors import check_tensors, odd_tensors
+from rlqual.gates.replay.undeclared import entropy_behind_gradient, settings_behind_slopes
 from rlqual.gates.wording import some
-from rlqual.reference.errors import NoReference
-from rlqual.reference.slopes import advantage_of, completion_offsets
+from rlqual.reference.slopes import completion_offsets
+from rlqual.reference.tolerances import USELESS_RESIDUAL
 
-USELESS_TOLERANCE = 0.5
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
 
 
 def gradient_replay(case: Case) -> None:
+    batches = [TrainedBatch(timeline, step, case.declared) for timeline, step in case.all_steps() if step.rows]
     replayed: list[TrainedBatch] = []
-    reason = "the witness attended no update with a reward signal; it needs the live model, and training.replay on"
-    for timeline, step in case.all_steps():
-        batch = TrainedBatch(timeline, step, case.declared)
-        if not step.rows or not np.isfinite(step.gradient_norm or 0):
-            continue
-        if batch.weights is None:
-            raise Unmeasured(
-                f"there is no reference formula for the aggregation `{case.declared.objective.aggregation}`"
-            )
-        skipped = [seen.skipped for worker in step.workers if (seen := worker.witnessed_updates.get(step.index))]
-        reason = next(filter(None, skipped), reason)
-        try:
-            has_signal = _replay(case, batch, Hypothesis("", "", batch.weights, case.declared.objective))
-        except NoReference as missing:
-            reason = str(missing)
-        else:
-            replayed += [batch] * has_signal
-    if not replayed:
-        raise Unmeasured(reason)
-    if not all(np.isfinite(step.gradient_norm or 0) for _, step in case.all_steps()):
-        raise Unmeasured("a gradient is not finite")
+    for batch in batches:
+        case.cover("updates by their slopes", recorded=1)
+        case.cover("updates by their gradient", recorded=1)
+        with case.check("gradient"):
+            if _replay(case, batch) and batch.has_signal:
+                replayed.append(batch)
     case.measured["updates"] = [batch.step.index for batch in replayed]
+    if case.mismatches or case.blind_spots:
+        return
+    if not replayed:
+        raise Unmeasured("the witness attended no update with a reward signal", "training.replay")
+    _require_one_after_a_move(case, batches, replayed)
     _note_unexercised(case, replayed)
+    _note_idle_ratios(case, batches, replayed)
 
 
-def _replay(case: Case, batch: TrainedBatch, declared: Hypothesis) -> bool:
-    """Whether a witnessed gradient with a reward signal matched."""
-    witnessed, slopes = batch.witnessed, fit_slopes(batch, declared)
-    fits = [fit_gradient(batch, declared, rank) for rank in range(len(batch.step.workers))] if witnessed else []
-    for fit in fits:
-        case.largest("residual", fit.residual)
-        case.largest("tolerance", fit.tolerance)
-    if slopes is not None:
-        case.largest("slope_residual", slopes.scaled_residual)
-        case.largest("slope_tolerance", slopes.tolerance)
-        # Slopes are exact in any precision, but a loss may also reach the model by a way that they do not see.
-        overruled = bool(fits) and all(fit.exact and 3 * fit.tolerance < slopes.scaled_residual for fit in fits)
-        if not (slopes.proportional and slopes.scale > 0) and not overruled:
-            raise Failed(batch.step, *explain_slopes(batch, declared, slopes))
-    if witnessed is None:
+def _replay(case: Case, batch: TrainedBatch) -> bool:
+    """Whether the gradient was witnessed, too."""
+    step, objective = batch.step, case.declared.objective
+    if batch.weights is None:
+        needs = "sampling.max_new_tokens" if objective.aggregation == "constant" else "objective.aggregation"
+        if case.declared.omits(needs):
+            raise Unmeasured(f"`{needs}` is not declared, so the loss's normaliser is not known", needs)
+        raise Unmeasured(f"there is no reference formula for the aggregation `{objective.aggregation}`")
+    if not np.isfinite(step.gradient_norm or 0):
+        raise Unmeasured(f"the gradient of update {step.index} is not finite")
+    declared = Hypothesis("", "", batch.weights, objective)
+    _check_slopes(case, batch, declared)
+    witnesses = [seen for worker in step.workers if (seen := worker.witnessed_updates.get(step.index))]
+    if not witnesses and not any(step.index in worker.row_gradients for worker in step.workers):
         return False
-    if not (np.isfinite(witnessed.terms).all() and np.isfinite(witnessed.noise)):
-        raise Unmeasured(f"the witness's gradient of update {batch.step.index} is not finite")
-    if witnessed.tolerance > USELESS_TOLERANCE:
-        raise NoReference("rounding alone moves this model's gradient too far to judge it; try float32")
-    case.largest("noise", witnessed.noise)
-    for rank, fit in enumerate(fits):
-        if not fit.exact:
-            raise Failed(batch.step, *explain_gradient(batch, declared, fit, rank, _odd_tensors(batch, declared, rank)))
-        if odd := _odd_tensors(batch, declared, rank):
-            raise Failed(
-                batch.step,
-                f"the gradient is right as a whole, but not in {len(odd)} tensors ({some(odd, 3)})",
-                "Look for a detach, a hook or a missed reduction that concerns these tensors.",
-            )
-    return any(row.trained and advantage_of(row, batch.timeline.sample_of(row)) for row in batch.step.rows)
+    if batch.witnessed is None:
+        batch.expected_slopes(declared.weights, objective, 1)  # names an input that is lacking
+        skipped = next((seen.skipped for seen in witnesses if seen.skipped), "")
+        raise Unmeasured(skipped or f"the witness's gradients of update {step.index} are incomplete")
+    if not (np.isfinite(batch.witnessed.terms).all() and np.isfinite(batch.witnessed.noise)):
+        raise Unmeasured(f"the witness's gradient of update {step.index} is not finite")
+    case.largest("noise", batch.witnessed.noise)
+    for rank in range(len(step.workers)):
+        _check_gradient(case, batch, declared, rank)
+    case.cover("updates by their gradient", compared=1)
+    return True
 
 
-def _odd_tensors(batch: TrainedBatch, declared: Hypothesis, rank: int) -> list[str]:
-    """One small tensor weighs nothing in the whole, so each is also judged alone, more loosely."""
-    witnessed = batch.witnessed
-    if witnessed is None:
-        return []
-    rows = batch.row_gradients(declared.weights, declared.objective)
-    expected, observed = rows.sum(axis=0), witnessed.observed[rank]
-    size = np.maximum(_norms(witnessed, expected**2), _norms(witnessed, (rows**2).sum(axis=0)))
-    floor = 0.01 * np.median(size[size > 0]) if size.any() else 0.0  # some gradients are 0 but for rounding
-    error = _norms(witnessed, (observed - expected) ** 2)
-    wrong = error > 20 * fit_gradient(batch, declared, rank).tolerance * (size + floor)
-    absent = (_norms(witnessed, observed**2) == 0) & (_norms(witnessed, expected**2) > 0.1 * size + floor)
-    return [batch.step.shares[0].tensors[tensor].name for tensor in np.flatnonzero(wrong | absent)]
+def _check_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:
+    if batch.recorded_slopes is None and any(row.trained for row in batch.step.rows):
+        case.could_not_look("the loss's slopes were not recorded; that needs the very tensor that it is computed from")
+        return
+    fit = fit_slopes(batch, declared)
+    if batch.has_signal and (fit is None or (fit.tolerance > USELESS_RESIDUAL and fit.proportional)):
+        case.could_not_look("the advantages are so small that the KL term's rounding hides their slopes")
+        return
+    case.cover("updates by their slopes", compared=1)
+    if fit is None or (
+        case.within("slope_residual", fit.scaled_residual, "slope_tolerance", fit.tolerance) and fit.scale > 0
+    ):
+        return
+    if not batch.has_signal and fit.proportional and fit.scale == 0:
+        return  # no slope was due, and there is none
+    raise _wrong_slopes(case, batch, declared, fit)
 
 
-def _norms(witnessed: WitnessedGradients, squares: Floats) -> Floats:  # [tensor]
-    return np.sqrt(np.bincount(witnessed.tensor_of_column, weights=squares))
+def _wrong_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> Failed | Unmeasured:
+    step, omits = batch.step, case.declared.omits
+    if settings := settings_behind_slopes(batch, declared):
+        return _undeclared(case, batch, settings)
+    fits = [fit_gradient(batch, declared, rank) for rank in range(len(step.workers))] if batch.witnessed else []
+    if fits and all(whole.exact and 3 * whole.tolerance < fit.scaled_residual for whole in fits):
+        return Unmeasured(
+            f"in update {step.index} the gradient is the declared one, but the slopes by the recorded "
+            "log-probabilities are not, so the loss also reaches the model by another way"
+        )
+    cause, advice, known = explain_slopes(batch, declared, fit)
+    batches = filter(None, map(batch.timeline.batch, {row.rollout for row in step.rows if row.old_logprobs is None}))
+    if not known and omits("old_logprobs=") and any(one.after_update < step.index - 1 for one in batches):
+        return Unmeasured(
+            "a rollout serves several updates, and no old log-probabilities were recorded", "old_logprobs="
+        )
+    # A KL term has no slope until the weights move, and cannot be fitted without its reference.
+    unseen_kl = omits("objective.kl_beta") and any(row.ref_logprobs is None for row in step.rows)
+    if not known and unseen_kl and step.index > 1:
+        return Unmeasured(
+            f"in update {step.index} {cause}. A KL term would; declare `objective.kl_beta`, as 0 if there is none"
+        )
+    return Failed(step, cause, advice)
+
+
+def _undeclared(case: Case, batch: TrainedBatch, settings: dict[str, Any]) -> Failed | Unmeasured:
+    named = ", ".join(
+        f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}" for key, value in settings.items()
+    )
+    mismatch = Failed(batch.step, f"the gradient of update {batch.step.index} fits {named}", "")
+    return case.unless_left_out(mismatch, *(f"objective.{key}" for key in settings))
+
+
+def _check_gradient(case: Case, batch: TrainedBatch, declared: Hypothesis, rank: int) -> None:
+    fit = fit_gradient(batch, declared, rank)
+    # Without a signal the gradient may be a KL term's rounding and no more, which only must stay that small.
+    if fit.exact and fit.tolerance > USELESS_RESIDUAL and not batch.has_signal and fit_slopes(batch, declared) is None:
+        return
+    if not case.within("residual", fit.residual, "tolerance", fit.tolerance):
+        if settings := entropy_behind_gradient(batch, declared):
+            raise _undeclared(case, batch, settings)
+        raise Failed(batch.step, *explain_gradient(batch, declared, fit, rank, odd_tensors(batch, declared, rank)))
+    if fit.tolerance > USELESS_RESIDUAL:
+        raise Unmeasured(
+            f"in update {batch.step.index}, rounding alone moves this model's gradient too far to judge it; try float32"
+        )
+    check_tensors(case, batch, declared, rank)
+
+
+def _require_one_after_a_move(case: Case, batches: list[TrainedBatch], replayed: list[TrainedBatch]) -> None:
+    """At the initial weights every ratio is 1 and the KL term has no slope, so a first update shows little."""
+    own = [batch for batch in batches if batch.step.phase == "continuous"]
+    first = next((batch.step.index for batch in own if batch.has_signal), 0)
+    probes = case.arm.continuous.workers[0].probes if own else {}
+    moves = [i for i, probed in probes.items() if i >= first and (probed.weight_before != probed.weight_after).any()]
+    due = [batch.step.index for batch in own if batch.has_signal and batch.step.index > min(moves, default=np.inf)]
+    if not due:
+        case.did_not_arise("an update after the weights have moved")
+    if missed := {first, *due[:1]} - {batch.step.index for batch in replayed}:
+        raise Unmeasured(f"the witness missed update {min(missed)}")
 
 
 def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
-    objective, first = case.declared.objective, case.arm.continuous.workers[0]
-    initial = first.start.fingerprints if first.start else None
-    states = [first.updates[b.step.index - 1].state for b in replayed[1:] if b.step.index - 1 in first.updates]
-    if not any(state and state.weights != initial for state in states):
-        case.did_not_arise("an update after the weights have moved")
+    objective = case.declared.objective
     if len(case.arm.continuous.workers) == 1:
         case.did_not_arise("reduction over several workers")
     if all(row.micro_batch == 0 for batch in replayed for row in batch.step.rows):
         case.did_not_arise("accumulation over micro-batches")
-    _note_idle_ratios(case, replayed)
 
     # How far from the evidence each other formula stays, in the update that shows it best.
     residuals: dict[str, float] = {}
@@ -127,12 +173,11 @@ def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
         case.did_not_arise(f"telling `{objective.aggregation}` from {some(alike, 8)}: on these batches they are alike")
 
 
-def _note_idle_ratios(case: Case, replayed: list[TrainedBatch]) -> None:
+def _note_idle_ratios(case: Case, batches: list[TrainedBatch], replayed: list[TrainedBatch]) -> None:
     """A clip that no ratio reaches, or a correction with nothing to correct, could be missing unseen."""
     objective = case.declared.objective
     if objective.name == "grpo" and objective.score_centering is None:
-        rows = (row for _, step in case.all_steps() for row in step.rows if row.logprobs and row.old_logprobs)
-        ratios = np.exp([gap for row in rows for gap in np.array(row.logprobs) - np.array(row.old_logprobs)])
+        ratios = np.concatenate([batch.ratios[batch.credited] for batch in batches])  # all their slopes were checked
         if (ratios == 1).all():
             case.did_not_arise("the clipped ratio: every update is on-policy")
         elif 1 - objective.clip_low <= ratios.min() and ratios.max() <= 1 + objective.clip_high:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
@@ -56,19 +57,31 @@ def fit_gradient(batch: TrainedBatch, hypothesis: Hypothesis, rank: int) -> Fit:
 
 
 def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
-    """Their scale says nothing: a loss may be multiplied before the backward pass, and divided after it."""
+    """None if they were not recorded, or lie within their own rounding.
+
+    Their scale says nothing: a loss may be multiplied before the backward pass, and divided after it.
+    """
     recorded = batch.recorded_slopes
-    if recorded is None or batch.loss_epsilon > tolerances.SLOPE:
+    if recorded is None:
         return None
     loops = batch.declared.model.loops if hypothesis.objective.name == "rltt" else len(recorded)
     expected = batch.expected_slopes(hypothesis.weights, hypothesis.objective, max(loops, len(recorded)))
-    if len(expected) == 1:
+    if len(expected) < len(recorded) or len(expected) == 1:
         recorded = recorded.sum(axis=0, keepdims=True)
     recorded = np.pad(recorded, ((len(expected) - len(recorded), 0), (0, 0)))
     size, rounding = float(np.linalg.norm(expected)), batch.slope_rounding(hypothesis.weights)
     if size <= 10 * rounding and np.linalg.norm(recorded) <= 1e3 * rounding:
         return None
-    return _fit(recorded.ravel(), expected.ravel(), size, tolerances.SLOPE + (rounding / size if size else 0.0))
+    kept = ~_at_a_bound(batch, hypothesis.objective)
+    tolerance = max(tolerances.SLOPE, 2 * batch.loss_epsilon) + (rounding / size if size else 0.0)
+    return _fit(recorded[:, kept].ravel(), expected[:, kept].ravel(), size, tolerance)
+
+
+def _at_a_bound(batch: TrainedBatch, objective: DeclaredObjective) -> NDArray[np.bool_]:  # [token]
+    """Ratios that the loss's own rounding may have put on the other side of a clip."""
+    bounds = np.array([1 - objective.clip_low, 1 + objective.clip_high, objective.dual_clip or np.inf])
+    near = abs(batch.ratios[:, None] / bounds - 1) <= 2 * batch.loss_epsilon
+    return np.asarray(near.any(axis=1) & (batch.ratios != 1))
 
 
 def _fit(observed: Floats, expected: Floats, size: float, tolerance: float) -> Fit:
@@ -153,22 +166,25 @@ def _partial_sums(batch: TrainedBatch, declared: Hypothesis, rank: int) -> Itera
             yield Hypothesis(name, advice, declared.weights * kept, declared.objective)
 
 
-def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple[str, str]:
-    """For a loss whose slopes by the log-probabilities are not the declared ones."""
+def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple[str, str, bool]:
+    """For a loss whose slopes are not the declared ones: a cause, advice, and whether a known formula fits."""
     if fit.proportional and fit.scale < 0:
-        return _opposite()
+        return *_opposite(), True
     numbers = (
         f"the loss's slopes are {fit.scaled_residual:.2g} from the declared objective's (tolerance {fit.tolerance:.2g})"
     )
     if batch.recorded_slopes is not None and not batch.recorded_slopes.any():
-        return "the loss has no slope by any log-probability", "Look for a zero factor or an empty mask in the loss."
+        advice = "Look for a zero factor or an empty mask in the loss."
+        return "the loss has no slope by any log-probability", advice, True
     reweightings = [other for other in normalisers(batch) if _slopes_fit(batch, other)]
     if batch.witnessed is not None:  # slopes have no scale; the gradient has
         reweightings = [other for other in reweightings if fit_gradient(batch, other, 0).exact] or reweightings
     matches = reweightings + [other for other in _token_losses(declared) if _slopes_fit(batch, other)]
     if matches:
-        return f"{_names(batch, [other.name for other in matches])}; {numbers}", matches[0].advice
-    return _fitted_beta(batch, declared, numbers) or (f"{numbers}, and no known formula reproduces them", _DECLARE)
+        return f"{_names(batch, [other.name for other in matches])}; {numbers}", matches[0].advice, True
+    if fitted := _fitted_beta(batch, declared, numbers):
+        return *fitted, True
+    return f"{numbers}, and no known formula reproduces them", _DECLARE, False
 
 
 def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int, odd: list[str]) -> tuple[str, str]:

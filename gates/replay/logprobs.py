@@ -1,254 +1,203 @@
 """logprob-agreement: the sampler, the trainer and the reference all compute the model's own probabilities."""
 
-import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
-from rlqual.evidence.records import Sample
-from rlqual.evidence.views import Batch, Step
+from rlqual.evidence.declaration import LOOP
+from rlqual.evidence.records import TrainedRow
+from rlqual.evidence.views import Step
 from rlqual.evidence.witnessed import WitnessedRow, WitnessedSample
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.objective import forward_dtype
-from rlqual.gates.replay.draws import SAMPLING_DEFAULTS, check_draws
+from rlqual.gates.replay.allowance import Allowance, Noise, agrees, far_closer, joined, with_dropout, worst
+from rlqual.gates.replay.sampled import check_sampler, declared_temperature, witnesses_of
 from rlqual.reference.slopes import completion_offsets
-from rlqual.reference.tolerances import logprob_tolerance
-
-USELESS_TOLERANCE = 3.0  # nats
 
 _FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."
 
 
+class _Seen(NamedTuple):
+    """A trained row whose sample the witness scored at the start of its rollout."""
+
+    row: TrainedRow
+    sample: WitnessedSample
+    offsets: list[int]
+    off_policy: bool
+    noise: float
+
+
 def logprob_agreement(case: Case) -> None:
-    timeline, workers = case.continuous, case.arm.continuous.workers
-    noises = [seen.noise for worker in workers for seen in worker.witnessed_rollouts.values()]
-    noises += [seen.logprob_noise for worker in workers for seen in worker.witnessed_updates.values()]
-    finite = [noise for noise in noises if math.isfinite(noise)]
-    if not finite:
-        raise Unmeasured("the witness did not run the model; it needs the live model, and training.replay on")
-    dtype = forward_dtype(next(iter(timeline.steps), None), case.declared)
-    tolerance = logprob_tolerance(dtype, max(finite))
-    case.measured.update(dtype=dtype, noise=max(finite), tolerance=tolerance)
-
-    for update in range(1, case.declared.updates + 1):
-        for batch in timeline.batches:
-            if batch.after_update == update - 1:
-                _check_sampler(case, batch, tolerance)
-        for step in timeline.steps:
-            if step.index == update:
-                _check_trainer(case, step, tolerance)
-                _check_constants(case, step, tolerance)
-    if not case.declared.objective.moving_reference:
+    noise = Noise(case)
+    for _, step in case.all_steps():
+        case.cover("trained tokens", recorded=sum(len(row.trained) for row in step.rows))
+        with case.check("trainer"):
+            _check_trainer(case, step, noise)
+    for step in case.continuous.steps:
+        if "trainer" not in case.mismatches:  # the same code scores all three
+            with case.check("old"):
+                _check_old(case, step, noise)
+            with case.check("reference"):
+                _check_reference(case, step, noise)
+    with case.check("reference"):
         _check_reference_stands_still(case)
-    check_draws(case, [seen for batch in timeline.batches for _, seen in _fresh_samples(case, batch)])
-    _note_drift(case, tolerance)
-    _check_on_policy(case, 2 * tolerance)
-    if len(finite) < len(noises) or tolerance > USELESS_TOLERANCE:
-        raise Unmeasured("rounding alone moves this model's log-probabilities too far to judge them; try float32")
-    if "trainer_gap" not in case.measured:
+    with case.check("draws"):
+        check_sampler(case, noise)
+    if not case.compared("trained tokens") and not case.blind_spots:
         raise Unmeasured("no log-probability of the trainer was both recorded and witnessed")
-    if "sampler_gap" not in case.measured:
-        case.did_not_arise("the sampler's log-probabilities: none was recorded, or its filter has no reference")
-    if "reference_gap" not in case.measured:
-        case.did_not_arise("a KL reference's log-probabilities")
-    if case.declared.sampling.temperature == 1:
-        case.did_not_arise("a temperature other than 1")
+    _note_unexercised(case, noise)
 
 
-def _witnessed_samples(case: Case, batch: Batch) -> Iterator[tuple[Sample, WitnessedSample]]:
-    samples = {sample.id: sample for sample in batch.samples}
-    for worker in case.arm.continuous.workers:
-        if witnessed := worker.witnessed_rollouts.get(batch.index):
-            yield from ((samples[seen.sample], seen) for seen in witnessed.samples)
-
-
-def _fresh_samples(case: Case, batch: Batch) -> list[tuple[Sample, WitnessedSample]]:
-    """Those that the witness scored with the very weights and filter that they claim to be drawn with."""
-    fresh = all(share.policy_version == share.after_update for share in batch.shares)
-    comparable = fresh and not case.declared.model.dropout and not case.declared.sampling.other_filters
-    return list(_witnessed_samples(case, batch)) if comparable else []
-
-
-def _check_sampler(case: Case, batch: Batch, tolerance: float) -> None:
-    pairs = _fresh_samples(case, batch)
-    sampling = case.declared.sampling
-    for sample, seen in pairs:
-        if not all(seen.in_support):
-            raise Failed(
-                batch,
-                f"token {seen.in_support.index(False)} of sample {sample.id} lies outside what the declared filter "
-                f"(top_k {sampling.top_k}, top_p {sampling.top_p}) keeps of this model's distribution",
-                "Check the sampler's filter, prompt and weights; temperature comes first, then top-k, then top-p.",
-            )
-    pairs = [(sample, seen) for sample, seen in pairs if sample.logprobs is not None]
+def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
+    if any(row.trained and row.logprobs is None for row in step.rows):
+        raise Unmeasured("the trainer's log-probabilities were not recorded")
+    witnesses = [worker.witnessed_updates.get(step.index) for worker in step.workers]
+    if not any(witnesses):
+        return
+    pairs: list[tuple[TrainedRow, WitnessedRow]] = []
+    for share, witnessed in zip(step.shares, witnesses, strict=True):
+        if witnessed is None or len(witnessed.rows) != len(share.rows):
+            raise Unmeasured((witnessed and witnessed.skipped) or f"the witness missed a part of update {step.index}")
+        pairs += [(row, seen) for row, seen in zip(share.rows, witnessed.rows, strict=True) if row.trained]
     if not pairs:
         return
-    recorded = _joined([sample.logprobs for sample, _ in pairs])
-    low, high = _joined([seen.filtered_low for _, seen in pairs]), _joined([seen.filtered_high for _, seen in pairs])
-    gap = _worst(recorded - np.clip(recorded, low, high))
-    case.largest("sampler_gap", gap)
-    untempered = _joined([seen.untempered for _, seen in pairs])
-    if gap <= tolerance and (sampling.filtered or not _far_closer(recorded, untempered, low)):
-        return
-    cause, advice = "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
-    used = [share.sampler.settings.get("sampling.temperature") for share in batch.shares if share.sampler]
-    if other := next((value for value in used if value not in (None, sampling.temperature)), None):
-        cause, advice = f"it ran at temperature {other}, and {sampling.temperature:g} is declared", SAMPLING_DEFAULTS
-    elif any(share.dropout_active for step in case.continuous.steps for share in step.shares):
-        cause, advice = "dropout is active in this model, and is not declared", "Generate in eval mode."
-    elif sampling.filtered and _worst(recorded - _joined([seen.logprobs for _, seen in pairs])) <= tolerance:
-        cause, advice = "they were taken before the filter", "Record them after top-k and top-p, renormalised."
-    elif _worst(recorded - untempered) <= tolerance:
-        cause, advice = "they match temperature 1", "Divide the logits by the temperature before the log-softmax."
-    elif (
-        all(seen.initial for _, seen in pairs)
-        and _worst(recorded - _joined([s.initial for _, s in pairs])) <= tolerance
-    ):
-        cause, advice = "they match the initial model", "Check that the sampler gets the trained weights and adapter."
-    raise Failed(batch, f"the sampler's log-probabilities are {_off(gap, tolerance)}; {cause}", advice)
-
-
-def _check_trainer(case: Case, step: Step, tolerance: float) -> None:
-    pairs = [
-        (row, seen)
-        for worker, share in zip(step.workers, step.shares, strict=True)
-        if (witnessed := worker.witnessed_updates.get(step.index)) and witnessed.rows
-        for row, seen in zip(share.rows, witnessed.rows, strict=True)
-        if row.logprobs
-    ]
-    if not pairs:
-        return
-    seen_rows: list[WitnessedRow] = [seen for _, seen in pairs]
-    recorded, plain = _joined([row.logprobs for row, _ in pairs]), _joined([seen.logprobs for seen in seen_rows])
+    recorded, plain = joined(row.logprobs for row, _ in pairs), joined(seen.logprobs for _, seen in pairs)
     if not np.isfinite(plain).all():
         raise Unmeasured(f"the model's own log-probabilities are not finite in update {step.index}")
-    untempered, gap = _joined([seen.untempered for seen in seen_rows]), _worst(recorded - plain)
-    case.largest("trainer_gap", gap)
+    allowance = noise.allowance(witnessed.logprob_noise for witnessed in filter(None, witnesses))
+    untempered = joined(seen.untempered for _, seen in pairs)
     case.count("tokens", len(recorded))
-    if gap <= tolerance and not _far_closer(recorded, untempered, plain):
+    case.cover("trained tokens", compared=len(recorded))
+    if agrees(case, "trainer", recorded - plain, allowance) and not far_closer(recorded, untempered, plain):
         return
 
-    off = [row for row, seen in pairs if not _worst(np.subtract(row.logprobs or [], seen.logprobs)) <= tolerance]
-    topic = ""
+    fitted = next((witnessed.temperature for witnessed in witnesses if witnessed and witnessed.temperature), None)
+    if allowance.covers(recorded - untempered):
+        fitted = 1.0
+    cause, advice, topic = _explain_trainer(case, step, pairs, allowance, fitted)
+    failure = Failed(
+        step, f"the trainer's log-probabilities are {_off(recorded - plain, allowance)}; {cause}", advice, topic
+    )
+    raise case.unless_left_out(failure, "sampling.temperature") if fitted and step.index > 1 else failure
+
+
+def _explain_trainer(
+    case: Case, step: Step, pairs: list[tuple[TrainedRow, WitnessedRow]], allowance: Allowance, fitted: float | None
+) -> tuple[str, str, str]:
     if any(share.dropout_active for share in step.shares) and not case.declared.model.dropout:
-        cause, advice = (
-            "they are not repeatable, as dropout is active",
-            "Score in eval mode, or set every dropout to 0.",
-        )
-    elif _worst(recorded - untempered) <= tolerance:
-        cause = f"they match temperature 1, and {case.declared.sampling.temperature:g} is declared"
-        advice = "Divide the trainer's logits by the sampling temperature."
-    elif (
-        all(s.unrenormalised for s in seen_rows)
-        and _worst(recorded - _joined([s.unrenormalised for s in seen_rows])) <= tolerance
-    ):
-        cause = "they are not renormalised over the sampler's support"
+        return "they are not repeatable, as dropout is active", "Score in eval mode, or set every dropout to 0.", ""
+    if fitted:
+        cause = f"they match temperature {fitted:.3g}, and {declared_temperature(case)}"
+        return cause, "Divide the trainer's logits by the sampling temperature.", ""
+    recorded = joined(row.logprobs for row, _ in pairs)
+    unrenormalised = joined(seen.unrenormalised for _, seen in pairs)
+    if len(unrenormalised) == len(recorded) and allowance.covers(recorded - unrenormalised):
         advice = "Subtract the logsumexp over the recorded support from every log-probability."
-    elif all(row.left_padding for row in off) and not all(row.left_padding for row, _ in pairs):
-        cause, topic = f"the gap is confined to padded rows ({len(off)} of {len(pairs)})", "padding"
+        return "they are not renormalised over the sampler's support", advice, ""
+    off = [row for row, seen in pairs if not allowance.covers(np.subtract(row.logprobs or [], seen.logprobs))]
+    if off and all(row.left_padding for row in off) and not all(row.left_padding for row, _ in pairs):
         advice = "Pass the attention mask to the training forward, and position ids that skip the left padding."
-    else:
-        cause = f"{len(off)} of {len(pairs)} rows are off, and no known fault fits"
-        advice = "Check the shift between logits and targets, the attention mask, the positions and the precision."
-    raise Failed(step, f"the trainer's log-probabilities are {_off(gap, tolerance)}; {cause}", advice, topic)
+        return f"the gap is confined to padded rows ({len(off)} of {len(pairs)})", advice, "padding"
+    advice = "Check the shift between logits and targets, the attention mask, the positions and the precision."
+    return f"{len(off) or len(pairs)} of {len(pairs)} rows are off, and no known fault fits", advice, ""
 
 
-def _check_constants(case: Case, step: Step, tolerance: float) -> None:
-    """The old policy's and the reference's log-probabilities, against what the witness saw of the rollout."""
-    objective, timeline = case.declared.objective, case.continuous
-    if case.declared.model.dropout or (objective.score_centering and case.declared.sampling.filtered):
-        return
-    batches = filter(None, map(timeline.batch, {row.rollout for row in step.rows}))
-    witnessed = {
-        (batch.index, sample.id): seen for batch in batches for sample, seen in _witnessed_samples(case, batch)
-    }
-    for row in step.rows:
-        seen, offsets = witnessed.get((row.rollout, row.sample)), completion_offsets(row, timeline.sample_of(row))
-        if seen is None or not offsets:
-            continue
-        if old := row.old_logprobs or row.logprobs:
-            gap = _worst(old - np.take(seen.logprobs, offsets))
-            if not gap <= tolerance and objective.name == "grpo" and not objective.score_centering:
-                raise Failed(
-                    step,
-                    f"the old log-probabilities of sample {row.sample} are {_off(gap, tolerance)} under the weights at "
-                    "the start of its rollout batch" + ("; they are the current ones" * (old == row.logprobs)),
-                    "Compute them once, before the rollout batch's first update, and keep them for the ratio.",
-                )
-        if row.ref_logprobs and seen.initial and not objective.moving_reference:
-            gap = _worst(row.ref_logprobs - np.take(seen.initial, offsets))
-            case.largest("reference_gap", gap)
-            if not gap <= tolerance:
-                follows = row.logprobs and _worst(np.subtract(row.ref_logprobs, row.logprobs)) <= tolerance
-                raise Failed(
-                    step,
-                    f"the reference's log-probabilities of sample {row.sample} are {_off(gap, tolerance)} under the "
-                    "initial weights" + ("; they follow the policy" if follows else ""),
-                    _FROZEN_COPY,
-                )
+def _seen_rows(case: Case, step: Step) -> list[_Seen]:
+    timeline, found = case.continuous, []
+    for batch in filter(None, map(timeline.batch, sorted({row.rollout for row in step.rows}))):
+        witnessed = {seen.sample: (seen, one.noise) for one in witnesses_of(case, batch) for seen in one.samples}
+        for row in step.rows:
+            offsets = completion_offsets(row, timeline.sample_of(row))
+            if offsets and row.rollout == batch.index and row.sample in witnessed:
+                seen, noise = witnessed[row.sample]
+                found.append(_Seen(row, seen, offsets, batch.after_update < step.index - 1, noise))
+    return found
+
+
+def _check_old(case: Case, step: Step, noise: Noise) -> None:
+    objective = case.declared.objective
+    if objective.score_centering and case.declared.sampling.filtered:
+        return  # renormalised over a support of their own, and that loss does not read them
+    reads_old = objective.name == "grpo" and not objective.score_centering
+    reads_old |= objective.importance != "none" or objective.kl_times_ratio
+    rows = [one for one in _seen_rows(case, step) if one.row.old_logprobs or (one.off_policy and reads_old)]
+    if not all(one.row.old_logprobs or one.row.logprobs for one in rows):
+        raise Unmeasured("the trainer's log-probabilities were not recorded")
+    if case.declared.omits("old_logprobs=") and not all(one.row.old_logprobs for one in rows):
+        raise Unmeasured(
+            "a rollout serves several updates, and no old log-probabilities were recorded", "old_logprobs="
+        )
+    gaps = [np.take(s.sample.logprobs, s.offsets) - joined([s.row.old_logprobs or s.row.logprobs]) for s in rows]
+    if found := _disagreement(case, "old", rows, gaps, noise):
+        row, off = found
+        current = "; they are the current ones" if row.old_logprobs in (None, row.logprobs) else ""
+        raise Failed(
+            step,
+            f"the old log-probabilities of sample {row.sample} are {off} under the weights at the start of its "
+            f"rollout batch{current}",
+            "Compute them once, before the rollout batch's first update, and keep them for the ratio.",
+        )
+
+
+def _check_reference(case: Case, step: Step, noise: Noise) -> None:
+    objective = case.declared.objective
+    if objective.kl_beta and any(row.trained and row.ref_logprobs is None for row in step.rows):
+        raise Unmeasured("the KL reference's log-probabilities were not recorded", "ref_logprobs=")
+    rows = [one for one in _seen_rows(case, step) if one.row.ref_logprobs]
+    if rows and objective.moving_reference:
+        raise Unmeasured("the KL reference follows the policy by design, and there is nothing to compare it with")
+    if not all(one.sample.initial for one in rows):
+        raise Unmeasured("the initial weights were not kept, to compare the KL reference with", "objective.kl_beta")
+    gaps = [np.take(one.sample.initial or [], one.offsets) - joined([one.row.ref_logprobs]) for one in rows]
+    if found := _disagreement(case, "reference", rows, gaps, noise):
+        row, off = found
+        follows = row.logprobs and noise.allowance([]).covers(joined([row.ref_logprobs]) - row.logprobs)
+        cause = f"the reference's log-probabilities of sample {row.sample} are {off} under the initial weights"
+        raise Failed(step, cause + ("; they follow the policy" if follows else ""), _FROZEN_COPY)
+
+
+def _disagreement(
+    case: Case, whose: str, rows: list[_Seen], gaps: list[Floats], noise: Noise
+) -> tuple[TrainedRow, str] | None:
+    """The row that is furthest off, and by how much, unless all agree."""
+    if not rows:
+        return None
+    allowance = noise.allowance(one.noise for one in rows)
+    witnessed = [seen for one in {s.row.rollout for s in rows} for seen in _witnessed_samples(case, one)]
+    allowance = with_dropout(case, allowance, joined(gaps), witnessed)
+    case.count(f"{whose}_tokens", len(joined(gaps)))
+    if agrees(case, whose, joined(gaps), allowance):
+        return None
+    return rows[int(np.argmax([worst(gap) for gap in gaps]))].row, _off(joined(gaps), allowance)
+
+
+def _witnessed_samples(case: Case, rollout: int) -> list[WitnessedSample]:
+    batch = case.continuous.batch(rollout)
+    return [seen for witnessed in (witnesses_of(case, batch) if batch else []) for seen in witnessed.samples]
 
 
 def _check_reference_stands_still(case: Case) -> None:
     """Exact, where a reference that follows the policy would stay inside a wide tolerance."""
-    for worker in case.arm.continuous.workers:
-        for step in case.continuous.steps:
-            state = worker.updates[step.index].state
-            if worker.start and state and state.reference != worker.start.state.reference:
+    declared = case.declared
+    if declared.objective.moving_reference or (not declared.objective.kl_beta and declared.trainer != LOOP):
+        return
+    for step in case.continuous.steps:
+        for worker, share in zip(step.workers, step.shares, strict=True):
+            if not (worker.start and share.state):
+                raise Unmeasured(f"the KL reference's weights after update {step.index} were not recorded")
+            if share.state.reference != worker.start.state.reference:
                 raise Failed(step, "the KL reference's weights changed; it must stay the initial model", _FROZEN_COPY)
 
 
-def _note_drift(case: Case, tolerance: float) -> None:
-    seen = [seen for batch in case.continuous.batches for _, seen in _witnessed_samples(case, batch) if seen.initial]
-    if seen and _worst(_joined([s.logprobs for s in seen]) - _joined([s.initial for s in seen])) <= tolerance:
-        case.did_not_arise(
-            "telling stale or initial log-probabilities from current ones: they moved too little"
-        )
+def _note_unexercised(case: Case, noise: Noise) -> None:
+    if "reference_gap" not in case.measured:
+        case.did_not_arise("a KL reference")
+    if case.declared.sampling.temperature == 1:
+        case.did_not_arise("a temperature other than 1")
+    seen = [one for batch in case.continuous.batches for one in _witnessed_samples(case, batch.index) if one.initial]
+    if seen and noise.allowance([]).covers(joined(s.logprobs for s in seen) - joined(s.initial for s in seen)):
+        case.did_not_arise("telling stale or initial log-probabilities from current ones: they moved too little")
 
 
-def _check_on_policy(case: Case, tolerance: float) -> None:
-    """Where the witness did not attend, sampler and trainer must still agree with each other."""
-    declared = case.declared
-    if (
-        declared.model.dropout
-        or declared.sampling.other_filters
-        or (declared.sampling.filtered and not declared.objective.score_centering)
-    ):
-        return
-    for timeline, step in case.all_steps():
-        for row in step.rows:
-            sample, batch = timeline.sample_of(row), timeline.batch(row.rollout)
-            offsets = completion_offsets(row, sample)
-            if (
-                sample
-                and batch
-                and offsets
-                and sample.logprobs
-                and row.logprobs
-                and batch.shares[0].policy_version == step.index - 1
-            ):
-                gap = _worst(row.logprobs - np.take(sample.logprobs, offsets))
-                if not gap <= tolerance:
-                    cause = (
-                        f"on sample {sample.id} sampler and trainer differ by {gap:.2g} nats (tolerance "
-                        f"{tolerance:.2g})"
-                    )
-                    raise Failed(step, cause, "Check that both run the same weights, positions and temperature.")
-
-
-def _far_closer(recorded: Floats, rival: Floats, declared: Floats) -> bool:
-    """A wide tolerance must not hide a wrong formula that fits many times better than the declared one."""
-    miss, rival_miss = (float(np.sqrt(np.mean((recorded - values) ** 2))) for values in (declared, rival))
-    return len(recorded) >= 16 and miss > max(3 * rival_miss, 1e-3)
-
-
-def _joined(lists: list[list[float] | None]) -> Floats:
-    return np.array([value for values in lists for value in values or []], dtype=float)
-
-
-def _worst(gaps: Floats) -> float:
-    return float(np.abs(gaps).max(initial=0))
-
-
-def _off(gap: float, tolerance: float) -> str:
-    return f"up to {gap:.2g} nats (tolerance {tolerance:.2g}) from a plain forward pass"
+def _off(gaps: Floats, allowance: Allowance) -> str:
+    return f"{allowance.describe(gaps)} from a plain forward pass"

@@ -1,11 +1,11 @@
 """The part of data-ledger that follows the declared order of prompts through the epochs."""
 
-import math
 from collections import Counter
+from dataclasses import replace
 
 from rlqual.evidence.declaration import DeclaredData
 from rlqual.evidence.views import Batch, Timeline
-from rlqual.gates.case import Case, Failed
+from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.divergence import prompts_of
 from rlqual.gates.wording import some
 
@@ -14,13 +14,34 @@ _CURSOR = "Check how the data cursor advances, above all at the end of an epoch.
 
 
 def check_order(case: Case, timeline: Timeline) -> None:
-    data = case.declared.data
+    data, batches = case.declared.data, timeline.batches
+    drawn = [prompt for batch in batches for prompt in prompts_of(batch)]
+    case.cover("prompts in their order", recorded=len(drawn))
     if not data.prompt_ids:
-        case.did_not_arise("the order of prompts: the training rows are not declared")
+        raise Unmeasured("the training rows are not known, so neither is their order", "rows=")
+    if not drawn:
         return
-    epochs = _Epochs(data.prompt_ids, data, timeline.batches)
-    for batch in timeline.batches:
-        epochs.consume(batch)
+    size = data.prompts_per_rollout
+    endings = ("wrap", "drop", "short") if case.declared.omits("data.epoch_end") else (data.epoch_end,)
+    mismatches = []
+    for ending in endings:
+        batch_size = size or (len(batches[0].groups) if ending == "drop" else None)
+        epochs = _Epochs(data.prompt_ids, replace(data, epoch_end=ending, prompts_per_rollout=batch_size), batches)
+        try:
+            for batch in batches:
+                epochs.consume(batch)
+            break
+        except Failed as mismatch:
+            mismatches.append(mismatch)
+    else:  # with no order declared, a loop may draw its prompts with replacement
+        raise case.unless_left_out(mismatches[0], "data.shuffle") if mismatches[0].topic == "order" else mismatches[0]
+    if mismatches:
+        case.infer("data.epoch_end", ending)
+    if data.shuffle is None:
+        case.infer("data.shuffle", epochs.orders[0] != data.prompt_ids[: len(epochs.orders[0])])
+    if size is None:
+        case.infer("data.prompts_per_rollout", len(batches[0].groups))
+    case.cover("prompts in their order", compared=len(drawn))
     case.measured["epochs"] = max(case.measured.get("epochs", 0), len(epochs.orders))
     if case.measured["epochs"] == 1:
         case.did_not_arise("an epoch wrap")
@@ -85,11 +106,19 @@ class _Epochs:
             missing = f"{size - found} of {some(absent)}" if absent.total() > size - found else some(absent)
         return f"a short batch at the epoch wrap: {cause}; missing: {missing}"
 
+    def _chance_of(self, order: list[str]) -> float:
+        """That a fair shuffle begins so. Equal rows make it likelier."""
+        chance, left = 1.0, Counter(self.rows)
+        for taken, prompt in enumerate(order):
+            chance *= left[prompt] / (len(self.rows) - taken)
+            left[prompt] -= 1
+        return chance
+
     def _require_shuffled(self, batch: Batch) -> None:
-        if not self.data.shuffle or len(self.left) < len(self.rows):
+        if not self.data.shuffle:
             return
         for epoch, order in list(enumerate(self.orders, 1))[-2:]:
-            if math.perm(len(self.rows), min(len(order), 16)) * _COINCIDENCE < 1:
+            if self._chance_of(order) > _COINCIDENCE:
                 continue
             earlier = {"the stored order": self.rows} | {
                 f"the order of epoch {n}": o for n, o in enumerate(self.orders[: epoch - 1], 1)

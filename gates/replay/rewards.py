@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, PhaseEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.waivers import RANDOM_REWARD
 from rlqual.gates.wording import number
 
 TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
@@ -24,27 +25,34 @@ class _Replayed:
 
 
 def reward_replay(case: Case) -> None:
-    if case.declared.reward.random:
-        raise Unmeasured("the reward is declared random, so a second score need not equal the first")
-    replays = [(batch, _replayed(phase, batch)) for phase in case.arm.phases for batch in phase.batches]
+    declared = case.declared
+    if declared.reward.random:
+        raise Unmeasured("the reward is declared random, so a second score need not equal the first", RANDOM_REWARD)
+    for needs in filter(declared.omits, ("reward=", "training.replay")):
+        raise Unmeasured("the rewards were not scored again", needs)
     case.measured["tolerance"] = TOLERANCE
-    for batch, replayed in replays:
-        if replayed:
-            _check(batch, replayed)
-            case.count("completions", len(replayed.samples))
-    if not case.measured.get("completions"):
-        raise Unmeasured("the rewards were not scored again; that needs the reward function, and a phase that ends")
-    recorded = {sample.reward for _, replayed in replays if replayed for sample in replayed.samples} - {None}
+    replays = []
+    for phase in case.arm.phases:
+        for batch in phase.batches:
+            case.cover("completions", recorded=len(batch.samples))
+            with case.check("scores"):
+                replays.append(_replayed(phase, batch))
+                _check(batch, replays[-1])
+                case.count("completions", len(batch.samples))
+                case.cover("completions", compared=len(batch.samples))
+    if not replays and not case.blind_spots:
+        raise Unmeasured("no rollout was recorded")
+    recorded = {sample.reward for replayed in replays for sample in replayed.samples} - {None}
     if not all(math.isfinite(reward or 0) for reward in recorded):
         raise Unmeasured("a reward is not finite")
     if len(recorded) < 2:
         case.did_not_arise("rewards on the wrong rows: all are equal")
-    shaped = any(replayed and replayed.shaped != replayed.first for _, replayed in replays)
+    shaped = any(replayed.shaped != replayed.first for replayed in replays)
     if case.declared.reward.shaping != "{}" and not shaped:
         case.did_not_arise("the length shaping: it changed no reward")
 
 
-def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed | None:
+def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed:
     found = [
         r
         for w in phase.workers
@@ -53,7 +61,7 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed | None:
         if r.rollout == batch.index
     ]
     if len(found) != len(batch.shares):
-        return None
+        raise Unmeasured(f"the rewards of rollout {batch.index} were not scored again; that needs a phase that ends")
     for rescored in found:
         if rescored.error:
             cause = f"scored again, the reward raises an error that the trainer did not report ({rescored.error[:300]})"

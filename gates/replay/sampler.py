@@ -8,26 +8,23 @@ from rlqual.gates.wording import some
 Versions = dict[int, dict[str, str]]  # the weights' fingerprints, by the updates in them
 
 _SYNC = "Copy all trained weights to the sampler after every update and after a resume, and let nothing reload it."
+_LAG = "If it is meant to lag, declare sampling.lag, and pass `policy_version=`."
 
 
 def sampler_weights(case: Case) -> None:
-    for timeline in case.arm.timelines:
-        problems = []
-        try:
-            for step in timeline.steps:
-                _check_replicas(case, step)
-        except Failed as problem:
-            problems.append(problem)
-        try:
-            for batch in timeline.batches:
-                for rank, rollout in enumerate(batch.shares):
+    for _, step in case.all_steps():
+        with case.check("replicas"):
+            _check_replicas(case, step)
+    for timeline, batch in case.all_batches():
+        for rank, rollout in enumerate(batch.shares):
+            with case.check("version"):
+                _check_claim(case, batch, rollout)
+            if rollout.samples:
+                case.cover("rollouts", recorded=1)
+                with case.check("weights"):
                     _check_rollout(case, timeline, batch, rollout, rank)
-        except Failed as problem:
-            problems.append(problem)
-        if problems:
-            raise min(problems, key=lambda problem: problem.place.update or 0)
-    if not case.measured.get("rollouts"):
-        raise Unmeasured("the sampler's weights were not recorded under the trainer's names and dtype")
+    if not case.compared("rollouts") and not case.blind_spots:
+        raise Unmeasured("no rollout was recorded")
     if not case.measured.get("rollouts_after_a_change"):
         case.did_not_arise("a rollout from weights that training had changed")
     if len(case.arm.continuous.workers) == 1:
@@ -37,6 +34,9 @@ def sampler_weights(case: Case) -> None:
 def _check_replicas(case: Case, step: Step) -> None:
     first, *others = (share.state.weights if share.state else {} for share in step.shares)
     for rank, weights in enumerate(others, 1):
+        case.cover("replicas", recorded=1, compared=bool(first and weights))
+        if not (first and weights):
+            raise Unmeasured(f"the replicas' weights after update {step.index} were not recorded")
         if differing := [name for name in first if weights.get(name) != first[name]]:
             raise Failed(
                 Place(step.phase, step.index + 1, f"after update {step.index}"),
@@ -47,7 +47,7 @@ def _check_replicas(case: Case, step: Step) -> None:
         case.count("replica_comparisons")
 
 
-def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollout, rank: int) -> None:
+def _check_claim(case: Case, batch: Batch, rollout: Rollout) -> None:
     lag, per_rollout = case.declared.sampling.lag, case.declared.data.updates_per_rollout
     due = max(0, batch.index - 1 - lag) * per_rollout if lag else rollout.after_update
     if rollout.policy_version != due:
@@ -55,25 +55,39 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
             f"the sampler claims the weights of step {rollout.policy_version}; at a lag of {lag} they must be "
             f"of step {due}"
         )
-        raise Failed(batch, cause, _SYNC)
-    versions = _versions(timeline, rank)
-    if rollout.sampler is None or due not in versions or not rollout.samples:
-        return
-    trained = {tensor.name for step in timeline.steps[:1] for tensor in step.shares[rank].tensors if tensor.trainable}
-    _check_adapter(batch, rollout.sampler, trained)
+        raise case.unless_left_out(Failed(batch, cause, _SYNC), "sampling.lag")
 
-    held = rollout.sampler.fingerprints
-    comparable = [name for name, mark in versions[due].items() if _dtype(held.get(name, "")) == _dtype(mark)]
-    if stale := [name for name in comparable if held[name] != versions[due][name]]:
-        like = [step for step, marks in versions.items() if all(held[name] == marks.get(name) for name in stale)]
-        which = "the weights" if trained <= set(stale) else f"in {len(stale)} tensors ({some(stale, 1)}) the weights"
-        found = f"{which} of step {like[0]}" if like else f"{which} of no step of this run"
-        raise Failed(batch, f"worker {rank}'s sampler holds {found}, and claims those of step {due}", _SYNC)
-    if trained & set(comparable):
-        case.count("rollouts")
-        case.count("rollouts_after_a_change", versions[due] != versions.get(0))
-        if not trained <= set(comparable):
-            case.did_not_arise("trained tensors that the sampler holds under other names or dtypes")
+
+def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollout, rank: int) -> None:
+    if rollout.sampler is None:
+        raise Unmeasured(f"the sampler's weights in rollout {batch.index} were not seen", "sampling()")
+    versions, claimed = _versions(timeline, rank), rollout.policy_version
+    if not versions.get(claimed):
+        raise Unmeasured(f"the trainer's weights of step {claimed} were not recorded")
+    due = versions[claimed]
+    trained = {tensor.name for step in timeline.steps[:1] for tensor in step.shares[rank].tensors if tensor.trainable}
+    for call in rollout.sampler.calls:
+        _check_adapter(batch, call, trained)
+        held = call.fingerprints
+        comparable = {name for name, mark in due.items() if _dtype(held.get(name, "")) == _dtype(mark)}
+        case.cover("tensors", recorded=len(due), compared=len(comparable))
+        if stale := [name for name in due if name in comparable and held[name] != due[name]]:
+            like = [step for step, marks in versions.items() if all(held[name] == marks.get(name) for name in stale)]
+            which = (
+                "the weights" if trained <= set(stale) else f"in {len(stale)} tensors ({some(stale, 1)}) the weights"
+            )
+            found = f"{which} of step {like[0]}" if like else f"{which} of no step of this run"
+            advice = f"{_SYNC} {_LAG}" if like and case.declared.omits("sampling.lag") else _SYNC
+            raise Failed(batch, f"worker {rank}'s sampler holds {found}, and claims those of step {claimed}", advice)
+        if unread := [name for name in due if name not in comparable]:
+            raise Unmeasured(
+                f"the sampler holds {len(unread)} of {len(due)} tensors under other names or dtypes ({some(unread, 1)})"
+            )
+        if not call.ran:
+            raise Unmeasured("none of the sampler's modules was seen to run")
+    case.count("rollouts")
+    case.cover("rollouts", compared=1)
+    case.count("rollouts_after_a_change", due != versions.get(0))
 
 
 def _check_adapter(batch: Batch, sampler: SamplerReport, trained: set[str]) -> None:
@@ -87,9 +101,10 @@ def _check_adapter(batch: Batch, sampler: SamplerReport, trained: set[str]) -> N
 
 
 def _versions(timeline: Timeline, rank: int) -> Versions:
-    start = timeline.phases[0].workers[rank].start if timeline.phases[0].workers else None
-    states = (step.shares[rank].state for step in timeline.steps)
-    return ({0: start.fingerprints} if start else {}) | {state.updates: state.weights for state in states if state}
+    start = next((worker.start for worker in timeline.phases[0].workers if worker.rank == rank), None)
+    states = (share.state for step in timeline.steps for share in step.shares[rank : rank + 1])
+    initial = {0: start.fingerprints} if start else {}
+    return initial | {state.updates: state.weights for state in states if state}
 
 
 def _dtype(fingerprint: str) -> str:

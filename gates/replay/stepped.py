@@ -50,15 +50,25 @@ class Stepped:
         return bool((first_holds & second_holds).all())
 
 
-def weight_errors(stepped: list[Stepped]) -> tuple[float, float]:
+@dataclass(frozen=True)
+class WeightErrors:
+    """In units in the last place."""
+
+    worst: float
+    signed_mean: float | None  # None: every step is so large that its own rounding hides a bias
+    mean_allowed: float
+
+    @property
+    def hold(self) -> bool:
+        return self.worst <= WEIGHT_ULPS and abs(self.signed_mean or 0) <= self.mean_allowed
+
+
+def weight_errors(stepped: list[Stepped]) -> WeightErrors:
     errors, own = (np.concatenate(parts) for parts in zip(*(one.errors() for one in stepped), strict=True))
-    telling = errors[own < 0.25]  # where the step's own rounding cannot hide a bias
-    return float((abs(errors) - own).max(initial=0)), float(telling.mean()) if len(telling) >= 200 else 0.0
-
-
-def weights_hold(stepped: list[Stepped]) -> bool:
-    worst, signed_mean = weight_errors(stepped)
-    return worst <= WEIGHT_ULPS and abs(signed_mean) <= SIGNED_MEAN_ULPS
+    telling = errors[own < 0.25]
+    chance = 2 / np.sqrt(len(telling)) if 0 < len(telling) < 200 else 0.0  # in a mean of few roundings
+    mean = float(telling.mean()) if len(telling) else None
+    return WeightErrors(float((abs(errors) - own).max(initial=0)), mean, SIGNED_MEAN_ULPS + float(chance))
 
 
 def explain_moments(one: Stepped) -> tuple[str, str]:
@@ -77,19 +87,19 @@ def explain_moments(one: Stepped) -> tuple[str, str]:
     return cause, "Check that the optimizer is plain AdamW, and keeps its moments in the weights' dtype."
 
 
-def explain_weights(stepped: list[Stepped], worst: float, signed_mean: float) -> tuple[str, str]:
-    off = [one for one in stepped if not weights_hold([one])] or stepped
-    cause = (
-        f"the new weights are off by up to {worst:.3g} units in the last place, {signed_mean:+.2g} on average "
-        f"(allowed: {WEIGHT_ULPS:g} and {SIGNED_MEAN_ULPS:g}), in {some((one.tensor.record.name for one in off), 1)}"
-    )
+def explain_weights(stepped: list[Stepped], errors: WeightErrors) -> tuple[str, str]:
+    off = [one for one in stepped if not weight_errors([one]).hold] or stepped
+    cause = f"the new weights are off by up to {errors.worst:.3g} units in the last place (allowed: {WEIGHT_ULPS:g})"
+    if errors.signed_mean is not None:
+        cause += f" and {errors.signed_mean:+.2g} on average (allowed: {errors.mean_allowed:.2g})"
+    cause += f", in {some((one.tensor.record.name for one in off), 1)}"
     if all((one.tensor.after.weight == one.tensor.before.weight).all() for one in off):
         return f"{cause}; they did not move at all", "Check that the optimizer steps the tensors that the model runs."
-    worst_off = max(off, key=lambda one: weight_errors([one])[0])
+    worst_off = max(off, key=lambda one: weight_errors([one]).worst)
     fits = [
         name
         for name, settings in _other_settings(worst_off)
-        if settings != worst_off.settings and weights_hold([Stepped(worst_off.tensor, settings)])
+        if settings != worst_off.settings and weight_errors([Stepped(worst_off.tensor, settings)]).hold
     ]
     found = f"they match {fits[0]}" if fits else "no known formula fits"
     return f"{cause}; {found}", "Step with plain AdamW, built with the declared settings."

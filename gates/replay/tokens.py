@@ -10,27 +10,36 @@ _STOPS = "Give the sampler and the trainer the same stop tokens."
 
 
 def token_ledger(case: Case) -> None:
-    for timeline in case.arm.timelines:
-        for step in timeline.steps:
-            for row in step.rows:
-                if sample := timeline.sample_of(row):
-                    _check_tokens(step, row, sample)
-                    _check_mask(case, step, row, sample)
-                    case.count("rows")
-                    case.count("trained_tokens", len(row.trained))
-        for batch in timeline.batches:
-            for sample in batch.samples:
+    for timeline, step in case.all_steps():
+        for row in step.rows:
+            case.cover("rows", recorded=1)
+            with case.check("ids"):
+                _check_row(case, step, row, timeline.sample_of(row))
+    for _, batch in case.all_batches():
+        for sample in batch.samples:
+            with case.check("endings"):
                 _check_ending(case, batch, sample)
-    if not case.measured.get("rows"):
-        raise Unmeasured("no trained row could be matched with its sample")
+    if not case.compared("rows") and not case.blind_spots:
+        raise Unmeasured("no trained row was recorded")
     samples = [sample for batch in case.continuous.batches for sample in batch.samples if sample.tokens]
     truncated = {is_truncated(sample, case.declared) for sample in samples}
     if True not in truncated:
         case.did_not_arise("a truncated response")
     if False not in truncated:
         case.did_not_arise("an end token: no response stopped")
-    if case.declared.sampling.stop_tokens is None:
-        case.did_not_arise("where responses end: no stop token is declared")
+
+
+def _check_row(case: Case, step: Step, row: TrainedRow, sample: Sample | None) -> None:
+    if sample is None:
+        raise Unmeasured("a trained row could not be matched with its sample")
+    _check_tokens(step, row, sample)
+    with case.check("mask"):
+        _check_mask(case, step, row, sample)
+    if sample.second_hand:
+        raise Unmeasured("the sampler's own tokens were not seen, only the trainer's copy of them")
+    case.count("rows")
+    case.count("trained_tokens", len(row.trained))
+    case.cover("rows", compared=1)
 
 
 def _check_ending(case: Case, batch: Batch, sample: Sample) -> None:
@@ -40,7 +49,9 @@ def _check_ending(case: Case, batch: Batch, sample: Sample) -> None:
         raise Failed(
             batch, f"{which} has {len(tokens)} tokens, and at most {limit} are declared", "Check the length limit."
         )
-    if sampling.stop_tokens is None or sample.finish == "abort":
+    if sampling.stop_tokens is None:
+        raise Unmeasured("no stop token is declared, so it is not known where responses end", "sampling.stop_tokens")
+    if sample.finish == "abort":
         return
     early = [at for at, token in enumerate(tokens[:-1]) if token in sampling.stop_tokens]
     if early:
@@ -53,6 +64,9 @@ def _check_ending(case: Case, batch: Batch, sample: Sample) -> None:
     if not stopped and (sample.finish == "stop" or len(tokens) < (limit or 0)):
         cause = f"{which} has no end token after {len(tokens)} of {limit} tokens, and is marked `{sample.finish}`"
         raise Failed(batch, cause, f"Keep the sampled end token in the completion. {_STOPS}")
+    if not stopped and limit is None:  # its finish reason may only be read off the same tokens
+        reason = "no length limit is declared, so a response that lost its end token would pass for truncated"
+        raise Unmeasured(reason, "sampling.max_new_tokens")
 
 
 def _check_tokens(step: Step, row: TrainedRow, sample: Sample) -> None:
@@ -88,6 +102,8 @@ def _check_mask(case: Case, step: Step, row: TrainedRow, sample: Sample) -> None
     elif not row.trained:
         cause = "it is masked whole, as if it were truncated" if sample.finish == "stop" else "it is masked whole"
         advice = f"Declare objective.mask_truncated if that is meant. {_STOPS}"
+        if case.declared.sampling.stop_tokens is None:  # so it may well be truncated
+            raise case.unless_left_out(Failed(step, f"in sample {sample.id} {cause}", advice), "sampling.stop_tokens")
     elif missing == expected[:1] and extra in ([], [expected[-1] + 1]):
         cause = "the mask is offset by one position, too late: the first completion token is untrained"
     elif extra == [start - 1] and missing in ([], expected[-1:]):

@@ -3,11 +3,15 @@
 The gates judge the evidence against this. None means "not declared", and leaves the checks that need it unmeasured.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 LOOP = "a PyTorch loop"
 # A loop's evidence lacks what these bring only if the loop does not pass them.
-CALL_KEYWORDS = ("sampling()", "logprobs=", "advantages=", "old_logprobs=", "ref_logprobs=", "state=")
+CALL_KEYWORDS = ("sampling()", "logprobs=", "advantages=", "old_logprobs=", "ref_logprobs=", "state=", "declared=")
+SECTIONS = ("model", "data", "sampling", "reward", "objective", "optimizer")
+NONE_MEANS_OFF = ("optimizer.clip_norm", "objective.dual_clip", "objective.score_centering")
 
 
 @dataclass(frozen=True)
@@ -124,3 +128,16 @@ class Declaration:
 
     def omits(self, name: str) -> bool:
         return name in self.left_out or (self.trainer == LOOP and name in CALL_KEYWORDS)
+
+
+def settings_of(declared: Declaration) -> dict[str, Any]:
+    """By dotted key."""
+    return {f"{name}.{key}": value for name in SECTIONS for key, value in vars(getattr(declared, name)).items()}
+
+
+def with_inferred(declared: Declaration, settings: Mapping[str, Any]) -> Declaration:
+    for key, value in settings.items():
+        name, _, own = key.partition(".")
+        section = replace(getattr(declared, name), **{own: value})
+        declared = replace(declared, **{name: section}, inferred=[*declared.inferred, key])
+    return declared

@@ -10,6 +10,7 @@ from rlqual.evidence import records
 from rlqual.evidence.arrays import Probes, RowGradients
 from rlqual.evidence.codec import DamagedEvidence, read_arrays, read_record
 from rlqual.evidence.layout import RunFolder, WorkerFolder
+from rlqual.evidence.lifting import lift
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
 from rlqual.evidence.witnessed import WitnessedRewards, WitnessedRollout, WitnessedUpdate
 from rlqual.files import sha256_file
@@ -26,7 +27,10 @@ def read_run(path: Path) -> RunEvidence:
     header = read_record(folder.header, records.RunHeader)
     if not header.arms or not all(map(ARM_NAME.fullmatch, header.arms)):
         raise DamagedEvidence(f"{folder.header}: `arms` must list at least one plain name.")
-    return RunEvidence(header, [read_arm(folder, name) for name in header.arms])
+    arms = [read_arm(folder, name) for name in header.arms]
+    for arm in arms:
+        lift(arm, header.recipe)
+    return RunEvidence(header, arms)
 
 
 def read_arm(folder: RunFolder, name: str) -> ArmEvidence:

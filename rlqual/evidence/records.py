@@ -1,5 +1,6 @@
 """The records that a driver and its workers save. Updates and rollouts count from 1; policy version 0 is the start."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,7 +72,7 @@ class State:
     weights: dict[str, str]  # by tensor
     optimizer: dict[str, str]  # by "tensor:slot"
     reference: str | None  # the KL reference's weights
-    parts: dict[str, str]  # scheduler, cursor, "rng.*" and whatever else the trainer names; short values in full
+    parts: dict[str, str]  # scheduler, cursor, "rng.*", buffers and what the trainer names; short values in full
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class Sample:
     prompt_text: str | None = None
     candidate_ids: list[list[int]] | None = None  # [token][candidate], for score centering
     candidate_logprobs: list[list[float]] | None = None
+    second_hand: bool = False  # the draw itself was not seen, so the tokens are the trainer's own copy
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,11 @@ class SamplerReport:
     fingerprints: dict[str, str] = field(default_factory=dict)  # by tensor
     ran: list[str] = field(default_factory=list)  # the tensors whose modules ran
     settings: dict[str, Any] = field(default_factory=dict)  # as `Start.settings`
+    later: list["SamplerReport"] = field(default_factory=list)  # further calls with other weights or settings
+
+    @property
+    def calls(self) -> list["SamplerReport"]:
+        return [self, *self.later]
 
 
 @dataclass(frozen=True)
@@ -165,6 +172,7 @@ class TensorStep:
     eps: float | None = None
     step_before: int | None = None
     step_after: int | None = None
+    moments_read: bool = True  # False: the optimizer keeps them under other names or sizes, and the probes hold 0
 
 
 @dataclass(frozen=True)
@@ -180,6 +188,12 @@ class Update:
     forward_dtype: str | None = None  # what its linear layers computed in
     state: State | None = None  # after it, with fingerprints for digests
     seconds: float = 0.0
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """Before clipping; None if no tensor has a gradient."""
+        norms = [tensor.gradient_norm for tensor in self.tensors if tensor.gradient_norm is not None]
+        return math.hypot(*norms) if norms else None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A run's evidence in memory, joined over workers. Adapters for other trainers' files build these directly."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -86,9 +85,8 @@ class Step:
 
     @property
     def gradient_norm(self) -> float | None:
-        """On the first worker, before clipping; None if no tensor has a gradient."""
-        norms = [tensor.gradient_norm for tensor in self.shares[0].tensors if tensor.gradient_norm is not None]
-        return math.hypot(*norms) if norms else None
+        """On the first worker."""
+        return self.shares[0].gradient_norm
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class WitnessedSample:
-    """A sampled completion under the weights that it was sampled from. Lists follow its tokens."""
+    """A sampled completion under the weights at the start of its rollout. Lists follow its tokens."""
 
     sample: int
     logprobs: list[float]  # at the declared temperature, unfiltered
@@ -16,12 +16,15 @@ class WitnessedSample:
     ranks: list[float]  # the mass of likelier tokens plus half its own; fair draws average 0.5
     initial: list[float] | None = None  # as `logprobs`, under the initial weights
     inside: dict[str, float] = field(default_factory=dict)  # narrower filters that keep every token: the log-chance
+    with_dropout: list[float] | None = None  # as `logprobs`, under one fresh draw of the model's dropout
 
 
 @dataclass(frozen=True)
 class WitnessedRollout:
     noise: float  # the largest change in a log-probability that rounding alone made
     samples: list[WitnessedSample]
+    lagged: list[WitnessedSample] | None = None  # the same, under the older weights that the sampler claims
+    temperature: float | None = None  # another than the declared one, which explains the sampler's values
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class WitnessedUpdate:
     logprob_noise: float = 0.0
     gradient_noise: float = 0.0  # relative, of one row's gradient
     skipped: str = ""  # why the model could not be run again
+    temperature: float | None = None  # another than the declared one, which explains the trainer's values
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.gates.objective import TrainedBatch
-from rlqual.gates.replay.gradient import USELESS_TOLERANCE
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
 from rlqual.graddiff.members import Member
 from rlqual.reference.aggregation import AGGREGATIONS, row_weights
 from rlqual.reference.slopes import NoReference, advantage_of
+from rlqual.reference.tolerances import USELESS_RESIDUAL
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,7 @@ def in_effect(member: Member) -> InEffect:
     witnessed = [
         batch
         for batch in batches
-        if batch.witnessed
-        and batch.witnessed.tolerance < USELESS_TOLERANCE
-        and np.isfinite(batch.witnessed.terms).all()
+        if batch.witnessed and batch.witnessed.tolerance < USELESS_RESIDUAL and np.isfinite(batch.witnessed.terms).all()
     ]
     by_slopes = {name: _slope_residuals(batches, name) for name in names}
     if witnessed:
@@ -108,7 +106,7 @@ def _by_gradient(batches: list[TrainedBatch], names: list[str]) -> Identificatio
         np.linalg.norm(predictions["token_mean"]),
     )
     return identify(
-        observed, predictions, min(USELESS_TOLERANCE, tolerance * max(1.0, float(apart / (summed or np.inf))))
+        observed, predictions, min(USELESS_RESIDUAL, tolerance * max(1.0, float(apart / (summed or np.inf))))
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rlqual.evidence.codec import from_json
-from rlqual.evidence.declaration import Declaration, DeclaredData
+from rlqual.evidence.declaration import NONE_MEANS_OFF, SECTIONS, Declaration, DeclaredData, settings_of
 from rlqual.recorder import splits
 from rlqual.recorder.run import RecorderError
 from rlqual.recorder.session import Options
@@ -15,7 +15,6 @@ from rlqual.reference.aggregation import AGGREGATIONS
 from rlqual.reference.token_loss import KL_ESTIMATORS
 from rlqual.text import suggest
 
-_SECTIONS = ("model", "data", "sampling", "reward", "objective", "optimizer")
 _TRAINING = ("training.updates", "training.checkpoint_every")
 _CHOICES = {
     "data.epoch_end": ("wrap", "drop", "short"),
@@ -25,14 +24,17 @@ _CHOICES = {
     "objective.kl_estimator": KL_ESTIMATORS,
     "optimizer.schedule": ("constant", "linear", "cosine"),
 }
+_NONE_IS_A_CHOICE = (*_CHOICES, *NONE_MEANS_OFF, "objective.name", "objective.kl_beta")
+_KEYS = [key for key in settings_of(Declaration(0, 0)) if key != "data.prompt_ids"]
 
 
 def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Options, scheduled: bool) -> Declaration:
     """`scheduled` says that the loop has a scheduler, so that an undeclared schedule is unknown, not constant."""
     flat = dict(_flattened(given))
     _check(flat)
+    flat = {key: value for key, value in flat.items() if value is not None or key in _NONE_IS_A_CHOICE}
     total, every = (flat.pop(key, None) for key in _TRAINING)
-    sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
+    sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
     sections["data"]["prompt_ids"] = prompt_ids
     sections["optimizer"] = {"schedule": None if scheduled else "constant", "schedule_updates": total}
     for key, value in flat.items():
@@ -52,7 +54,8 @@ def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Opt
         wanted = splits.Kind(inside_rollout=wanted.inside_rollout)
     updates, split_after = splits.settle(schedule, options, schedule.split_like(wanted))
     notes = splits.describe(schedule, schedule, updates, split_after)
-    return dataclasses.replace(declared, updates=updates, split_after=split_after, notes=notes)
+    left_out = [key for key in _KEYS if key not in flat]
+    return dataclasses.replace(declared, updates=updates, split_after=split_after, notes=notes, left_out=left_out)
 
 
 def _schedule(data: DeclaredData, total: int, every: int | None) -> splits.Schedule:
@@ -75,9 +78,7 @@ def _flattened(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _check(flat: dict[str, Any]) -> None:
-    blank = Declaration(0, 0)
-    known = [f"{name}.{key.name}" for name in _SECTIONS for key in dataclasses.fields(getattr(blank, name))]
-    known = [key for key in [*known, *_TRAINING] if key != "data.prompt_ids"]
+    known = [*_KEYS, *_TRAINING]
     counts = (*_TRAINING, "data.updates_per_rollout", "data.prompts_per_rollout", "sampling.samples_per_prompt")
     for key, value in flat.items():
         if key not in known:

@@ -50,16 +50,35 @@ class Drawn:
 
 @dataclass
 class Generated:
-    report: SamplerReport | None = None  # of the first call
+    report: SamplerReport | None = None
     drawn: list[Drawn] = field(default_factory=list)
+
+    def note(self, report: SamplerReport) -> None:
+        """Of further calls, only those that differ are kept."""
+        for call in (replace(report, later=[]), *report.later):
+            if self.report is None:
+                self.report = call
+            elif all((call.fingerprints, call.settings) != (c.fingerprints, c.settings) for c in self.report.calls):
+                self.report.later.append(call)
 
     def as_drawn(self, samples: Sequence[Sample]) -> list[Sample]:
         """The samples with the tokens that `generate` really took and gave, whatever was made of them since."""
-        if len(self.drawn) != len(samples):
+        if not self.drawn:
             return list(samples)
+        if len(self.drawn) != len(samples):  # some were left out, or put together from several calls
+            by_tokens = {(*one.prompt_tokens, *one.tokens): one for one in self.drawn}
+            return [_as(sample, by_tokens.get((*sample.prompt_tokens, *sample.tokens))) for sample in samples]
         known = {at: Line(one.prompt_tokens + one.tokens, one.tokens) for at, one in enumerate(self.drawn)}
         places = assign([Line.of(sample) for sample in samples], known, Counter(), in_order=True)
-        return [replace(sample, **vars(self.drawn[at])) for sample, at in zip(samples, places, strict=True)]
+        return [_as(sample, self.drawn[at]) for sample, at in zip(samples, places, strict=True)]
+
+
+def _as(sample: Sample, drawn: Drawn | None) -> Sample:
+    if drawn is None:
+        return replace(sample, second_hand=True)
+    # Log-probabilities that the loop passed are those that its loss reads, so those are judged.
+    own = sample.logprobs if sample.tokens == drawn.tokens else None
+    return replace(sample, prompt_tokens=drawn.prompt_tokens, tokens=drawn.tokens, logprobs=own or drawn.logprobs)
 
 
 def other_filters(settings: dict[str, Any]) -> list[str]:
@@ -100,7 +119,7 @@ def watch_generate(policy: nn.Module) -> Iterator[Generated]:
             generated.drawn += taps[0].drawn(getattr(output, "sequences", output))
         fingerprints = {prefix + name: mark for name, mark in report.fingerprints.items()}
         ran = [prefix + name for name in report.ran]
-        generated.report = generated.report or SamplerReport(fingerprints, ran, report.settings)
+        generated.note(SamplerReport(fingerprints, ran, report.settings))
         return output
 
     with ExitStack() as undo:

@@ -59,10 +59,10 @@ class RecordedRun(Run):
             [] if loop.rows is None else loop.rows,
         )
         declared = declare(given, ordered, session.options, scheduler is not None)
-        absent = {} if loop.reward else {"reward-replay": "recorder.start got no `reward` to score completions again"}
+        keywords = [f"{name}=" for name, value in vars(loop).items() if value is None]
         self._phase = CheckedPhase(
             session,
-            dataclasses.replace(declared, absent=absent),
+            dataclasses.replace(declared, left_out=[*declared.left_out, *keywords]),
             model,
             data,
             rescore=self._rescore if loop.reward else None,
@@ -101,7 +101,7 @@ class RecordedRun(Run):
         with watch_generate(unwrap_model(model)) as generated, watch_sampler(model) as report:
             yield
         self._generated.drawn += generated.drawn
-        self._generated.report = self._generated.report or generated.report or report
+        self._generated.note(generated.report or report)
 
     def rollout(
         self,
@@ -153,6 +153,8 @@ class RecordedRun(Run):
                 "`logprobs` must hold one value for each token of each completion",
             )
         generated, self._generated = self._generated, Generated()
+        shown = from_every_rank(generated.report.settings if generated.report else {})
+        self._phase.recorder.infer(next(filter(None, shown), {}))
         samples = [self._with_finish(sample) for sample in generated.as_drawn(samples)]
         self._phase.rollout(samples, dict(own_rows), generated.report, policy_version)
 
@@ -240,7 +242,7 @@ class RecordedRun(Run):
         return first, given or everyone[first : first + len(names)]
 
     def _with_finish(self, sample: Sample) -> Sample:
-        sampling = self._phase.declared.sampling
+        sampling = self._phase.recorder.declared.sampling
         if sampling.stop_tokens is None:
             stopped = len(sample.tokens) != sampling.max_new_tokens
         else:
@@ -250,8 +252,8 @@ class RecordedRun(Run):
     def _rescore(self, rollout: int, samples: Sequence[Sample]) -> Scores:
         assert self._loop.reward is not None
         values = [self._loop.reward(self._rows[sample.prompt_id], list(sample.tokens)) for sample in samples]
-        scores = [None if math.isnan(score) else score for score in arguments.numbers("reward", values, len(values))]
-        return [(score, score) for score in scores]
+        numbers = arguments.numbers("reward", values, len(values))
+        return [(None, None) if value is None else (score, score) for value, score in zip(values, numbers, strict=True)]
 
     def _export(self, folder: Path) -> nn.Module | None:
         if self._phase.rank != 0 or self._loop.export is None:

@@ -17,6 +17,7 @@ from rlqual.recorder.tensors import dtype_name, stepped_tensors, whole
 PROBES_PER_TENSOR = 256
 WITNESSED_PROBES = 8000  # over all tensors
 EMBEDDING_ROWS = 32
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class StepProbe:
@@ -65,7 +66,10 @@ class StepProbe:
             )
 
     def after_step(self) -> tuple[list[TensorStep], Probes]:
-        records = [dataclasses.replace(r, step_after=self._adam_step(name)) for name, r in self._records.items()]
+        records = [
+            dataclasses.replace(record, step_after=self._adam_step(name), moments_read=self._has_moments(name))
+            for name, record in self._records.items()
+        ]
         weight, first, second = self._read_state()
         probes = Probes(
             tensor=np.repeat(np.arange(len(records), dtype=np.int32), [len(i) for i in self._indices.values()]),
@@ -106,8 +110,14 @@ class StepProbe:
         step = self._slot(name, "step")
         return None if step is None else int(step)
 
+    def _has_moments(self, name: str) -> bool:
+        """As torch's Adam keeps them. An optimizer with no state at all hides nothing."""
+        slots, size = [self._slot(name, slot) for slot in _MOMENTS], self._own[name].numel()
+        readable = all(isinstance(s, Tensor) and s.is_floating_point() and s.numel() == size for s in slots)
+        return readable or not self._optimizer.state.get(self._tensors[name])
+
     def _read_state(self) -> tuple[Floats, Floats, Floats]:
-        first, second = ([self._slot(name, slot) for name in self._own] for slot in ("exp_avg", "exp_avg_sq"))
+        first, second = ([self._slot(name, slot) for name in self._own] for slot in _MOMENTS)
         return self._gather(list(self._tensors.values())), self._gather(first), self._gather(second)
 
     def _gather(self, tensors: Sequence[Tensor | None]) -> Floats:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlqual.evidence import records
 from rlqual.evidence.codec import write_arrays, write_record
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.declaration import Declaration, with_inferred
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.files import sha256_file
 from rlqual.recorder import readback
@@ -48,7 +48,7 @@ class Recorder:
         self.seconds = 0.0  # in this phase's updates, without the witness
         self._rank, self._world_size = rank_and_world_size()
         self._folder = WorkerFolder.of(phase_folder, self._rank)
-        self._declared = declared
+        self.declared = declared
         self._model = unwrap_model(model)
         self._live = LiveState(self._model, unwrap_optimizer(optimizer), scheduler)
         self._initial_digests = sha256s(self._model.named_parameters())
@@ -67,6 +67,7 @@ class Recorder:
 
         self._forward = ForwardWatch(self._model)
         self._rollouts: dict[int, records.Rollout] = {}
+        self._unwitnessed: list[records.Rollout] = []
         self._micro_batches: list[tuple[MicroBatch, Tensor | None, bool | None]] = []
         self._rows: list[records.TrainedRow] = []
         self._probe: StepProbe | None = None
@@ -95,7 +96,7 @@ class Recorder:
             process=readback.this_process(),
             world_size=self._world_size,
             device=readback.device_name(self._model),
-            declared=self._declared,
+            declared=self.declared,
             inputs=self._inputs,
             settings=dict(settings or {}) | readback.live_settings(self._model, live.optimizer),
             state=live.read(
@@ -108,13 +109,23 @@ class Recorder:
 
     def amend(self, *, prompt_tokens: Mapping[str, list[int]] | None = None, notes: Sequence[str] = ()) -> None:
         """Adds to what `ready` saved: of a large data set, only the prompts that come up are encoded."""
-        inputs, declared = self._start.inputs, self._start.declared
+        inputs = self._start.inputs
+        self.declared = self._witness.declared = dataclasses.replace(
+            self.declared, notes=[*self.declared.notes, *notes]
+        )
         self._start = dataclasses.replace(
             self._start,
             inputs=dataclasses.replace(inputs, prompt_tokens={**(prompt_tokens or {}), **inputs.prompt_tokens}),
-            declared=dataclasses.replace(declared, notes=[*declared.notes, *notes]),
+            declared=self.declared,
         )
         write_record(self._folder.record("start"), self._start)
+
+    def infer(self, settings: Mapping[str, Any]) -> None:
+        """Takes, of the settings that the run shows, those that were not declared."""
+        new = {key: value for key, value in settings.items() if self._is_open(key)}
+        if new:
+            self.declared = with_inferred(self.declared, new)
+            self.amend()
 
     def rollout(
         self,
@@ -129,9 +140,11 @@ class Recorder:
         rollout = self._rollouts[index] = records.Rollout(index, self.updates_done, version, list(samples), sampler)
         write_record(self._folder.record("rollout", index), rollout)
         self._forward.take()
-        if self._replay and self._witness.attendance.rollout_is_due(index):
+        if self._replay:
             with self._witnessing():
-                self._witness.rollout(rollout, self._dtype)
+                self._witness.keep_version(rollout)
+            if self._witness.attendance.rollout_is_due(index):
+                self._unwitnessed.append(rollout)
 
     def micro_batch(
         self,
@@ -153,7 +166,10 @@ class Recorder:
 
     def gradient(self) -> None:
         """When the gradient is accumulated and reduced, and not yet clipped."""
+        if self._is_open("model.dropout") and any(from_every_rank(any(drew for _, _, drew in self._micro_batches))):
+            self.infer({"model.dropout": True})
         subjects = list(self._subjects())
+        self._witness_rollouts(subjects)
         self._rows = [subject.row for subject in subjects]
         used = sorted({row.tokens[at - 1] for row in self._rows for at in row.trained if 0 < at <= len(row.tokens)})
         signal = any(subject.row.trained and advantage_of(subject.row, subject.sample) for subject in subjects)
@@ -232,7 +248,19 @@ class Recorder:
 
     @property
     def _dtype(self) -> str | None:
-        return self._declared.model.dtype or self._forward.dtype
+        return self.declared.model.dtype or self._forward.dtype
+
+    def _is_open(self, key: str) -> bool:
+        return self.declared.omits(key) and key not in self.declared.inferred
+
+    def _witness_rollouts(self, subjects: Sequence[Subject]) -> None:
+        """The weights are still those of the rollout, and by now the loss has shown its precision and temperature."""
+        with self._witnessing():
+            if self._is_open("sampling.temperature"):
+                fitted = from_every_rank(self._witness.temperature(subjects, self._dtype))
+                self.infer({"sampling.temperature": next(filter(None, fitted), self.declared.sampling.temperature)})
+            while self._unwitnessed:
+                self._witness.rollout(self._unwitnessed.pop(0), self._dtype)
 
     def _before_step(self) -> None:
         if self._probe is not None:
@@ -242,7 +270,7 @@ class Recorder:
         wanted = {rollout for batch, _, _ in self._micro_batches for rollout, _ in batch.samples}
         samples = {(i, sample.id): sample for i in wanted & set(self._rollouts) for sample in self._rollouts[i].samples}
         for number, (batch, rng_state, dropout) in enumerate(self._micro_batches):
-            redraw = self._declared.model.dropout and dropout
+            redraw = self.declared.model.dropout and dropout
             draw = (
                 DropoutDraw(batch.input_ids, batch.attention_mask, rng_state)
                 if redraw and rng_state is not None

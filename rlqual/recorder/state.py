@@ -66,4 +66,13 @@ class LiveState:
             scheduler = getattr(self.scheduler, "scheduler", self.scheduler)
             rates = [float(group["lr"]) for group in self.optimizer.param_groups]
             parts["scheduler"] = {"step": getattr(scheduler, "last_epoch", None), "lr": rates}
-        return parts
+        return parts | self._buffers()
+
+    def _buffers(self) -> dict[str, str]:
+        """Those outside the state dict are mostly caches, which a model rebuilds, so they are named apart."""
+        found = {}
+        for prefix, module in self.model.named_modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                kind = "unsaved buffer" if name in module._non_persistent_buffers_set else "buffer"
+                found[f"{kind} {prefix}{'.' if prefix else ''}{name}"] = fingerprint(buffer)
+        return found

@@ -28,8 +28,10 @@ def row_slopes(row: TrainedRow, sample: Sample | None, objective: DeclaredObject
     if not row.trained:
         return RowSlopes(np.zeros(0), np.zeros(0))
     advantage = advantage_of(row, sample)
-    if row.logprobs is None or advantage is None:
-        raise NoReference("the trainer's log-probabilities or advantages were not recorded")
+    if advantage is None:
+        raise NoReference("the advantages were not recorded", "advantages=")
+    if row.logprobs is None:
+        raise NoReference("the trainer's log-probabilities were not recorded")
     logprobs = np.array(row.logprobs)
     old = logprobs if row.old_logprobs is None else np.array(row.old_logprobs)
 
@@ -45,7 +47,7 @@ def row_slopes(row: TrainedRow, sample: Sample | None, objective: DeclaredObject
     if not objective.kl_beta:
         return RowSlopes(reward, np.zeros_like(logprobs))
     if row.ref_logprobs is None:
-        raise NoReference("the objective has a KL term, but the reference's log-probabilities were not recorded")
+        raise NoReference("the objective has a KL term, but no reference's log-probabilities", "ref_logprobs=")
     return RowSlopes(reward, token_loss.kl(logprobs, old, np.array(row.ref_logprobs), objective).slope)
 
 
@@ -60,7 +62,10 @@ def advantage_of(row: TrainedRow, sample: Sample | None) -> float | None:
 
 def completion_offsets(row: TrainedRow, sample: Sample | None) -> list[int] | None:
     """Where each trained token lies in the sampled completion; None if the row is not that sample."""
-    if sample is None or row.tokens != (sample.prompt_tokens + sample.tokens)[: len(row.tokens)]:
+    if sample is None:
+        return None
+    drawn = sample.prompt_tokens + sample.tokens
+    if row.tokens[: len(drawn)] != drawn[: len(row.tokens)]:  # the row may be trimmed, or padded on the right
         return None
     offsets = [position - len(sample.prompt_tokens) for position in row.trained]
     return offsets if all(0 <= offset < len(sample.tokens) for offset in offsets) else None
@@ -68,8 +73,10 @@ def completion_offsets(row: TrainedRow, sample: Sample | None) -> list[int] | No
 
 def _sampler(row: TrainedRow, sample: Sample | None) -> Floats:
     offsets = completion_offsets(row, sample)
-    if sample is None or sample.logprobs is None or offsets is None:
-        raise NoReference("the objective needs the sampler's log-probability of every trained token")
+    if sample is None or offsets is None:
+        raise NoReference("the objective needs the sampler's log-probabilities, and a trained token was never sampled")
+    if sample.logprobs is None:
+        raise NoReference("the objective needs the sampler's log-probabilities, which were not recorded", "logprobs=")
     return np.array(sample.logprobs)[offsets]
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
+from rlqual.reference.errors import NoReference
 
 # The gap between 1 and the next number.
 EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # probes are float32
@@ -12,11 +13,15 @@ SMALLEST_NORMAL = {"float16": 2.0**-14}
 # kernels and shapes add more than the witness can imitate, and faults lie far enough away to allow for that.
 NOISE_MARGIN, FLOAT32_NOISE_MARGIN = 6, 20
 SLOPE = 1e-4  # relative; losses are computed in float32
+USELESS_NATS = 3.0  # no token passes that is further off, however noisy the model
+USELESS_RESIDUAL = 0.5  # likewise a gradient, relative
 HELDOUT_ATOL, HELDOUT_RTOL = 1e-5, 3e-5
 
 
 def epsilon(dtype: str | None) -> float:
-    return EPSILON.get(dtype or "float32", EPSILON["bfloat16"])
+    if (dtype or "float32") not in EPSILON:
+        raise NoReference(f"it is not known how `{dtype}` rounds")
+    return EPSILON[dtype or "float32"]
 
 
 def logprob_tolerance(dtype: str | None, noise: float) -> float:

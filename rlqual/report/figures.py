@@ -58,7 +58,7 @@ _MEASURES: dict[str, Callable[[Measured], str]] = {
     "nonzero-masked-advantages": lambda m: counted(m["tokens"], "token"),
     "adam-state-change": _adam,
     "logprob-agreement": lambda m: _against(
-        m, ("sampler_gap", "tolerance"), ("trainer_gap", "tolerance"), ("reference_gap", "tolerance")
+        m, *((f"{whose}_gap", f"{whose}_tolerance") for whose in ("sampler", "trainer", "old", "reference"))
     ),
     "advantage-replay": lambda m: _against(m, ("largest_gap", "tolerance")),
     "gradient-replay": lambda m: _against(m, ("residual", "tolerance")),

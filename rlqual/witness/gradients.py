@@ -1,7 +1,7 @@
 """Each trained row's own gradient, term by term, by a float32 backward pass."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
 from rlqual.reference.errors import NoReference
 from rlqual.reference.slopes import RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
+from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.witness.plain import PlainModel, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps
+from rlqual.witness.temperature import fit_temperature
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,35 @@ def witness_rows(
         gradient_noise=(error / size) ** 0.5 if size else 0.0,
         skipped=skipped,
     )
+    gap = largest_gap([row.logprobs or [] for row in rows], [row.logprobs for row in update.rows])
+    if gap > logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, update.logprob_noise):
+        update = replace(update, temperature=trainer_temperature(plain, subjects, declared))
     gradients = np.array([found.gradients for found in exact], np.float32).reshape(len(exact), 3, replay.width)
     return update, None if skipped else gradients.transpose(1, 0, 2)
+
+
+def trainer_temperature(plain: PlainModel, subjects: Sequence[Subject], declared: Declaration) -> float | None:
+    """Another temperature than the declared one, if it explains the trainer's log-probabilities."""
+    usable = (s for s in subjects if s.row.logprobs and all(0 < at < len(s.row.tokens) for at in s.row.trained))
+    chosen = sorted(usable, key=lambda subject: -len(subject.row.trained))[:NOISE_SEQUENCES]
+    if not chosen:
+        return None
+    replay = _Replay(plain, declared, {})
+
+    def last_logits(_: Taps) -> Tensor:
+        return torch.cat([outputs.logits[-1][place] for outputs, place in map(replay.forward, chosen)])
+
+    tokens = [subject.row.tokens[at] for subject in chosen for at in subject.row.trained]
+    recorded = [value for subject in chosen for value in subject.row.logprobs or []]
+    logits = plain.run(last_logits, dropout=declared.model.dropout)
+    return fit_temperature(logits, tokens, recorded, declared.sampling.temperature)
 
 
 class _Replay:
     def __init__(self, plain: PlainModel, declared: Declaration, coordinates: Mapping[str, Tensor]) -> None:
         self.plain, self.coordinates, self.dropout = plain, coordinates, declared.model.dropout
         self.objective, self.sampling = declared.objective, declared.sampling
+        self.with_entropy = declared.objective.entropy_coef or declared.omits("objective.entropy_coef")
         self.width = sum(map(len, coordinates.values()))
 
     def run(self, work: Sequence[tuple[Subject, RowSlopes | None]], noisy: bool) -> list[_Finding]:
@@ -114,7 +137,7 @@ class _Replay:
 
     def _one(self, subject: Subject, slopes: RowSlopes | None, taps: Taps) -> _Finding:
         row, temperature = subject.row, self.sampling.temperature
-        outputs, place = self._forward(subject)
+        outputs, place = self.forward(subject)
         logits = torch.stack([loop[place] for loop in outputs.logits]).float()  # [loop, token, vocabulary]
         tokens = torch.tensor([row.tokens[position] for position in row.trained])
         by_loop = token_logprobs(logits, tokens, temperature)
@@ -140,12 +163,12 @@ class _Replay:
             gradients[0] = taps.gradient(reward).numpy()
         if slopes.kl.any():
             gradients[1] = taps.gradient((_like(slopes.kl, by_loop) * by_loop[-1]).sum()).numpy()
-        if self.objective.entropy_coef:
+        if self.with_entropy:
             distribution = last.log_softmax(-1).clamp(min=-1e4)
             gradients[2] = taps.gradient(-(distribution.exp() * distribution).sum()).numpy()
         return _Finding(seen, gradients)
 
-    def _forward(self, subject: Subject) -> tuple[LoopOutputs, int]:
+    def forward(self, subject: Subject) -> tuple[LoopOutputs, int]:
         predicting = torch.tensor(subject.row.trained) - 1
         every_loop, draw = self.objective.name == "rltt", subject.draw
         if draw is None:

@@ -52,7 +52,9 @@ class PlainModel:
                 stack.enter_context(taps)
             if noisy:
                 stack.enter_context(Jitter())
-            prefixed = {f"model.{name}": weight for name, weight in borrowed.items()}
+            # In training mode a module may keep statistics in its buffers.
+            buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()} if dropout else {}
+            prefixed = {f"model.{name}": tensor for name, tensor in (borrowed | buffers).items()}
             return cast(Result, torch.func.functional_call(_Caller(self.model), prefixed, (lambda: work(taps),)))
 
     def forward(self, input_ids: Tensor, keep: Tensor, every_loop: bool = False, **padded: Tensor) -> LoopOutputs:

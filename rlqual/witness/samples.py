@@ -1,18 +1,23 @@
 """Scores sampled completions and held-out decodes, one unpadded sequence at a time."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from rlqual.evidence.declaration import DeclaredSampling
+from rlqual.evidence.declaration import Declaration, DeclaredSampling
 from rlqual.evidence.records import Sample
 from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
 from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
-from rlqual.reference.tolerances import logprob_tolerance
+from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
 from rlqual.witness.plain import PlainModel, token_logprobs
+from rlqual.witness.temperature import fit_temperature
 
 NOISE_SEQUENCES = 3
+
+Weights = Mapping[str, Tensor]
 
 
 def score(
@@ -20,15 +25,18 @@ def score(
     sequences: Sequence[tuple[list[int], int]],  # tokens, and the first one to score
     temperature: float = 1.0,
     *,
-    weights: Mapping[str, Tensor] | None = None,
+    weights: Weights | None = None,
     noisy: bool = False,
+    dropout: bool = False,
 ) -> list[list[float]]:
     def one(tokens: list[int], first: int) -> list[float]:
         if first >= len(tokens):
             return []
         return token_logprobs(plain.logits(tokens, first), torch.tensor(tokens[first:]), temperature).tolist()
 
-    return plain.run(lambda _: [one(*sequence) for sequence in sequences], weights=weights, noisy=noisy)
+    return plain.run(
+        lambda _: [one(*sequence) for sequence in sequences], weights=weights, noisy=noisy, dropout=dropout
+    )
 
 
 def largest_gap(some: Sequence[list[float]], others: Sequence[list[float]]) -> float:
@@ -38,35 +46,60 @@ def largest_gap(some: Sequence[list[float]], others: Sequence[list[float]]) -> f
 
 
 def witness_samples(
-    plain: PlainModel, samples: Sequence[Sample], sampling: DeclaredSampling, initial: Mapping[str, Tensor] | None
+    plain: PlainModel,
+    samples: Sequence[Sample],
+    declared: Declaration,
+    initial: Weights | None,
+    older: Weights | None = None,
 ) -> WitnessedRollout:
-    """`initial` holds the starting values of the weights that may have moved since; None if they are not kept."""
+    """`initial` holds the starting values of the weights that may have moved since; None if they are not kept.
+
+    `older` are the weights that a lagging sampler claims.
+    """
     samples = sorted((sample for sample in samples if sample.tokens), key=lambda sample: -len(sample.tokens))
     sequences = [(sample.prompt_tokens + sample.tokens, len(sample.prompt_tokens)) for sample in samples]
-    temperature = sampling.temperature
+    sampling, temperature = declared.sampling, declared.sampling.temperature
     longest = sequences[:NOISE_SEQUENCES]  # run again below, which costs less than holding their logits
     noise = largest_gap(score(plain, longest, temperature), score(plain, longest, temperature, noisy=True))
-    slack = logprob_tolerance(plain.dtype, noise)
+    tolerance = logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, noise)
     at_start = score(plain, sequences, temperature, weights=initial) if initial else None
 
-    def one(place: int, sample: Sample) -> WitnessedSample:
-        logits, tokens = plain.logits(*sequences[place]).cpu(), torch.tensor(sample.tokens)
-        logprobs = token_logprobs(logits, tokens, temperature).tolist()
-        filtered, narrower = [], []
-        for row, token in zip(logits, sample.tokens, strict=True):
-            distribution = (row.double() / temperature).log_softmax(-1).numpy()
-            filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack))
-            narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p))
-        return WitnessedSample(
-            sample=sample.id,
-            logprobs=logprobs,
-            untempered=token_logprobs(logits, tokens, 1.0).tolist(),
-            filtered_low=[token.low for token in filtered],
-            filtered_high=[token.high for token in filtered],
-            in_support=[token.in_support for token in filtered],
-            ranks=[token.rank for token in filtered],
-            initial=at_start[place] if at_start else None if initial is None else logprobs,
-            inside=jointly_inside(narrower),
-        )
+    def under(weights: Weights | None) -> list[WitnessedSample]:
+        dropped, slack = None, tolerance
+        if declared.model.dropout:
+            dropped = score(plain, sequences, temperature, weights=weights, dropout=True)
+            slack += NOISE_MARGIN * largest_gap(dropped, score(plain, sequences, temperature, weights=weights))
 
-    return WitnessedRollout(noise, plain.run(lambda _: [one(*pair) for pair in enumerate(samples)]))
+        def one(place: int, sample: Sample) -> WitnessedSample:
+            seen = _witness(plain.logits(*sequences[place]).cpu(), sample, sampling, slack)
+            started = at_start[place] if at_start else None if initial is None else seen.logprobs
+            return replace(seen, initial=started, with_dropout=dropped[place] if dropped else None)
+
+        return plain.run(lambda _: [one(*pair) for pair in enumerate(samples)], weights=weights)
+
+    current, lagged = under(None), None if older is None else under(older)
+    recorded = [sample.logprobs for sample in samples if sample.logprobs is not None]
+    fitted = None
+    if len(recorded) == len(samples) and largest_gap(recorded, [s.logprobs for s in lagged or current]) > tolerance:
+        logits = plain.run(lambda _: torch.cat([plain.logits(*sequence) for sequence in longest]), weights=older)
+        tokens = [token for sample in samples[:NOISE_SEQUENCES] for token in sample.tokens]
+        fitted = fit_temperature(logits, tokens, list(chain(*recorded[:NOISE_SEQUENCES])), temperature)
+    return WitnessedRollout(noise, current, lagged, fitted)
+
+
+def _witness(logits: Tensor, sample: Sample, sampling: DeclaredSampling, slack: float) -> WitnessedSample:
+    filtered, narrower, tokens = [], [], torch.tensor(sample.tokens)
+    for row, token in zip(logits, sample.tokens, strict=True):
+        distribution = (row.double() / sampling.temperature).log_softmax(-1).numpy()
+        filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack))
+        narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p))
+    return WitnessedSample(
+        sample=sample.id,
+        logprobs=token_logprobs(logits, tokens, sampling.temperature).tolist(),
+        untempered=token_logprobs(logits, tokens, 1.0).tolist(),
+        filtered_low=[token.low for token in filtered],
+        filtered_high=[token.high for token in filtered],
+        in_support=[token.in_support for token in filtered],
+        ranks=[token.rank for token in filtered],
+        inside=jointly_inside(narrower),
+    )

@@ -80,6 +80,10 @@ class Checked:
     def broke_off(self):
         return " ".join(self.judgement.broke_off)
 
+    @property
+    def warnings(self):
+        return " ".join(warning.text for warning in self.judgement.warnings)
+
     def gate(self, name):
         return next(result.to_json() for result in self.judgement.results if result.gate == name)
 
@@ -94,7 +98,13 @@ class Checked:
         )
 
     def assert_healthy(self, unmeasured=()):
-        assert (self.verdict, self.having("unmeasured")) == ("qualified", {"convergence", *unmeasured}), repr(self)
+        """Nothing fails. What could not be measured withholds the verdict."""
+        verdict = "inconclusive" if unmeasured else "qualified"
+        found = (self.verdict, self.having("unmeasured"), self.broke_off)
+        assert found == (verdict, {"convergence", *unmeasured}, ""), repr(self)
+
+    def assert_waived(self, *gates):
+        assert (self.verdict, set(self.judgement.waived)) == ("qualified", set(gates)), repr(self)
 
     def assert_rejected(self, gate, *words):
         found = self.gate(gate)

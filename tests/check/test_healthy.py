@@ -131,7 +131,9 @@ def test_a_stream_with_a_reward_declared_random(tmp_path):
     extra["train_dataset"] = Dataset.from_list(rows).to_iterable_dataset()
     reward = lambda completions, **_: [random.random() for _ in completions]
     """
-    check_script(tmp_path, code, options=Options(random_reward=True)).assert_healthy(unmeasured=["reward-replay"])
+    checked = check_script(tmp_path, code, options=Options(random_reward=True))
+    checked.assert_healthy(unmeasured=["reward-replay", "data-ledger"])
+    assert list(checked.judgement.waived) == ["reward-replay"]
 
 
 def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
@@ -147,7 +149,11 @@ def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
         ("", {"bf16": True, "beta": 0.05, "temperature": 0.7, "top_p": 0.9}, []),
         (LORA, {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}}, []),
         ("", {"model_init_kwargs": {"attention_dropout": 0.1}, "beta": 0.1}, []),
-        ("", {"min_p": 0.05, "repetition_penalty": 1.2, "pad_to_multiple_of": 8, "max_grad_norm": 0}, []),
+        (
+            "",
+            {"min_p": 0.05, "repetition_penalty": 1.2, "pad_to_multiple_of": 8, "max_grad_norm": 0},
+            ["logprob-agreement"],
+        ),
         ("", {"steps_per_generation": 1, "loss_type": "grpo", "scale_rewards": "none"}, []),
         ("", {"steps_per_generation": 1}, ["gradient-replay"]),
         ("", {"num_iterations": 2, "steps_per_generation": 1}, []),
@@ -157,7 +163,7 @@ def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
         ("", {"dataloader_num_workers": 1, "log_completions": True, "logging_steps": 1, "optim": "adamw_torch"}, []),
         ("", {"lr_scheduler_type": "constant", "warmup_steps": 3, "neftune_noise_alpha": 5.0}, []),
         ("rows = [rows[n % 5] for n in range(40)]", {}, []),
-        ("extra['train_dataset'] = Dataset.from_list(rows).with_transform(lambda batch: batch)", {}, []),
+        ("extra['train_dataset'] = Dataset.from_list(rows).with_transform(lambda batch: batch)", {}, ["data-ledger"]),
         ("reward = lambda completions, **_: [len(text) if 'a' in text else None for text in completions]", {}, []),
         (
             "from peft import LoraConfig, get_peft_model\nset_seed(1)\n"

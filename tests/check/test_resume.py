@@ -92,7 +92,7 @@ def test_a_nondeterministic_stack_is_inconclusive_until_it_is_declared(tmp_path)
     assert checked.verdict == "inconclusive", repr(checked)
     assert "--nondeterministic" in checked.gate("resume-recovery")["cause"]
     checked = check_script(tmp_path, UNSEEDED_SAMPLING, options=Options(deterministic=False))
-    checked.assert_healthy()
+    checked.assert_waived("resume-recovery", "heldout-equality")
     assert "declared nondeterministic" in checked.notes
 
 

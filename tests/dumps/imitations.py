@@ -26,8 +26,14 @@ def audit(folder, **options):
     return {result.gate: result for result in judgement.results} | {"all": judgement}
 
 
+def outcome(result):
+    """Its status, or `held` for a pass and for a weaker form that found nothing wrong."""
+    weaker = result.measured.get("weaker_form_held") and "is damaged" not in result.cause
+    return "held" if result.status == "pass" or weaker else result.status
+
+
 def with_status(results, status):
-    return {result.gate for result in results["all"].results if result.status == status}
+    return {result.gate for result in results["all"].results if outcome(result) == status}
 
 
 def save(value, path):

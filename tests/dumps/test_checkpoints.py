@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.dumps.imitations import audit, train_states, with_status, write_fsdp, write_megatron, write_run
+from tests.dumps.imitations import audit, outcome, train_states, with_status, write_fsdp, write_megatron, write_run
 
 WRITERS = [write_megatron, write_fsdp]
 
@@ -17,7 +17,7 @@ def write_all(folder, states, write=write_megatron, first=0, **options):
 @pytest.mark.parametrize("lr", [1e-3, 1e-6])
 def test_two_checkpoints_show_adam_at_work(tmp_path, write, lr):
     results = audit(write_all(tmp_path, train_states(lr=lr), write))
-    assert with_status(results, "pass") == {"adam-state-change"}
+    assert with_status(results, "held") == {"adam-state-change"}
     assert len(results["adam-state-change"].measured["checkpoints"]) == 2
     assert not results["all"].broke_off
 
@@ -61,7 +61,7 @@ def resume_of(tmp_path, resumed_states, write=write_megatron, first=2, resumed_o
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_equal_state_passes_however_it_was_sharded(tmp_path, axis):
-    assert resume_of(tmp_path, train_states(), resumed_options={"axis": axis}).status == "pass"
+    assert outcome(resume_of(tmp_path, train_states(), resumed_options={"axis": axis})) == "held"
 
 
 def test_only_the_checkpoint_that_was_loaded_shows_nothing(tmp_path):

@@ -25,7 +25,8 @@ def test_everything_at_once_changes_nothing(tmp_path):
     result = command(tmp_path / "a", "--resumed", tmp_path / "b", "--entropy-coef", "0", "--json")
     document = json.loads(result.stdout)
     assert (result.exit_code, document["verdict"]) == (3, "inconclusive")
-    assert sum(gate["status"] == "pass" for gate in document["gates"]) == 8
+    assert sum(gate["status"] == "pass" for gate in document["gates"]) == 4
+    assert sum("weaker_form_held" in gate["measured"] for gate in document["gates"]) == 4
     assert all(gate["cause"] for gate in document["gates"] if gate["status"] != "pass")
     assert contents(tmp_path) == before
 

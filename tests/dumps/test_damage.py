@@ -38,7 +38,7 @@ class MakesAFolder:
 
 def assert_refused(folder, *words):
     results = audit(folder)
-    assert not with_status(results, "pass")
+    assert not with_status(results, "held")
     assert results["all"].verdict == "inconclusive"
     assert all(word in " ".join(results["all"].broke_off) for word in words), results["all"].broke_off
 
@@ -90,7 +90,7 @@ def test_megatron_s_own_classes_and_a_range_are_harmless(tmp_path):
         path = write_megatron(tmp_path, rollout, state) / ".metadata"
         path.write_bytes(b"cmegatron.core.strategies\nPlan\n)R0" + path.read_bytes())
     save({"rollout_id": 0, "samples": draw(0), "metadata": {"partition": range(0, 8, 2)}}, tmp_path / "0.pt")
-    assert with_status(audit(tmp_path), "pass") == {"adam-state-change", "mixed-reward-groups"}
+    assert with_status(audit(tmp_path), "held") == {"adam-state-change", "mixed-reward-groups"}
 
 
 @pytest.mark.parametrize("part", ["", "train_data"])

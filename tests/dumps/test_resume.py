@@ -1,7 +1,7 @@
 import pytest
 
 from rlqual.errors import InputError
-from tests.dumps.imitations import audit, draw, write_rollout, write_run, write_v1
+from tests.dumps.imitations import audit, draw, outcome, write_rollout, write_run, write_v1
 
 
 @pytest.fixture
@@ -11,11 +11,11 @@ def resume(tmp_path):
 
 
 @pytest.mark.parametrize("rollouts", [[2, 3], [0, 1, 2, 3]])
-def test_equal_runs_pass_and_say_what_was_not_seen(tmp_path, resume, rollouts):
+def test_equal_runs_hold_and_say_what_was_not_seen(tmp_path, resume, rollouts):
     write_run(tmp_path / "b", rollouts, train=write_v1)
     found = resume()
-    assert found.status == "pass"
-    assert any("Adam's state" in check for check in found.not_exercised)
+    assert outcome(found) == "held"
+    assert (found.status, "Adam's state" in found.cause) == ("unmeasured", True)
 
 
 @pytest.mark.parametrize("rollouts", [[0, 1], [4, 5]])
@@ -54,7 +54,7 @@ def test_runs_that_differ_before_the_restart_are_nondeterministic(tmp_path, resu
 @pytest.mark.parametrize(("norm", "status"), [(0.500001, "unmeasured"), (0.9, "fail")])
 def test_a_norm_on_the_same_samples_may_differ_by_rounding_alone(tmp_path, resume, norm, status):
     write_run(tmp_path / "b", [2, 3], norm=norm)
-    assert resume().status == status
+    assert outcome(resume()) == status
 
 
 def test_a_run_is_not_compared_with_itself_and_may_lie_inside_the_other(tmp_path):
@@ -62,6 +62,6 @@ def test_a_run_is_not_compared_with_itself_and_may_lie_inside_the_other(tmp_path
     with pytest.raises(InputError, match="DIR itself"):
         audit(tmp_path, resumed=tmp_path / ".")
     write_run(tmp_path / "again", [2])
-    assert audit(tmp_path, resumed=tmp_path / "again")["resume-recovery"].status == "pass"
+    assert outcome(audit(tmp_path, resumed=tmp_path / "again")["resume-recovery"]) == "held"
     with pytest.raises(InputError, match=r"repeats .*--resumed"):
         audit(tmp_path)

@@ -10,6 +10,7 @@ from tests.dumps.imitations import (
     convert,
     draw,
     normalise,
+    outcome,
     save,
     with_status,
     write_rollout,
@@ -38,11 +39,11 @@ def audit_one(folder, samples, rows, write=write_v2, **options):
 @pytest.mark.parametrize("tools", [False, True])
 def test_a_healthy_run_passes_what_its_files_show_and_is_never_qualified(tmp_path, layout, tools):
     results = audit(write_run(tmp_path, range(2), train=LAYOUTS[layout], tools=tools), entropy_coef=0)
-    assert with_status(results, "pass") == MEASURED | {"finite-gradients"}
+    assert with_status(results, "held") == MEASURED | {"finite-gradients"}
     assert results["all"].verdict == "inconclusive"
     assert not results["all"].broke_off
     assert results["token-ledger"].measured["rows"] == 24
-    assert results["mixed-reward-groups"].measured == {"groups": 6, "mixed": 4, "mixed_required": 1}
+    assert results["mixed-reward-groups"].measured.items() >= {"groups": 6, "mixed": 4, "mixed_required": 1}.items()
     assert results["logprob-agreement"].measured["largest_gap"] < 0.1
     assert "--resumed" in results["resume-recovery"].cause
     assert "--no-save-optim" in results["adam-state-change"].cause
@@ -57,12 +58,12 @@ def test_a_parent_folder_or_other_file_names_read_alike(tmp_path):
     folder = write_run(tmp_path / "job" / "details", [0])
     (folder / "rollout_data" / "0.pt").rename(folder / "first.dump")
     save({"rollout_id": 0, "samples": draw(0, FLAT)}, folder / "rollout_data" / "eval_0.pt")
-    assert with_status(audit(tmp_path), "pass") == MEASURED
+    assert with_status(audit(tmp_path), "held") == MEASURED
 
 
 def test_rollouts_alone_show_mixed_groups_and_name_the_flags_for_the_rest(tmp_path):
     results = audit(write_run(tmp_path) / "rollout_data")
-    assert with_status(results, "pass") == {"mixed-reward-groups"}
+    assert with_status(results, "held") == {"mixed-reward-groups"}
     assert "--save-debug-train-data" in results["nonzero-masked-advantages"].cause
     assert "--ci-save-grad-norm" in results["finite-gradients"].cause
 
@@ -70,7 +71,7 @@ def test_rollouts_alone_show_mixed_groups_and_name_the_flags_for_the_rest(tmp_pa
 @pytest.mark.parametrize("layout", ["v1", "v2"])
 def test_train_dumps_alone_show_their_groups_but_not_the_sampled_tokens(tmp_path, layout):
     results = audit(write_run(tmp_path, train=LAYOUTS[layout]) / "train_data")
-    assert with_status(results, "pass") == MEASURED - {"token-ledger"}
+    assert with_status(results, "held") == MEASURED - {"token-ledger"}
 
 
 def test_train_dumps_whose_groups_cannot_be_told_need_their_size(tmp_path):
@@ -90,7 +91,7 @@ def test_the_advantage_that_rounding_gives_a_flat_group_is_no_signal(tmp_path, p
 
 def test_that_residue_beside_a_mixed_group_is_no_fault(tmp_path):
     results = audit(write_run(tmp_path, rewards=[*FLAT, [0.0, 1.0] * 4]))
-    assert with_status(results, "pass") == MEASURED
+    assert with_status(results, "held") == MEASURED
 
 
 @pytest.mark.parametrize("part", ["", "rollout_data", "train_data"])
@@ -121,7 +122,7 @@ def test_a_norm_that_another_term_could_have_made_does_not_pass(tmp_path):
     results = audit_one(tmp_path, samples, convert(samples, reference=True), entropy_coef=0)
     assert "--kl-loss-coef 0" in results["finite-gradients"].cause
     assert audit(tmp_path, kl_loss_coef=0)["finite-gradients"].status == "unmeasured"
-    assert audit(tmp_path, kl_loss_coef=0, entropy_coef=0)["finite-gradients"].status == "pass"
+    assert outcome(audit(tmp_path, kl_loss_coef=0, entropy_coef=0)["finite-gradients"]) == "held"
 
 
 def test_a_norm_that_was_not_saved_is_not_zero_and_a_critic_s_is_not_the_actor_s(tmp_path):
@@ -145,7 +146,7 @@ def test_an_advantage_flag_is_asked_for_and_then_held_to(tmp_path, normalising, 
         "advantage-replay"
     ]
     assert (found.status, flag in found.cause) == ("unmeasured", True)
-    assert audit(tmp_path, **{option: True})["advantage-replay"].status == "pass"
+    assert outcome(audit(tmp_path, **{option: True})["advantage-replay"]) == "held"
     found = audit(tmp_path, estimator="grpo")["advantage-replay"]
     assert (found.status, flag in found.cause) == ("fail", True)
 
@@ -178,7 +179,7 @@ def test_the_parts_of_an_episode_may_count_once(tmp_path):
     for sample, episode in zip(samples, [0, 0, 1, 2], strict=True):
         sample.update(rollout_id=episode, index=episode)
     once = normalise(samples[1:])
-    assert with_status(audit_one(tmp_path, samples, convert(samples, once[:1] + once), write_v1), "pass") == MEASURED
+    assert with_status(audit_one(tmp_path, samples, convert(samples, once[:1] + once), write_v1), "held") == MEASURED
 
 
 def test_a_critic_needs_no_mixed_groups(tmp_path):
@@ -187,7 +188,7 @@ def test_a_critic_needs_no_mixed_groups(tmp_path):
     for row in rows:
         row.update(advantages=row["log_probs"] + 1, values=row["log_probs"])
     results = audit_one(tmp_path, samples, rows)
-    assert with_status(results, "pass") == {"nonzero-masked-advantages", "token-ledger", "logprob-agreement"}
+    assert with_status(results, "held") == {"nonzero-masked-advantages", "token-ledger", "logprob-agreement"}
     assert not results["all"].failures
 
 
@@ -216,9 +217,9 @@ def test_tokens_that_change_on_their_way_to_the_loss_fail(tmp_path, change, word
 @pytest.mark.parametrize(
     ("noise", "steps", "options", "status"),
     [
-        (0.04, 1, {}, "pass"),
+        (0.04, 1, {}, "held"),
         (0.15, 1, {}, "unmeasured"),
-        (0.15, 1, {"logprob_tolerance": 0.2}, "pass"),
+        (0.15, 1, {"logprob_tolerance": 0.2}, "held"),
         (0.15, 1, {"logprob_tolerance": 0.1}, "fail"),
         (0.8, 1, {}, "fail"),
         (0.8, 2, {}, "unmeasured"),
@@ -227,10 +228,8 @@ def test_tokens_that_change_on_their_way_to_the_loss_fail(tmp_path, change, word
 def test_an_engine_s_noise_is_told_from_a_fault(tmp_path, noise, steps, options, status):
     samples = draw(0)
     write = functools.partial(write_v2, steps=steps)
-    assert (
-        audit_one(tmp_path, samples, convert(samples, noise=noise), write, **options)["logprob-agreement"].status
-        == status
-    )
+    results = audit_one(tmp_path, samples, convert(samples, noise=noise), write, **options)
+    assert outcome(results["logprob-agreement"]) == status
 
 
 def test_shifted_log_probabilities_are_named_and_placeholders_are_not_compared(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.dumps.imitations import FLAT, MIXED, audit, with_status, write_verl
+from tests.dumps.imitations import FLAT, MIXED, audit, outcome, with_status, write_verl
 
 
 def test_texts_and_scores_show_mixed_groups_alone(tmp_path):
@@ -8,7 +8,7 @@ def test_texts_and_scores_show_mixed_groups_alone(tmp_path):
     write_verl(tmp_path / "validation", 1, FLAT)
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     results = audit(tmp_path)
-    assert with_status(results, "pass") == {"mixed-reward-groups"}
+    assert with_status(results, "held") == {"mixed-reward-groups"}
     assert results["mixed-reward-groups"].measured["mixed"] == 2
     assert "verl" in results["token-ledger"].cause
 
@@ -35,14 +35,17 @@ def test_a_non_finite_score_fails(tmp_path):
 def test_a_file_saved_again_on_windows_reads_alike(tmp_path, encoding):
     path = write_verl(tmp_path, 1)
     path.write_bytes(path.read_text("utf-8").replace("\n", "\r\n\r\n").encode(encoding))
-    assert audit(tmp_path)["mixed-reward-groups"].measured == {"groups": 3, "mixed": 2, "mixed_required": 1}
+    assert (
+        audit(tmp_path)["mixed-reward-groups"].measured.items()
+        >= {"groups": 3, "mixed": 2, "mixed_required": 1}.items()
+    )
 
 
 @pytest.mark.parametrize(
-    ("change", "status"), [({}, "pass"), ({"seed": 1}, "unmeasured"), ({"prompts": [10, 11, 12]}, "fail")]
+    ("change", "status"), [({}, "held"), ({"seed": 1}, "unmeasured"), ({"prompts": [10, 11, 12]}, "fail")]
 )
 def test_a_resumed_run_is_compared_by_its_texts_in_any_order(tmp_path, change, status):
     for step in (1, 2):
         write_verl(tmp_path / "a", step)
     write_verl(tmp_path / "b", 2, **change)
-    assert audit(tmp_path / "a", resumed=tmp_path / "b")["resume-recovery"].status == status
+    assert outcome(audit(tmp_path / "a", resumed=tmp_path / "b")["resume-recovery"]) == status

@@ -18,3 +18,16 @@ def edit_update(phase, index, rows=lambda row: {}, tensors=lambda tensor: {}):
             rows=[replace(row, **rows(row)) for row in update.rows],
             tensors=[replace(tensor, **tensors(tensor)) for tensor in update.tensors],
         )
+
+
+def edit_record(records, key, **changes):
+    records[key] = replace(records[key], **changes)
+
+
+def declare(arm, **changes):
+    """A dict changes keys of that section."""
+    declared = arm.declared
+    for name, change in changes.items():
+        value = replace(getattr(declared, name), **change) if isinstance(change, dict) else change
+        declared = replace(declared, **{name: value})
+    arm.plan = replace(arm.plan, declared=declared)

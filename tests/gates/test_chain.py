@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rlqual.evidence.records import Heldout, Outcome
-from rlqual.evidence.views import ArmEvidence, PhaseEvidence
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence, WorkerEvidence
 from rlqual.gates.judging import judge_arm, judge_gate
 from rlqual.gates.names import CHAIN
 from rlqual.gates.result import Status, Verdict
@@ -32,7 +32,8 @@ def test_no_evidence_passes_nothing():
 
 
 def test_mixed_rewards_and_kept_advantages_in_different_updates_do_not_pass(arm):
-    edit_update(arm.continuous, 1, rows=lambda row: {"trained": []})
+    edit_update(arm.continuous, 1, rows=lambda row: {"trained": [], "logprobs": [], "ref_logprobs": [], "slopes": [[]]})
+    arm.continuous.workers[0].witnessed_updates.clear()
     for later in (2, 3):
         edit_samples(arm.continuous, lambda sample: {"reward": 1.0}, only=later)
     found = statuses(arm)
@@ -54,13 +55,14 @@ def test_a_gradient_in_another_update_than_the_reward_signal_does_not_pass(arm):
         (lambda s: {"reward": float(s.group % 2)}, "3 all wrong, 3 all right", "easier"),
         (lambda s: {"reward": 1.0}, "6 all right", "harder"),
         (lambda s: {"reward": 0.0, "finish": "length"}, "all 24 samples were truncated", "max_new_tokens"),
-        (lambda s: {"reward": 0.0, "tokens": [5], "text": "a"}, "identical samples", "temperature"),
+        (lambda s: {"reward": 0.0, "tokens": [5], "logprobs": None, "text": "a"}, "identical samples", "temperature"),
         (lambda s: {"reward": None}, "6 unscored", "reward"),
         (lambda s: {"reward": float("nan") if s.id % 2 else 0.0}, "6 non-finite", "finite reward"),
     ],
 )
 def test_flat_rewards_are_told_apart(arm, change, cause, advice):
     edit_samples(arm.continuous, change)
+    arm.continuous.workers[0].witnessed_rollouts.clear()
     result = judge_gate(arm, "mixed-reward-groups")
     assert result.status is Status.FAIL
     assert cause in result.cause
@@ -76,7 +78,7 @@ def test_one_reward_among_truncated_responses_counts_only_if_its_own_response_en
 
 def test_a_run_that_broke_off_early_is_not_blamed_for_flat_rewards(arm):
     worker = arm.continuous.workers[0]
-    worker.rollouts, worker.updates = {1: worker.rollouts[1]}, {1: worker.updates[1]}
+    arm.continuous.workers = [WorkerEvidence(0, worker.start, {1: worker.rollouts[1]}, {1: worker.updates[1]})]
     arm.continuous.outcome, arm.split, arm.resume = Outcome("broken"), PhaseEvidence("split"), PhaseEvidence("resume")
     edit_samples(arm.continuous, lambda sample: {"reward": 0.0})
     assert judge_gate(arm, "mixed-reward-groups").status is Status.UNMEASURED
@@ -100,7 +102,8 @@ def test_a_nondeterministic_stack_is_unmeasured_and_its_first_stage_named(arm):
 def test_a_declared_nondeterministic_stack_is_still_held_to_its_schedule(arm):
     make_unstable(arm)
     arm.plan = replace(arm.plan, declared=replace(arm.declared, deterministic=False))
-    assert [statuses(arm)[gate] for gate in CHAIN] == ["pass"] * 7
+    assert [statuses(arm)[gate] for gate in CHAIN] == ["pass"] * 5 + ["unmeasured"] * 2
+    assert judge_gate(arm, "resume-recovery").waiver == "the stack is declared nondeterministic"
     edit_update(arm.resume, 3, tensors=lambda tensor: {"lr": 0.5})
     assert "the learning rate is 0.5" in judge_gate(arm, "resume-recovery").cause
 

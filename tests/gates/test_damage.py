@@ -1,6 +1,8 @@
 """Missing, empty, corrupt or non-finite evidence never qualifies."""
 
+import functools
 import json
+import operator
 import random
 import shutil
 from dataclasses import replace
@@ -11,6 +13,7 @@ import pytest
 from rlqual.errors import RlqualError
 from rlqual.evidence import read_run
 from rlqual.evidence.layout import RunFolder
+from rlqual.files import sha256_file
 from rlqual.gates.judging import judge, judge_gate
 from rlqual.gates.result import Status, Verdict
 from rlqual.pipelines.auditing import audit_saved
@@ -46,18 +49,57 @@ def test_one_harmed_file_makes_the_run_inconclusive(copy, harm):
     assert audit_saved(RunFolder(copy)).verdict is Verdict.QUALIFIED
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_changed_value_neither_qualifies_nor_crashes(copy, seed):
+def rewrite(path, document):
+    """As its worker would have, so that the value alone must give it away, and no hash."""
+    path.write_text(json.dumps(document))
+    done = json.loads(path.with_name("done.json").read_text())
+    done["files"][path.name] = sha256_file(path)
+    path.with_name("done.json").write_text(json.dumps(done))
+
+
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 40 else pytest.param(seed, marks=pytest.mark.long) for seed in range(300)]
+)
+def test_a_changed_value_crashes_no_gate(copy, seed):
     draw = random.Random(seed)
     path = draw.choice(sorted((copy / "evidence").rglob("rank-*/[!d]*.json")))
     document = parent = json.loads(path.read_text())
     key = draw.choice([key for key in document if key not in ("format", "version")])
-    while isinstance(parent[key], dict | list) and parent[key] and draw.random() < 0.8:
+    while isinstance(parent[key], dict | list) and parent[key] and draw.random() < 0.9:
         parent = parent[key]
         key = draw.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
-    parent[key] = draw.choice([None, [], {}, "nan", -1, 10**9, 1e308])
-    path.write_text(json.dumps(document, indent=1))
-    assert judge(read_run(copy)).verdict is Verdict.INCONCLUSIVE
+    like = {
+        int: [-1, 0, 10**9],
+        float: ["nan", -1, 0, 1e308],
+        list: [[], *([parent[key][:1]] if isinstance(parent[key], list) else [])],
+    }
+    parent[key] = draw.choice(like.get(type(parent[key]), [None, {}, "nan"]) if draw.random() < 0.9 else [None])
+    rewrite(path, document)
+    assert [result.cause for result in judge(read_run(copy)).results if result.own_error] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "value", "verdict"),
+    [
+        ("update-0002", ["seconds"], 7.0, "qualified"),
+        ("update-0002", ["rows", 0, "logprobs", 0], -20.0, "rejected"),
+        ("update-0002", ["rows", 0, "logprobs"], [], "inconclusive"),
+        ("update-0002", ["rows", 0, "tokens", 0], 99, "rejected"),
+        ("update-0002", ["tensors", 0, "lr"], 0.5, "rejected"),
+        ("update-0002", ["index"], 9, "inconclusive"),
+        ("rollout-0001", ["samples", 0, "reward"], 123.0, "rejected"),
+        ("witness-rollout-0001", ["samples", 0, "sample"], 999, "inconclusive"),
+        ("witness-rewards", ["rollouts", 0, "second"], [], "inconclusive"),
+    ],
+)
+def test_a_changed_value_is_judged_for_what_it_is(copy, file, keys, value, verdict):
+    path = copy / "evidence/grpo/continuous/rank-0" / f"{file}.json"
+    document = json.loads(path.read_text())
+    functools.reduce(operator.getitem, keys[:-1], document)[keys[-1]] = value
+    rewrite(path, document)
+    judgement = judge(read_run(copy))
+    assert judgement.verdict == verdict
+    assert not any(result.own_error for result in judgement.results)
 
 
 def test_evidence_of_a_later_release_is_refused_by_name(copy):
@@ -89,4 +131,7 @@ def poison(records, key, field):
 )
 def test_a_nan_never_passes(arm, gate, change):
     change(arm)
-    assert judge_gate(arm, gate).status is not Status.PASS
+    result = judge_gate(arm, gate)
+    assert result.status is not Status.PASS
+    assert not result.own_error
+    assert "damaged" not in result.cause

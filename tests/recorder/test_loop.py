@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,17 +9,7 @@ import torch
 from rlqual.recorder.digests import sha256s
 from rlqual.recorder.session import Options
 from tests.check.support import check_in, model_folder, run_plainly, warm
-
-EXAMPLE = (Path(__file__).parents[2] / "examples" / "plain_loop.py").read_text()
-
-
-def check_example(folder, *edits, options=None, processes=1):
-    source = EXAMPLE
-    for old, new in edits:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    (folder / "train.py").write_text(source)
-    return check_in(folder, warm(processes=processes), options)
+from tests.recorder.example import EXAMPLE, check_example
 
 
 def test_the_example_qualifies_on_every_gate_and_trains_as_it_does_without_its_added_lines(tmp_path):
@@ -73,9 +62,9 @@ def test_a_fault_in_the_loop_is_rejected(tmp_path, edit, gate, cause):
         (("run.gradient()", "pass"), "call gradient()"),
         (("run.end_update(save)", "pass"), "end_update()"),
         (("run.end_update(save)", "run.end_update(lambda folder: None)"), "saved nothing"),
-        (("run.micro_batch(input_ids, None, mask, logprobs)", "pass"), "call micro_batch()"),
-        (("None, mask, logprobs)", "None, mask, logprobs[:, 1:])"), "`logprobs` has the shape [32, 5]"),
-        (("rewards.flatten(), advantages)", "rewards, advantages)"), "`rewards` has 4 entries for 32"),
+        (("run.micro_batch(input_ids, None, mask, logprobs, advantages=advantages)", "pass"), "call micro_batch()"),
+        (("None, mask, logprobs,", "None, mask, logprobs[:, 1:],"), "`logprobs` has the shape [32, 5]"),
+        (("rewards.flatten(), advantages,", "rewards, advantages,"), "`rewards` has 4 entries for 32"),
         (('"temperature": 0.8', '"temprature": 0.8'), "Did you mean `sampling.temperature`?"),
         (('"token_mean"', '"mean"'), "Choose from token_mean"),
         (('"std_eps": 1e-6', '"std_eps": "1e-6"'), "`std_eps` holds '1e-6'"),
@@ -112,7 +101,7 @@ def save(folder):
 
 declared = {
     "sampling.samples_per_prompt": 4, "sampling.temperature": 0.9, "sampling.stop_tokens": [tokenizer.eos_token_id],
-    "objective.aggregation": "sample_mean", "objective.std": "none",
+    "objective.aggregation": "sample_mean", "objective.std": "none", "optimizer.lr": 1e-3,
 }
 encode = lambda row: tokenizer(row["prompt"], return_tensors="pt").input_ids[0]
 run = recorder.start(model, optimizer, rows=data, encode=encode, reward=score, declared=declared, export=export)
@@ -145,9 +134,13 @@ for done in range(first, 100):
 """
 
 
-def check_transformers_loop(folder, **sampling):
-    (folder / "train.py").write_text(f"MODEL, FILTER = {model_folder()!r}, {sampling}\n{TRANSFORMERS_LOOP}")
-    return check_in(folder, warm(processes=2))
+def check_transformers_loop(folder, *edits, processes=2, **sampling):
+    source = TRANSFORMERS_LOOP
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (folder / "train.py").write_text(f"MODEL, FILTER = {model_folder()!r}, {sampling}\n{source}")
+    return check_in(folder, warm(processes=processes))
 
 
 def test_a_transformers_model_under_ddp_with_tiled_padded_and_shuffled_rows(tmp_path):
@@ -155,7 +148,49 @@ def test_a_transformers_model_under_ddp_with_tiled_padded_and_shuffled_rows(tmp_
     checked.assert_healthy()
     assert "sampler_gap" in checked.gate("logprob-agreement")["measured"]
     assert "export_gap" in checked.gate("heldout-equality")["measured"]
+    assert checked.warnings == ""
 
 
-def test_the_top_k_that_generate_applies_by_default_is_found(tmp_path):
-    check_transformers_loop(tmp_path).assert_rejected("effective-config", "top_k: declared 0, but the sampler used 50")
+def test_the_top_k_that_generate_applies_by_default_is_a_warning_where_none_is_declared(tmp_path):
+    checked = check_transformers_loop(tmp_path)
+    checked.assert_healthy()
+    assert "sampling.top_k is not declared, and the sampler used 50" in checked.warnings
+
+
+def test_no_mismatch_hides_another_and_the_loops_own_log_probabilities_are_judged(tmp_path):
+    checked = check_transformers_loop(
+        tmp_path,
+        ("optim.AdamW(", "optim.Adam("),
+        ("declared = {", 'declared = {"optimizer.name": "adam", "optimizer.eps": 1e-6, "sampling.top_k": 0,'),
+        ("completion_mask=mask)", "completion_mask=mask, logprobs=mask * -9.0)"),
+    )
+    checked.assert_rejected("effective-config", "top_k: declared 0, but the sampler used 50", "optimizer.eps")
+    assert "optimizer.name" not in checked.gate("effective-config")["cause"]
+    assert checked.arm.continuous.batches[0].samples[0].logprobs[0] == -9
+
+
+def test_every_call_of_generate_is_watched(tmp_path):
+    settings = "do_sample=True, temperature=0.9, max_new_tokens=6, top_k=0"
+    stale = f"AutoModelForCausalLM.from_pretrained(MODEL).generate(**batch, {settings})"
+    checked = check_transformers_loop(tmp_path, ("    new = ids[", f"        {stale}\n    new = ids["), top_k=0)
+    checked.assert_rejected("sampler-weights", "of step 0")
+    assert checked.gate("token-ledger")["status"] == "pass"  # each sample is found among twice as many draws
+
+
+def test_a_reward_of_nan_is_not_taken_for_none(tmp_path):
+    nan = ("    return sum(token in row", "    return float('nan') if completion[0] == 3 else sum(token in row")
+    ignored = ("    advantages = (", "    scored, rewards = rewards, rewards.nan_to_num()\n    advantages = (")
+    checked = check_example(tmp_path, nan, ignored, ("rewards.flatten(), adv", "scored.flatten(), adv"))
+    checked.assert_rejected("finite-gradients", "non-finite reward")
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_resume_that_loses_a_buffer(tmp_path, persistent):
+    counter = f"\nmodel.register_buffer('seen', torch.zeros(1), persistent={persistent})"
+    checked = check_example(
+        tmp_path,
+        ("model = Policy()", f"model = Policy(){counter}"),
+        ("    optimizer.step()", "    model.seen += 1\n    optimizer.step()"),
+        ("    load(arguments.resume)", "    load(arguments.resume)\n    model.seen.zero_()"),
+    )
+    checked.assert_rejected("resume-recovery", "not restored", "buffer seen")

@@ -36,12 +36,18 @@ _RANDOM = (
     "Make it depend on its arguments alone (`trainer_state.global_step` gives the step), or declare it random with "
     "`rlqual check --random-reward`."
 )
+_ROUNDING = (
+    "Load the weights in float32, with `model_init_kwargs={'dtype': 'float32'}` or `from_pretrained(dtype='float32')`, "
+    "and keep `bf16=True`, so that the forward pass still runs in bfloat16. Or train a LoRA adapter, which is float32."
+)
 
 
 def advice_for(trainer: Any, run: ShortRun) -> dict[str, str]:
     """A known cause is named only where the configuration has it."""
     config = trainer.args
     advice = {"input-audit:prompt": _PROMPT, "reward-replay:random": _RANDOM}
+    if any(weight.requires_grad and weight.element_size() < 4 for weight in trainer.model.parameters()):
+        advice |= dict.fromkeys(("adam-state-change:rounding", "update-replay:rounding"), _ROUNDING)
     if not _has_relative_positions(trainer.model):
         advice["logprob-agreement:padding"] = _PADDING
     stops = token_list((config.generation_kwargs or {}).get("eos_token_id"))

@@ -27,7 +27,7 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
     updates_per_rollout = math.ceil(job.rollout_parts / job.update_parts)
     if job.rollout_parts % job.update_parts and job.update_parts % job.rollout_parts:
         updates_per_rollout += 1  # at most: a generation may begin inside one update and end inside another
-    optimizer, optimizer_notes = declared_optimizer(trainer, job.updates, run.updates)
+    optimizer, read_off = declared_optimizer(trainer, job.updates, run.updates)
     return Declaration(
         updates=run.updates,
         split_after=run.split_after,
@@ -44,7 +44,8 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
         sampling=_sampling(trainer),
         objective=_objective(config, run),
         optimizer=optimizer,
-        notes=[*_untested_versions(), *run.notes, *optimizer_notes],
+        notes=[*_untested_versions(), *run.notes],
+        inferred=read_off,
         absent=absent_gates(trainer, AGGREGATIONS, whole_generations=job.rollout_parts % job.update_parts == 0),
         advice=advice_for(trainer, run),
     )

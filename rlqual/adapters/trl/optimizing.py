@@ -1,6 +1,7 @@
 """The optimizer and the schedule that a script asks for."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from rlqual.recorder.tensors import stepped_tensors, unwrap_optimizer
 _NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "sgd": "sgd"}
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
 _BY_METRIC = ("reduce_lr_on_plateau", "greedy")
+_SETTINGS = {"betas": ("adam_beta1", "adam_beta2"), "eps": ("adam_epsilon",), "weight_decay": ("weight_decay",)}
 
 
 def declared_optimizer(trainer: Any, job_updates: int, updates: int) -> tuple[DeclaredOptimizer, list[str]]:
-    """With notes for the report."""
-    config, notes = trainer.args, []
+    """With the keys that only the live optimizer could tell."""
+    config = trainer.args
+    read_off: list[str] = []
     decayed = set(trainer.get_decay_parameter_names(trainer.model))
     declared = DeclaredOptimizer(
         name=_NAMES.get(config.optim.value),
@@ -31,6 +34,7 @@ def declared_optimizer(trainer: Any, job_updates: int, updates: int) -> tuple[De
     )
     if trainer.optimizer is not None:
         declared = _as_handed_over(declared, config, trainer.model, unwrap_optimizer(trainer.optimizer))
+        read_off = [f"optimizer.{key}" for key, names in _SETTINGS.items() if not _asks(config, *names)]
     elif trainer.optimizer_cls_and_kwargs is not None:
         given = trainer.optimizer_cls_and_kwargs[1]
         own = {name: given.get(name) for name in ("lr", "betas", "eps")}
@@ -40,24 +44,26 @@ def declared_optimizer(trainer: Any, job_updates: int, updates: int) -> tuple[De
 
     kind, rate = config.lr_scheduler_type.value, declared.lr
     warmup = 0 if kind == "constant" else config.get_warmup_steps(job_updates)
-    if trainer.lr_scheduler is not None or kind in _BY_METRIC or rate is None:
-        notes.append(
-            "The learning-rate schedule is the script's own, so each step is replayed at the rate that it used."
-        )
+    if rate is None or (trainer.lr_scheduler is None and kind in _BY_METRIC):
+        return declared, read_off
+    if trainer.lr_scheduler is not None:
+        declared = dataclasses.replace(declared, rates=_own_rates(trainer.lr_scheduler, rate, updates))
     elif kind in _SCHEDULES and not config.lr_scheduler_kwargs:
         declared = dataclasses.replace(declared, schedule=_SCHEDULES[kind], warmup_updates=warmup)
     else:
         declared = dataclasses.replace(declared, rates=_rates(config, rate, warmup, job_updates, updates))
-    return declared, notes
+    return declared, read_off
+
+
+def _asks(config: Any, *names: str) -> bool:
+    defaults = {key.name: key.default for key in dataclasses.fields(config)}
+    return any(getattr(config, name) != defaults[name] for name in names)
 
 
 def _as_handed_over(declared: DeclaredOptimizer, config: Any, model: Any, optimizer: Any) -> DeclaredOptimizer:
     """An optimizer that the script built is its configuration, except where its GRPOConfig asks for something else."""
-    defaults = {key.name: key.default for key in dataclasses.fields(config)}
+    asks = functools.partial(_asks, config)
     groups = {name: group for name, (_, group) in stepped_tensors(model, optimizer).items()}
-
-    def asks(*names: str) -> bool:
-        return any(getattr(config, name) != defaults[name] for name in names)
 
     def shared(values: list[Any]) -> Any:
         return values[0] if values and all(value == values[0] for value in values) else None
@@ -76,6 +82,13 @@ def _as_handed_over(declared: DeclaredOptimizer, config: Any, model: Any, optimi
         weight_decay=declared.weight_decay if asks("weight_decay") else decay,
         undecayed=[name for name, value in decays.items() if not value and decay != 0],
     )
+
+
+def _own_rates(scheduler: Any, lr: float, updates: int) -> list[float] | None:
+    """Of a scheduler that the script built, if it states its factor for each step, as those of transformers do."""
+    factors = [[factor(done) for done in range(updates)] for factor in getattr(scheduler, "lr_lambdas", [])]
+    alike = isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR) and all(own == factors[0] for own in factors)
+    return [float(lr * factor) for factor in factors[0]] if alike else None
 
 
 def _rates(config: Any, lr: float, warmup: int, job_updates: int, updates: int) -> list[float]:

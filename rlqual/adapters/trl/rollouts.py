@@ -60,6 +60,7 @@ def record(
             finish="stop" if sample.tokens and sample.tokens[-1] in stops else "length",
             text=tokenizer.decode(sample.tokens, skip_special_tokens=True),
             pieces=tokenizer.batch_decode([[token] for token in sample.tokens]),
+            second_hand=sample.second_hand or not generation.generated.drawn,
             prompt_text=tokenizer.decode(sample.prompt_tokens),
         )
         for sample in generation.generated.as_drawn(samples)

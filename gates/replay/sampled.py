@@ -1,0 +1,183 @@
+"""The part of logprob-agreement that judges the sampler: its log-probabilities, and its draws."""
+
+import math
+
+import numpy as np
+
+from rlqual.evidence.arrays import Floats
+from rlqual.evidence.records import Sample
+from rlqual.evidence.views import Batch, Step, Timeline
+from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
+from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.replay.allowance import Allowance, Noise, agrees, dropout_effect, far_closer, joined, with_dropout
+from rlqual.reference.filters import jointly_inside
+from rlqual.reference.slopes import completion_offsets
+from rlqual.reference.tolerances import USELESS_NATS
+
+UNFAIR_DRAWS = 6.0  # standard deviations; fair draws go beyond it less than once in ten million runs
+HIDDEN_FILTER = math.log(1e-8)
+
+_DEFAULTS = (
+    "Look for a default of the library or of the model's generation_config that overrides the declared sampling."
+)
+_FILTERS = ("sampling.top_k", "sampling.top_p")
+
+Pairs = list[tuple[Sample, WitnessedSample]]
+
+
+def witnesses_of(case: Case, batch: Batch) -> list[WitnessedRollout]:
+    workers = case.arm.continuous.workers if batch.phase == "continuous" else []
+    return [worker.witnessed_rollouts[batch.index] for worker in workers if batch.index in worker.witnessed_rollouts]
+
+
+def check_sampler(case: Case, noise: Noise) -> None:
+    for _, batch in case.all_batches():
+        case.cover("sampled tokens", recorded=sum(len(sample.tokens) for sample in batch.samples))
+        if any(sample.logprobs is None for sample in batch.samples):
+            case.could_not_look("the sampler's log-probabilities were not recorded", "logprobs=")
+    if filters := case.declared.sampling.other_filters:
+        raise Unmeasured(f"there is no reference for a sampler with {' and '.join(filters)}")
+    drawn: list[WitnessedSample] = []
+    for batch in case.continuous.batches:
+        with case.check("sampler"):
+            pairs = _as_sampled(case, batch)
+            drawn += [seen for _, seen in pairs]
+            _check_batch(case, batch, pairs, noise.allowance(seen.noise for seen in witnesses_of(case, batch)))
+    if "sampler" not in case.mismatches:  # wrong probabilities make wrong draws
+        _check_draws(case, drawn)
+    for timeline, step in case.all_steps():
+        with case.check("on-policy"):
+            if not case.mismatches:  # a side that differs from the witness differs from the other side too
+                _check_on_policy(case, timeline, step, noise, drawn)
+
+
+def _as_sampled(case: Case, batch: Batch) -> Pairs:
+    """The samples that the witness scored, under the very weights that they claim to be drawn with."""
+    witnesses = witnesses_of(case, batch)
+    if len(witnesses) < len(batch.shares) and (witnesses or batch.index == case.continuous.batches[0].index):
+        raise Unmeasured(f"the witness missed rollout {batch.index}")
+    samples, pairs = {sample.id: sample for sample in batch.samples}, []
+    for share, witnessed in zip(batch.shares, witnesses, strict=False):
+        found = witnessed.samples if share.policy_version == share.after_update else witnessed.lagged
+        if found is None:
+            raise Unmeasured(f"the older weights that drew rollout {batch.index} were not kept", "sampling.lag")
+        pairs += [(samples[seen.sample], seen) for seen in found]
+    return pairs
+
+
+def _check_batch(case: Case, batch: Batch, pairs: Pairs, allowance: Allowance) -> None:
+    sampling = case.declared.sampling
+    for sample, seen in pairs:
+        if not all(seen.in_support):
+            if case.declared.model.dropout:
+                dropout_effect([seen])
+            raise Failed(
+                batch,
+                f"token {seen.in_support.index(False)} of sample {sample.id} lies outside what the declared filter "
+                f"(top_k {sampling.top_k}, top_p {sampling.top_p}) keeps of this model's distribution",
+                "Check the sampler's filter, prompt and weights; temperature comes first, then top-k, then top-p.",
+            )
+    samples = [seen for sample, seen in pairs if sample.logprobs is not None]
+    if not samples:
+        return
+    recorded = joined(sample.logprobs for sample, _ in pairs)
+    low, high = joined(seen.filtered_low for seen in samples), joined(seen.filtered_high for seen in samples)
+    gaps = recorded - np.clip(recorded, low, high)
+    allowance = with_dropout(case, allowance, gaps, samples)
+    case.cover("sampled tokens", compared=len(gaps))
+    untempered = not sampling.filtered and far_closer(recorded, joined(seen.untempered for seen in samples), low)
+    if agrees(case, "sampler", gaps, allowance) and not untempered:
+        return
+    cause, advice, *keys = _explain(case, batch, samples, recorded, allowance)
+    off = f"the sampler's log-probabilities are {allowance.describe(gaps)} from a plain forward pass"
+    raise case.unless_left_out(Failed(batch, f"{off}; {cause}", advice), *keys)
+
+
+def _explain(
+    case: Case, batch: Batch, samples: list[WitnessedSample], recorded: Floats, allowance: Allowance
+) -> tuple[str, ...]:
+    """A cause, advice, and the keys that would make this right."""
+    declared, sampling = case.declared, case.declared.sampling
+    unfiltered = joined(seen.logprobs for seen in samples)
+    calls = [call for share in batch.shares if share.sampler for call in share.sampler.calls]
+    used = [call.settings.get("sampling.temperature") for call in calls]
+    used += [witnessed.temperature for witnessed in witnesses_of(case, batch)]
+    if other := next((value for value in used if isinstance(value, float) and value != sampling.temperature), None):
+        cause = f"they match temperature {other:.3g}, and {declared_temperature(case)}"
+        advice = "Divide the logits by the temperature before the log-softmax." if other == 1 else _DEFAULTS
+        return (cause, advice, "sampling.temperature") if batch.after_update else (cause, advice)
+    if not declared.model.dropout and any(s.dropout_active for step in case.continuous.steps for s in step.shares):
+        return "dropout is active in this model, and is not declared", "Generate in eval mode."
+    if sampling.filtered and allowance.covers(recorded - unfiltered):
+        return "they were taken before the filter", "Record them after top-k and top-p, renormalised."
+    if allowance.covers(recorded - joined(seen.untempered for seen in samples)):
+        return "they match temperature 1", "Divide the logits by the temperature before the log-softmax."
+    if all(seen.initial for seen in samples) and allowance.covers(recorded - joined(s.initial for s in samples)):
+        return "they match the initial model", "Check that the sampler gets the trained weights and adapter."
+    if allowance.covers(np.minimum(recorded - unfiltered, 0)) and (recorded <= 0).all():
+        return "all are too high, as under a narrower top-k or top-p filter", _DEFAULTS, *_unread_filters(case)
+    return "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
+
+
+def declared_temperature(case: Case) -> str:
+    temperature = case.declared.sampling.temperature
+    inferred = "sampling.temperature" in case.declared.inferred
+    return f"the loop began at {temperature:g} elsewhere" if inferred else f"{temperature:g} is declared"
+
+
+def _unread_filters(case: Case) -> list[str]:
+    return [key for key in _FILTERS if key not in case.declared.inferred]
+
+
+def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
+    """Right log-probabilities do not show that the tokens were drawn by them; their ranks do."""
+    ranks, place = joined(seen.ranks for seen in samples), Place("continuous", 1)
+    if not len(ranks) or not np.isfinite(ranks).all():
+        raise Unmeasured("it could not be tested whether tokens are drawn as often as their probabilities say")
+    inside = jointly_inside([seen.inside for seen in samples])
+    if inside and min(inside.values()) < HIDDEN_FILTER:
+        narrowest = min(inside, key=lambda name: inside[name])
+        cause = (
+            f"the sampler draws as if with {narrowest}, which is not declared: all {len(ranks)} tokens lie inside "
+            f"it, at a chance of 1e{inside[narrowest] / math.log(10):.0f}"
+        )
+        raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *_unread_filters(case))
+    # A filter's edge may lie anywhere within the bounds, and the ranks shift with it. So they do with dropout.
+    shift = -np.expm1(joined(seen.filtered_low for seen in samples) - joined(s.filtered_high for s in samples)).mean()
+    shift += min(dropout_effect(samples).mean(), 0.1) if case.declared.model.dropout else 0.0
+    score = max(0.0, abs(ranks.mean() - 0.5) - shift) * math.sqrt(12 * len(ranks))
+    if not case.within("draw_bias", score, "draw_bias_limit", UNFAIR_DRAWS):
+        likelier = ranks.mean() < 0.5
+        cause = (
+            f"the sampler draws {'likelier' if likelier else 'rarer'} tokens than the declared temperature and filter "
+            f"give ({score:.1f} standard deviations over {len(ranks)} tokens)"
+        )
+        keys = _unread_filters(case) if likelier else []
+        raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *keys)
+
+
+def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, drawn: list[WitnessedSample]) -> None:
+    """Where the witness did not attend, sampler and trainer must still agree with each other."""
+    declared, sampling, parts = case.declared, case.declared.sampling, []
+    for row in step.rows:
+        sample, batch = timeline.sample_of(row), timeline.batch(row.rollout)
+        offsets = completion_offsets(row, sample)
+        fresh = batch and batch.shares[0].policy_version == step.index - 1
+        if fresh and offsets and sample and sample.logprobs and row.logprobs:
+            parts.append(np.take(sample.logprobs, offsets) - row.logprobs)
+    gaps = joined(parts)
+    if not len(gaps):
+        return
+    if sampling.filtered and not declared.objective.score_centering:  # a filter raises the sampler's, within a bound
+        gaps -= np.clip(gaps, 0, np.inf if sampling.top_k else -np.log(sampling.top_p))
+    allowance = with_dropout(case, noise.allowance([noise.largest]), gaps / 2, drawn).times(2)
+    if declared.model.dropout:  # a new adapter's dropout matters more with every update
+        last = max(batch.after_update for batch in case.continuous.batches if witnesses_of(case, batch))
+        allowance = allowance.times(max(1.0, (step.index - 1) / max(1, last)))
+    case.count("on_policy_tokens", len(gaps))
+    if not allowance.covers(gaps):
+        cause = f"sampler and trainer differ by {allowance.describe(gaps)}"
+        failure = Failed(step, cause, "Check that both run the same weights, positions and temperature.")
+        raise case.unless_left_out(failure, *(_unread_filters(case) if allowance.covers(np.minimum(gaps, 0)) else []))
+    if abs(gaps).max() > USELESS_NATS:
+        raise Unmeasured(f"sampler and trainer differ by {allowance.describe(gaps)}, which noise alone might explain")

@@ -1,0 +1,90 @@
+"""Terms of a loss that its loop did not declare, and that would explain its gradient."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.gates.objective import TrainedBatch
+from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
+from rlqual.reference import token_loss
+from rlqual.reference.errors import NoReference
+
+_USUAL: dict[str, tuple[Any, ...]] = {
+    "name": token_loss.OBJECTIVES,
+    "kl_estimator": token_loss.KL_ESTIMATORS,
+    "kl_times_ratio": (False, True),
+    "importance": token_loss.IMPORTANCE_MODES,
+    "importance_high": (1.0, 1.5, 2.0, 3.0, 5.0, 10.0),
+    "importance_low": (0.0, 0.1, 0.5),
+}
+
+
+def settings_behind_slopes(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
+    """Keys that were left out, with values under which the slopes are right. Empty if none will do."""
+    choices = {key: values for key, values in (_clips(batch, declared) | _USUAL).items() if _omitted(batch, key)}
+    best, residual = _with_fitted_beta(batch, declared, declared.objective)
+    for key, values in [*choices.items()] * 2:  # one key at a time, twice over
+        for value in values:
+            other, left = _with_fitted_beta(batch, declared, dataclasses.replace(best, **{key: value}))
+            if left < 0.99 * residual:
+                best, residual = other, left
+    changes = {key: value for key, value in vars(best).items() if value != getattr(declared.objective, key)}
+    return changes if residual <= 1 else {}
+
+
+def entropy_behind_gradient(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
+    """An entropy bonus does not pass through the tokens' log-probabilities, so only the gradient shows it."""
+    witnessed = batch.witnessed
+    if witnessed is None or not _omitted(batch, "entropy_coef") or not witnessed.terms[2].any():
+        return {}
+    excess = witnessed.observed[0] - batch.row_gradients(declared.weights, declared.objective).sum(axis=0)
+    term = -declared.weights @ witnessed.terms[2]
+    coefficient = float(excess @ term / (term @ term))
+    fitted = dataclasses.replace(declared, objective=dataclasses.replace(declared.objective, entropy_coef=coefficient))
+    return {"entropy_coef": coefficient} if fit_gradient(batch, fitted, 0).exact else {}
+
+
+def _omitted(batch: TrainedBatch, key: str) -> bool:
+    return batch.declared.omits(f"objective.{key}")
+
+
+def _with_fitted_beta(
+    batch: TrainedBatch, declared: Hypothesis, objective: DeclaredObjective
+) -> tuple[DeclaredObjective, float]:
+    """And the slopes' residual, in tolerances."""
+    try:
+        has_reference = all(row.ref_logprobs is not None for row in batch.step.rows if row.trained)
+        if _omitted(batch, "kl_beta") and has_reference and batch.recorded_slopes is not None:
+            reward, both = (
+                batch.expected_slopes(declared.weights, dataclasses.replace(objective, kl_beta=beta), 1)[0]
+                for beta in (0.0, 1.0)
+            )
+            terms = np.nan_to_num(np.stack([reward, both - reward], axis=1))
+            factors = np.linalg.lstsq(terms, np.nan_to_num(batch.recorded_slopes.sum(axis=0)))[0]
+            beta = factors[1] / factors[0] if reward.any() else factors[1]
+            objective = dataclasses.replace(objective, kl_beta=max(0.0, float(f"{beta:.5g}")))
+        fit = fit_slopes(batch, dataclasses.replace(declared, objective=objective))
+    except NoReference:
+        return objective, np.inf
+    return objective, fit.scaled_residual / fit.tolerance if fit and fit.scale > 0 else np.inf
+
+
+def _clips(batch: TrainedBatch, declared: Hypothesis) -> dict[str, tuple[Any, ...]]:
+    """Each bound lies just inside the nearest ratio whose token has lost its slope."""
+    if batch.recorded_slopes is None:
+        return {}
+    unclipped = dataclasses.replace(declared.objective, clip_low=np.inf, clip_high=np.inf, dual_clip=None, kl_beta=0.0)
+    whole = batch.expected_slopes(declared.weights, unclipped, 1)[0]
+    kept = abs(batch.recorded_slopes.sum(axis=0)[whole != 0] / whole[whole != 0])
+    if not len(kept):
+        return {}
+    clipped, ratios, raised = kept < 0.2 * np.quantile(kept, 0.9), batch.ratios[whole != 0], whole[whole != 0] < 0
+    inside = 1 - 1e-6
+    dual = ratios[clipped & ~raised & (ratios > 1)].min(initial=np.inf)
+    return {
+        "clip_high": (float((ratios[clipped & raised & (ratios > 1)].min(initial=np.inf) - 1) * inside),),
+        "clip_low": (float((1 - ratios[clipped & ~raised & (ratios < 1)].max(initial=-np.inf)) * inside),),
+        "dual_clip": (float(dual * inside) if np.isfinite(dual) else None,),
+    }

@@ -1,0 +1,60 @@
+"""Steps that are too small for the weights' dtype."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlqual.gates.probed import ProbedTensor
+from rlqual.reference.adamw import AdamSettings, adam_weight
+from rlqual.reference.tolerances import epsilon
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Over the probes that Adam means to move."""
+
+    dtype: str
+    peak: float  # a warm-up may start below rounding, so this is the rate that counts
+    unchanged: float  # the share that this step left as it was
+    would_move: float  # the share that a step at the peak rate would change
+    rate_needed: float  # to change half of them
+
+    @property
+    def cause(self) -> str:
+        return (
+            f"the update is lost to {self.dtype} rounding. At the peak rate of {self.peak:g} only "
+            f"{self.would_move:.1%} of the weights would move: for the rest a step is less than half the way to the "
+            f"next {self.dtype} number, so it is dropped in every update and never adds up. Here Adam's moments "
+            f"change, but {self.unchanged:.0%} of the weights are unchanged"
+        )
+
+    @property
+    def advice(self) -> str:
+        if epsilon(self.dtype) == epsilon("float32"):
+            return f"Raise optimizer.lr; half of the weights move from {self.rate_needed:.1g} on."
+        return (
+            "Let the optimizer step float32 weights: load the model with dtype=torch.float32, and run the forward "
+            f"pass under torch.autocast. In {self.dtype}, half of the weights move only from a rate of "
+            f"{self.rate_needed:.1g}."
+        )
+
+
+def rounding_of(tensors: Sequence[ProbedTensor], declared_rate: float | None) -> Rounding | None:
+    stepped = [tensor for tensor in tensors if tensor.record.lr and tensor.record.betas]
+    unchanged, needed, peaks = [np.zeros(0)], [np.zeros(0)], [np.zeros(0)]
+    for tensor in stepped:
+        record, after = tensor.record, tensor.after
+        unit = AdamSettings(1.0, record.betas or (0, 0), record.eps or 0.0, 0.0, record.step_after or 1)
+        direction = abs(adam_weight(np.zeros(len(tensor.index)), after.first, after.second, unit))
+        meant = direction > 0.01
+        unchanged.append((after.weight == tensor.before.weight)[meant])
+        needed.append((tensor.ulp / 2 / direction)[meant])
+        peaks.append(np.full(meant.sum(), max(record.lr or 0.0, declared_rate or 0.0)))
+    still, rates, peak = map(np.concatenate, (unchanged, needed, peaks))
+    if not len(still):
+        return None
+    dtype = max((tensor.record.dtype for tensor in stepped), key=epsilon)
+    return Rounding(
+        dtype, peak.max().item(), still.mean().item(), (peak >= rates).mean().item(), np.median(rates).item()
+    )
