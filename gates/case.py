@@ -106,8 +106,7 @@ class Case:
 
     def within(self, name: str, gap: float, limit_name: str, limit: float) -> bool:
         """Of all gaps of this name, the result keeps the one that comes nearest to its own limit, or passes it most."""
-        shown = self.measured.get(name), self.measured.get(limit_name)
-        if shown[0] is None or _share(gap, limit) >= _share(*shown):
+        if name not in self.measured or _share(gap, limit) >= _share(self.measured[name], self.measured[limit_name]):
             self.measured.update({name: float(gap), limit_name: float(limit)})
         return bool(gap <= limit)
 
@@ -144,7 +143,7 @@ class Case:
         )
 
 
-def _share(gap: float, limit: Any) -> float:
+def _share(gap: float, limit: float) -> float:
     if gap <= limit:
         return float(gap / limit) if gap else 0.0
     return float(gap / limit) if gap > limit > 0 else float("inf")

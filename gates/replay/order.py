@@ -21,12 +21,15 @@ def check_order(case: Case, timeline: Timeline) -> None:
         raise Unmeasured("the training rows are not known, so neither is their order", "rows=")
     if not drawn:
         return
+    rows = data.prompt_ids
+    for start in (worker.start for phase in timeline.phases for worker in phase.workers[:1] if worker.start):
+        rows = rows + list((Counter(start.declared.data.prompt_ids) - Counter(rows)).elements())  # saved as drawn
     size = data.prompts_per_rollout
     endings = ("wrap", "drop", "short") if case.declared.omits("data.epoch_end") else (data.epoch_end,)
     mismatches = []
     for ending in endings:
         batch_size = size or (len(batches[0].groups) if ending == "drop" else None)
-        epochs = _Epochs(data.prompt_ids, replace(data, epoch_end=ending, prompts_per_rollout=batch_size), batches)
+        epochs = _Epochs(rows, replace(data, epoch_end=ending, prompts_per_rollout=batch_size), batches)
         try:
             for batch in batches:
                 epochs.consume(batch)

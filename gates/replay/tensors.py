@@ -53,7 +53,7 @@ def _compare(batch: TrainedBatch, declared: Hypothesis, rank: int) -> _Tensors:
         raise NoReference("the update was not witnessed")
 
     def sums(values: Floats) -> Floats:
-        return np.bincount(witnessed.tensor_of_column, weights=values)
+        return np.bincount(witnessed.tensor_of_column, weights=values).astype(float)
 
     rows = batch.row_gradients(declared.weights, declared.objective)
     expected, observed = rows.sum(axis=0), witnessed.observed[rank]

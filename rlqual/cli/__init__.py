@@ -7,6 +7,7 @@ import traceback
 from rlqual.cli.app import app
 from rlqual.cli.output import EXIT_BAD_INPUT, EXIT_INCONCLUSIVE
 from rlqual.errors import RlqualError
+from rlqual.redaction import redact
 from rlqual.text import printable
 
 
@@ -16,11 +17,11 @@ def main() -> None:
     try:
         app(prog_name="rlqual")
     except RlqualError as error:
-        print(f"rlqual: {printable(str(error))}", file=sys.stderr)
+        print(f"rlqual: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
     except Exception:  # Python's own status, 1, would read as "rejected"
         print(
-            printable(traceback.format_exc()),
+            printable(redact(traceback.format_exc())),
             "rlqual: an unexpected error stopped the command.",
             sep="",
             file=sys.stderr,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlqual.errors import InputError
+from rlqual.redaction import redact
 
 if TYPE_CHECKING:
     from rlqual.evidence.records import Waivers
@@ -30,5 +31,5 @@ def read_waivers(allow_unmeasured: list[str] | None, accept: list[str] | None, q
         check_gate(gate.lower(), "--accept")
         if not reason:
             raise InputError(f"--accept {gate}: give the reason too, for the receipt: --accept '{gate}=why'.")
-        reasons[gate.lower()] = reason
+        reasons[gate.lower()] = redact(reason)
     return Waivers(list(dict.fromkeys(allowed)), reasons, quick)

@@ -10,7 +10,8 @@ from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
 from rlqual.graddiff.members import Member
 from rlqual.reference.aggregation import AGGREGATIONS, row_weights
-from rlqual.reference.slopes import NoReference, advantage_of
+from rlqual.reference.errors import NoReference
+from rlqual.reference.slopes import advantage_of
 from rlqual.reference.tolerances import USELESS_RESIDUAL
 
 

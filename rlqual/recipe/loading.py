@@ -15,6 +15,7 @@ from rlqual.recipe.paths import resolve_paths
 from rlqual.recipe.rules import problems
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.recipe.validation import arm_from_json, validate
+from rlqual.redaction import redact
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.text import suggest
 
@@ -83,7 +84,7 @@ def _checked(arm: Arm, tree: Entry, name: str | None) -> Arm:
         training=replace(training, source_sha256=training.source_sha256 and training.source_sha256.lower()),
         require=tuple(dict.fromkeys(gate.lower() for gate in arm.require)),
         allow_unmeasured=tuple(dict.fromkeys(gate.lower() for gate in arm.allow_unmeasured)),
-        accept={gate.lower(): reason for gate, reason in arm.accept.items()},
+        accept={gate.lower(): redact(reason) for gate, reason in arm.accept.items()},
     )
     in_arm = f" (arm {name})" if name else ""
     for key, problem in problems(arm):

@@ -51,14 +51,13 @@ class RecordedRun(Run):
         self._optimizer, self._scheduler, self._loop = optimizer, scheduler, loop
         with prompts.undisturbed_generators():
             names = None if loop.rows is None else [prompts.name_of(row) for row in loop.rows]
-        ordered = names if names and len(names) <= prompts.MAX_DECLARED_ROWS else None
         data = Data(
             hashlib.sha256(prompts.canonical(names)).hexdigest() if names else None,
             (lambda row: arguments.token_ids("encode", theirs(encode, row))) if (encode := loop.encode) else None,
             session.options.heldout or loop.heldout,
             [] if loop.rows is None else loop.rows,
         )
-        declared = declare(given, ordered, session.options, scheduler is not None)
+        declared = declare(given, names or None, session.options, scheduler is not None)
         keywords = [f"{name}=" for name, value in vars(loop).items() if value is None]
         self._phase = CheckedPhase(
             session,

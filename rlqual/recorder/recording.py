@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,12 @@ from rlqual.recorder.witnessing import Witnessing
 from rlqual.reference.slopes import advantage_of
 from rlqual.witness.gradients import DropoutDraw, Subject
 from rlqual.witness.rewards import Rescore, witness_rewards
+
+MAX_SAVED_ROWS = 100_000
+
+
+def _with_rows(declared: Declaration, rows: list[str] | None) -> Declaration:
+    return dataclasses.replace(declared, data=dataclasses.replace(declared.data, prompt_ids=rows))
 
 
 class Recorder:
@@ -48,7 +55,10 @@ class Recorder:
         self.seconds = 0.0  # in this phase's updates, without the witness
         self._rank, self._world_size = rank_and_world_size()
         self._folder = WorkerFolder.of(phase_folder, self._rank)
-        self.declared = declared
+        # Of a very large data set, the later rows are saved only as they come up.
+        rows = declared.data.prompt_ids
+        self._later_rows = Counter(rows[MAX_SAVED_ROWS:] if rows else [])
+        self.declared = _with_rows(declared, rows and rows[:MAX_SAVED_ROWS])
         self._model = unwrap_model(model)
         self._live = LiveState(self._model, unwrap_optimizer(optimizer), scheduler)
         self._initial_digests = sha256s(self._model.named_parameters())
@@ -59,7 +69,7 @@ class Recorder:
         self._replay_updates = self._replay or (replay and phase == "resume" and not declared.deterministic)  # or not
         self._had_signal = False
         self._rescore = rescore if replay and not declared.reward.random else None
-        self._witness = Witnessing(self._folder, declared, self._model, witness_model)
+        self._witness = Witnessing(self._folder, self.declared, self._model, witness_model)
         if self._replay:
             self._witness.keep_initial_weights()
         if phase == "resume" and heldout:
@@ -140,6 +150,11 @@ class Recorder:
         rollout = self._rollouts[index] = records.Rollout(index, self.updates_done, version, list(samples), sampler)
         write_record(self._folder.record("rollout", index), rollout)
         self._forward.take()
+        if self._later_rows:
+            drawn = sorted(set().union(*from_every_rank({sample.prompt_id for sample in samples})))
+            later = [prompt for prompt in drawn for _ in range(self._later_rows.pop(prompt, 0))]
+            self.declared = _with_rows(self.declared, [*(self.declared.data.prompt_ids or []), *later])
+            self.amend()
         if self._replay:
             with self._witnessing():
                 self._witness.keep_version(rollout)

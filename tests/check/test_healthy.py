@@ -116,6 +116,7 @@ def test_a_harmless_subclass_with_its_own_optimizer_and_evaluation(tmp_path):
     checked = check_script(tmp_path, code, **by_epoch)
     checked.assert_healthy()
     assert checked.gate("heldout-equality")["measured"]["prompts"] == 2
+    assert checked.gate("effective-config")["measured"]["inferred"]["optimizer.betas"] == [0.8, 0.9]
 
 
 def test_a_loss_type_without_a_reference_is_unmeasured(tmp_path):
@@ -162,6 +163,13 @@ def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
         ("", {"importance_sampling_level": "sequence", "entropy_coef": 0.01}, ["gradient-replay"]),
         ("", {"dataloader_num_workers": 1, "log_completions": True, "logging_steps": 1, "optim": "adamw_torch"}, []),
         ("", {"lr_scheduler_type": "constant", "warmup_steps": 3, "neftune_noise_alpha": 5.0}, []),
+        (
+            "from transformers import get_cosine_schedule_with_warmup as cosine\n"
+            "model = AutoModelForCausalLM.from_pretrained(MODEL)\n"
+            "adam = torch.optim.AdamW(model.parameters(), 1e-3)\nextra['optimizers'] = adam, cosine(adam, 1, 4)",
+            {},
+            [],
+        ),
         ("rows = [rows[n % 5] for n in range(40)]", {}, []),
         ("extra['train_dataset'] = Dataset.from_list(rows).with_transform(lambda batch: batch)", {}, ["data-ledger"]),
         ("reward = lambda completions, **_: [len(text) if 'a' in text else None for text in completions]", {}, []),

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from rlqual.evidence import read_run
 from rlqual.evidence.records import SamplerReport
 from rlqual.gates import judging
 from rlqual.gates.judging import judge, judge_arm, judge_gate
 from rlqual.gates.result import Status
+from rlqual.recorder.probes import StepProbe
 from tests.gates.editing import declare, edit_record, edit_samples, edit_update
 from tests.support.stored import stored_run
+from tests.trainer.support import tiny_arm, train
 
 PASS, FAIL, UNMEASURED = Status.PASS, Status.FAIL, Status.UNMEASURED
 LIMITS = {
@@ -149,6 +152,16 @@ def test_dropout_does_not_turn_the_sampler_off(arm):
         samples = [replace(seen, with_dropout=[x + 0.05 for x in seen.logprobs]) for seen in witnessed.samples]
         edit_record(first(arm).witnessed_rollouts, index, samples=samples)
     expect(arm, "logprob-agreement", FAIL, "up to 5 nats")
+
+
+def test_a_lag_does_not_turn_the_sampler_off(tmp_path):
+    lagged = tiny_arm(training={"replay": True, "prompts_per_update": 1}, sampling={"lag": 1, "top_k": 20})
+    arm = train(tmp_path, lagged, ["continuous"])
+    assert first(arm).rollouts[3].policy_version == 1
+    coverage = expect(arm, "logprob-agreement", PASS).measured["coverage"]["sampled tokens"]
+    assert coverage["compared"] == coverage["recorded"]
+    shift_sampler(arm, 0.01, rollout=3)
+    expect(arm, "logprob-agreement", FAIL, "rollout 3")
 
 
 def test_a_filter_without_a_reference(arm):
@@ -296,6 +309,17 @@ def test_an_unknown_dtype_gets_no_allowance(arm, gate):
 def test_moments_that_were_not_read(arm, gate):
     edit_update(arm.continuous, 2, tensors=lambda tensor: {"moments_read": False})
     expect(arm, gate, UNMEASURED, "form that is not recorded")
+
+
+@pytest.mark.parametrize("slot", [None, torch.zeros(3), torch.zeros(2, 2, dtype=torch.uint8)])
+def test_a_slot_of_another_key_size_or_kind_is_not_taken_for_zeros(slot):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    probe = StepProbe(model, optimizer, [])
+    optimizer.step()
+    optimizer.state[model.weight]["exp_avg"] = slot
+    assert [tensor.moments_read for tensor in probe.after_step()[0]] == [False, True]
 
 
 def test_a_repeated_prompt_does_not_turn_the_shuffle_check_off(arm):

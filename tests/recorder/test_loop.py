@@ -177,6 +177,18 @@ def test_every_call_of_generate_is_watched(tmp_path):
     assert checked.gate("token-ledger")["status"] == "pass"  # each sample is found among twice as many draws
 
 
+@pytest.mark.parametrize(("row", "gate"), [("ROWS[-1 - done * PROMPTS - place]", "pass"), ("[9, place, done]", "fail")])
+def test_the_order_is_followed_among_more_rows_than_are_saved(tmp_path, row, gate):
+    checked = check_example(
+        tmp_path,
+        ("run = recorder", "import rlqual.recorder.recording as ours\nours.MAX_SAVED_ROWS = 40\nrun = recorder"),
+        ("ROWS[(done * PROMPTS + place) % len(ROWS)]", row),
+        ('"shuffle": False', '"shuffle": True'),
+    )
+    assert checked.gate("data-ledger")["status"] == gate, repr(checked)
+    assert len(checked.arm.declared.data.prompt_ids) == 40 + 16 * (gate == "pass")
+
+
 def test_a_reward_of_nan_is_not_taken_for_none(tmp_path):
     nan = ("    return sum(token in row", "    return float('nan') if completion[0] == 3 else sum(token in row")
     ignored = ("    advantages = (", "    scored, rewards = rewards, rewards.nan_to_num()\n    advantages = (")
