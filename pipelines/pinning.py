@@ -1,6 +1,6 @@
 """Turns the journal of what a job touched into the pins that its receipt holds."""
 # A job's words need be no valid paths, and its links must not be followed.
-# ruff: noqa: PTH100, PTH113, PTH118, PTH120
+# ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH120
 
 import os
 import re
@@ -27,6 +27,9 @@ _MODEL = ["*config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja", "*
 _MODEL += ["*.tiktoken", "*.index.json", "*.safetensors", "*model*.bin"]
 _DATA = re.compile(r"\.(jsonl?|[ct]sv|parquet|arrow|feather|safetensors|bin|pth?|np[yz]|h5|gguf|gz|zst)")
 _SETTINGS = (".sh", ".yaml", ".yml", ".toml", ".env")
+_SETTINGS_BYTES = 2**16
+_SETTING = re.compile(r"""\b([\w.-]+)["']? ?[:=] *["']?([^\s"',#}]+)""")
+_FOLDER_KEY = re.compile(r"(?i)dir|path|folder|root|data|model|/")  # `split: test` names no folder
 _MOST_FILES = 20_000  # in a folder that is only named
 # These say where and as whom a job runs, and not what it computes.
 _ORDINARY = re.compile(
@@ -117,7 +120,7 @@ def matching(folder: str | Path, patterns: Sequence[str]) -> list[Path]:
 def _folders(seen: Entries, home: Path, unseen: list[str]) -> dict[str, list[str]]:
     """Native code reads these, or the job takes whatever files it finds there."""
     folders = dict.fromkeys(seen["model"], _MODEL)
-    for named in seen["named"]:
+    for named in [*seen["named"], *_configured(seen)]:
         if home.is_relative_to(named) or named in folders or named in seen["output"] or is_installed(f"{named}/"):
             continue
         count = 0
@@ -136,6 +139,17 @@ def _folders(seen: Entries, home: Path, unseen: list[str]) -> dict[str, list[str
     return folders
 
 
+def _configured(seen: Entries) -> Iterator[str]:
+    """The folders that a configuration file names, as it may be another program that reads them."""
+    for file in map(Path, {**seen["named"], **seen["read"]}):
+        with suppress(OSError):
+            is_small = file.suffix in (*_SETTINGS, ".json") and file.stat().st_size < _SETTINGS_BYTES
+            if is_small and str(file.parent) not in seen["model"] and not is_cache(str(file)):
+                for key, value in _SETTING.findall(file.read_text(errors="replace")):
+                    if os.path.isdir(value) and _FOLDER_KEY.search(f"{key} {value}") and not OUTPUT_NAME.fullmatch(key):
+                        yield os.path.abspath(value)
+
+
 def _is_fixed(folder: str, patterns: list[str], seen: Entries) -> bool:
     """Whether a new file there is a change, and not the job's output or a download."""
     own = (Path(name) for name in seen["wrote"] if os.path.dirname(name) == folder and not is_cache(name))
@@ -146,7 +160,7 @@ def _is_input(name: str, first: str, seen: Entries) -> bool:
     if cached := HUB_FILE.match(name):
         return cached["part"] == "snapshots"
     above = [str(folder) for folder in Path(name).parents]
-    if name in seen["wrote"] or name in seen["output"] or any(folder in seen["wrote"] for folder in above):
+    if any(each in seen["wrote"] for each in (name, *above)) or (name in seen["output"] and name not in seen["read"]):
         return False
     return bool(first) or above[0] not in seen["output"]  # such as a checkpoint that is not there yet
 

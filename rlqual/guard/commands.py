@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 OUTPUT_NAME = re.compile(
-    r"(?i)(.*\W)?(out|output|(out|output|save|log|logs|logging|results?|checkpoints?|ckpt)[-_]?"
-    r"(dir|directory|folder|root|path|file)|(run|exp|experiment)[-_]?name)"
+    r"(?i)(.*\W)?(out|output|(out|output|save|log|logs|logging|results?)[-_]?(dir|directory|folder|root|path|file)"
+    r"|(checkpoints?|ckpt)[-_]?(dir|root)|(run|exp|experiment)[-_]?name)"
 )
 _VARIABLE = re.compile(r"\$\{?(?:(?:oc\.)?env:)?([A-Z][A-Z\d_]+)")
 _ASSIGNMENT = re.compile(r"""(?m)^\s*(?:export\s+)?(\w+)=["']?(?:\$\{\w+:?-([^}]*)\}|([^\s"';]+))""")

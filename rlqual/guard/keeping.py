@@ -1,12 +1,13 @@
 """Sets a file aside before a checked job changes or deletes it, and puts it back when the phase is over."""
 
+import hashlib
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from rlqual.errors import RlqualError
-from rlqual.guard.places import is_cache, is_installed
+from rlqual.guard.places import cache_home, is_cache, is_installed
 
 
 class Keeper:
@@ -75,10 +76,27 @@ class Keeper:
                 draft = shutil.copy2(path, self._kept.with_name(f"draft-{os.getpid()}"), follow_symlinks=False)
                 if not os.path.lexists(original):
                     Path(draft).rename(original)
+            _claim(path, original)
         if in_place and path.samefile(original):  # the job gets a file of its own
             own = path.with_name(f".rlqual-{os.getpid()}")
             own.touch() if emptied else shutil.copy2(path, own)
             own.replace(path)
+
+
+def _claim(path: Path, original: Path) -> None:
+    """Of two checks that set one file aside, the second would put back the first one's scribbles."""
+    claim = _claim_of(path)
+    with suppress(OSError):
+        if claim.exists() and (other := claim.readlink()) != original:
+            original.unlink()
+            raise RlqualError(f"another check has set {path} aside, as {other}. Let it end, or move that file back.")
+        claim.parent.mkdir(parents=True, exist_ok=True)
+        claim.unlink(missing_ok=True)
+        claim.symlink_to(original)
+
+
+def _claim_of(path: Path) -> Path:
+    return cache_home() / "rlqual" / "set-aside" / hashlib.sha256(bytes(path)).hexdigest()
 
 
 def _put_back(original: Path, place: Path) -> None:
@@ -88,6 +106,8 @@ def _put_back(original: Path, place: Path) -> None:
         draft = shutil.copy2(original, place.with_name(f".rlqual-{os.getpid()}"), follow_symlinks=False)
         Path(draft).replace(place)
     original.unlink(missing_ok=True)  # a rename leaves both names of one file
+    with suppress(OSError):
+        _claim_of(place).unlink()
 
 
 def _under(folder: Path, path: Path) -> Path:

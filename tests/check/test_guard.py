@@ -59,6 +59,9 @@ FILES = {
     "rubrics/first.txt": "Be brief.",
     "extras/part/more.parquet": "only named",
     "extras/notes.txt": "to do",
+    "job.yaml": "tables_dir: tables\nsave_dir: saved\n",
+    "tables/answers.csv": "a,b\n1,2\n",
+    "saved/earlier.safetensors": "an output",
     "model/NOTES.md": "to do",
     ".env": "PIN=4821\n",
     "scores.log": "earlier",
@@ -73,7 +76,7 @@ def environment(root):
 
 
 def words(output="out", key="5150"):
-    return [*warm(), "--extras", "extras", "--hub_token", f"pin{key}", "--output_dir", output]
+    return [*warm(), "job.yaml", "--extras", "extras", "--hub_token", f"pin{key}", "--output_dir", output]
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +122,7 @@ def test_what_the_job_never_saw_or_wrote_itself_voids_nothing(verify, monkeypatc
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     for name in ("notes.txt", "extras/notes.txt", "model/NOTES.md", "scores.log", "other.jsonl", "../lib/other.py"):
         Path(name).write_text("changed")
+    Path("saved/earlier.safetensors").unlink()
     Path("rows.jsonl").touch()
     answer = verify(command=[*words(output="elsewhere"), "--run_name", "today"])
     assert answer["problems"] == []
@@ -133,7 +137,7 @@ def test_what_the_job_never_saw_or_wrote_itself_voids_nothing(verify, monkeypatc
     [
         *("train.py", "../lib/shaping.py", "late.py", "unreached.py", "scale.json", "rows.jsonl", ".env"),
         *("model/model.safetensors", "model/chat_template.jinja", "model/tokenizer.json", "head.safetensors"),
-        *("extras/part/more.parquet", "rubrics/first.txt", f"{JUDGE}/tokenizer.json"),
+        *("extras/part/more.parquet", "tables/answers.csv", "rubrics/first.txt", f"{JUDGE}/tokenizer.json"),
     ],
 )
 def test_a_changed_file_is_named_unless_it_is_ignored(verify, name):

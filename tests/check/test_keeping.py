@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from rlqual.errors import RlqualError
 from rlqual.guard.keeping import Keeper
 from tests.check.support import check_in, warm
 
@@ -80,3 +81,14 @@ def test_a_run_folder_on_another_file_system(tmp_path):
         shutil.rmtree(tmp_path / "tree")
         keeper.restore()
     assert contents(tmp_path) == before
+
+
+def test_two_checks_at_once_do_not_both_set_a_file_aside(tmp_path):
+    before = fill(tmp_path / "out", "log")
+    first, second = (Keeper(tmp_path / name, tmp_path / name) for name in ("first", "second"))
+    first.keep(str(log := tmp_path / "out" / "log"), in_place=True, emptied=True)
+    with pytest.raises(RlqualError, match="another check has set"):
+        second.keep(str(log), in_place=True)
+    first.restore()
+    second.restore()
+    assert contents(tmp_path / "out") == before
