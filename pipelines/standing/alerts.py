@@ -3,7 +3,7 @@
 import json
 import time
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Final
 
 import dagster as dg
 
@@ -14,7 +14,7 @@ from rlqual.redaction import redact
 from rlqual.report.wording import counted, line
 
 _CHAT_MARKUP = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_FAILURE = dg.DagsterEventType.RUN_FAILURE
+_FAILURE: Final = dg.DagsterEventType.RUN_FAILURE
 _LOOK_BACK_SECONDS = 3600  # on the first tick, which a run can fail before
 _TICK_SECONDS = 20  # no delivery begins later, so a tick ends well within Dagster's minute
 
