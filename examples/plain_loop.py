@@ -15,7 +15,7 @@ SETTINGS = {
     "training": {"updates": 30, "checkpoint_every": 10},
     "data": {"prompts_per_rollout": 4, "shuffle": False},
     "sampling": {"samples_per_prompt": 8, "temperature": 0.8, "max_new_tokens": 6, "stop_tokens": [0]},
-    "objective": {"aggregation": "token_mean", "std": "group_sample", "std_eps": 1e-6},
+    "objective": {"aggregation": "token_mean", "std": "group_sample", "std_eps": 1e-6, "kl_beta": 0.0},
     "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.01, "clip_norm": 1.0, "schedule": "linear"},
 }
 UPDATES, PROMPTS = SETTINGS["training"]["updates"], SETTINGS["data"]["prompts_per_rollout"]

@@ -123,12 +123,17 @@ class Case:
         """Notes a setting that was not declared, and that the gate took from the evidence."""
         self.measured.setdefault("inferred", {})[key] = value
 
-    def unless_left_out(self, mismatch: Failed, *keys: str) -> Failed | Unmeasured:
-        """For a mismatch that another value of one of these keys would explain. Our default for it accuses no one."""
+    def unless_left_out(self, mismatch: Failed, *keys: str, fits: bool = True) -> Failed | Unmeasured:
+        """For a mismatch that another value of one of these keys would explain. Our default for it accuses no one.
+
+        The gate is waived only if such a value `fits` the evidence, and not where one merely might.
+        """
         key = next(filter(self.declared.omits, keys), None)
         if key is None:
             return mismatch
         reason = f"{mismatch.cause}. `{key}` is not declared and may explain that; declare it to have this judged"
+        if not fits:
+            return Unmeasured(reason)
         if not any(spot.needs == key for spot in self.blind_spots.values()):
             self.warn("declaration", f"{reason[:1].upper()}{reason[1:]}.")
         return Unmeasured(reason, key)

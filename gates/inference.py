@@ -64,16 +64,6 @@ def _undecayed(declared: Declaration, timeline: Timeline) -> list[str] | None:
     return [t.name for t in tensors if t.weight_decay == 0] if any(t.weight_decay for t in tensors) else None
 
 
-def _lr_scale(declared: Declaration, timeline: Timeline) -> dict[str, float] | None:
-    """The declared rate is taken for that of the group whose rate is nearest to it."""
-    for step in timeline.steps:
-        rates = {tensor.name: tensor.lr for tensor in step.shares[0].tensors if tensor.lr}
-        if len(set(rates.values())) > 1 and (peak := declared.optimizer.lr):
-            main = min(rates.values(), key=lambda rate: abs(rate - peak))
-            return {name: rate / main for name, rate in rates.items() if rate != main}
-    return None
-
-
 _RULES: dict[str, Callable[[Declaration, Timeline], Any]] = {
     "objective.mask_truncated": _masks_truncated,
     "data.drops_flat_groups": _drops_flat_groups,
@@ -81,5 +71,4 @@ _RULES: dict[str, Callable[[Declaration, Timeline], Any]] = {
     "data.updates_per_rollout": _updates_per_rollout,
     "optimizer.clip_norm": _clip_norm,
     "optimizer.undecayed": _undecayed,
-    "optimizer.lr_scale": _lr_scale,
 }

@@ -103,11 +103,14 @@ def _judge_gate(arm: ArmEvidence, name: str) -> GateResult:
         left = f" In what is left, {mismatches[0].cause}." if mismatches else ""
         return dataclasses.replace(result, cause=f"The evidence is damaged ({some(arm.damage, 1)}).{left}")
     if mismatches:
-        return _failed(result, mismatches, case)
+        result = _failed(result, mismatches, case)
     if crash:
         frame = traceback.extract_tb(crash.__traceback__)[-1]
         where = f"{type(crash).__name__} in {Path(frame.filename).name}, line {frame.lineno}: {crash}"
-        return dataclasses.replace(result, cause=f"The gate crashed ({where}). {OWN_BUG}", own_error=True)
+        cause = f"{result.cause} The gate crashed ({where}). {OWN_BUG}".lstrip()
+        return dataclasses.replace(result, cause=cause, own_error=True)
+    if mismatches:
+        return result
     if blind_spots := case.blind_spots.values():
         cause = " ".join(dict.fromkeys(_sentence(spot.reason) for spot in blind_spots))
         waiver = waiver_of(name, blind_spots, arm.plan, case.declared) if result.required else ""

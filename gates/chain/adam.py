@@ -1,5 +1,7 @@
 """adam-state-change: the reward's gradient reaches Adam's moments, and through them the weights."""
 
+import math
+
 import numpy as np
 
 from rlqual.evidence.views import Step
@@ -73,8 +75,12 @@ def adam_state_change(case: Case) -> None:
 
 def _weights_stood_still(case: Case, fastest: Step) -> Failed | Unmeasured:
     rate = _rate(fastest)
-    if rate < (case.declared.optimizer.lr or 0) and case.declared.optimizer.warmup_updates >= case.declared.updates:
-        return Unmeasured(f"the warm-up reached a rate of only {rate:g}, which moves no weight; run more updates")
+    rates, peak = [_rate(step) for step in case.continuous.steps], case.declared.optimizer.lr
+    if rates[1:] and rates[-2] < rates[-1] < (math.inf if peak is None else peak):  # a warm-up, declared or not
+        return Unmeasured(
+            f"the warm-up reached a rate of only {rate:g} in {len(rates)} updates, which moves no weight; run "
+            "several times as many, or shorten the warm-up for the check"
+        )
     if not rate:
         return case.never_seen(
             "the learning rate is 0 in every update, so the gradient changes Adam's moments but no weight",
@@ -118,10 +124,10 @@ def _share(step: Step, what: str) -> float:
     tensors = _tensors(step)
     if not tensors:
         return 0.0
-    # Any step moves a weight that is 0 by many of its own ulps, so it is measured against the model's usual weight.
+    # Any step moves a weight of 0 by many of its own ulps, so it counts as one of the smallest that a model usually has.
     sizes = abs(np.concatenate([tensor.before.weight for tensor in tensors]))
     usual = np.median(sizes[sizes > SMALLEST_WEIGHT]) if (sizes > SMALLEST_WEIGHT).any() else SMALLEST_WEIGHT
-    least = float(unit_in_last_place(np.array(usual), "float32"))
+    least = float(unit_in_last_place(np.array(usual * MOVED_SHARE), "float32"))
     return float(np.concatenate([_moved(t, what, step.shares[0].optimizer != "adam", least) for t in tensors]).mean())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
-from rlqual.evidence.witnessed import WitnessedSample
+from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
 from rlqual.gates.case import Case, Unmeasured
 from rlqual.gates.objective import forward_dtype
 from rlqual.reference.tolerances import USELESS_NATS, logprob_tolerance
@@ -17,7 +17,7 @@ FEWEST_TOKENS = 16  # for a mean to tell more than the worst token
 DROPOUT_WORST, DROPOUT_MEAN = 10, 4  # times what one draw of the masks does, whose tails are heavy
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Allowance:
     """In nats."""
 
@@ -47,8 +47,17 @@ class Noise:
         if len(finite) < len(noises):
             case.could_not_look("the model's own log-probabilities are not finite")
         self._dtype = forward_dtype(next(iter(case.continuous.steps), None), case.declared)
-        self._usual, self.largest = float(np.median(finite)), max(finite)
-        case.measured.update(dtype=self._dtype, noise=self.largest)
+        self._usual = float(np.median(finite))
+        rollouts = [seen for worker in workers for seen in worker.witnessed_rollouts.values()]
+        self.widest = max(self.allowance(finite), self.of_sampler(rollouts))
+        case.measured.update(dtype=self._dtype, noise=max(finite))
+        for dtype, _ in filter(None, (seen.narrower for seen in rollouts)):
+            case.warn("sampling", f"The sampler computes in {dtype}, and the trainer in {self._dtype}.")
+
+    def of_sampler(self, rollouts: Sequence[WitnessedRollout]) -> Allowance:
+        tolerances = [logprob_tolerance(*seen.narrower) for seen in rollouts if seen.narrower]
+        narrower = [Allowance(tolerance, MEAN_SHARE * tolerance) for tolerance in filter(math.isfinite, tolerances)]
+        return max([self.allowance(seen.noise for seen in rollouts), *narrower])
 
     def allowance(self, noises: Iterable[float]) -> Allowance:
         """One update's noise widens no other's tolerance. It is measured on few rows, so the usual one is a floor."""

@@ -10,6 +10,7 @@ from rlqual.evidence.declaration import LOOP, NONE_MEANS_OFF, Declaration, setti
 from rlqual.evidence.records import Update
 from rlqual.evidence.views import WorkerEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.wording import some
 
 _HOLDERS = {
     "model": "the model has",
@@ -18,8 +19,11 @@ _HOLDERS = {
     "reward": "the scorer has",
 }
 _MEANINGS = {"optimizer.eps": " (Adam's epsilon)", "reward.shaping": " (the length reward)"}
-# Found though not declared, these change what is trained on, and are often a library's default.
-_SUSPECT = ("sampling.top_k", "sampling.top_p", "sampling.other_filters", "model.dropout")
+# Found though not declared, these change what is trained on, and are often a library's default or a slip.
+_SUSPECT = (
+    *("sampling.top_k", "sampling.top_p", "sampling.other_filters", "model.dropout"),
+    *("objective.mask_truncated", "data.drops_flat_groups", "data.passes", "optimizer.undecayed"),
+)
 
 
 class _Reading(NamedTuple):
@@ -76,8 +80,8 @@ def _warn_of_undeclared(case: Case, settings: dict[str, Any]) -> None:
     usual = settings_of(Declaration(1, 1))
     for key in _SUSPECT:
         if key in case.declared.inferred and settings[key] != usual[key]:
-            holder = _HOLDERS[key.partition(".")[0]]
-            case.warn("configuration", f"{key} is not declared, and {holder} {settings[key]}. Is that meant?")
+            found = some(settings[key]) if isinstance(settings[key], list) else settings[key]
+            case.warn("configuration", f"{key} is not declared, and the run shows {found}. Is that meant?")
 
 
 def _require_read_back(case: Case) -> None:
@@ -89,7 +93,7 @@ def _require_read_back(case: Case) -> None:
         if not (worker.start and any(key.startswith("objective.") for key in worker.start.settings)):
             case.could_not_look("the loss's own settings were not read back")
         for rollout in worker.rollouts.values():
-            if rollout.samples and not (rollout.sampler and rollout.sampler.settings):
+            if rollout.samples and not (rollout.sampler and "sampling.temperature" in rollout.sampler.settings):
                 case.could_not_look("the sampler's own settings were not read back")
 
 

@@ -16,11 +16,12 @@ from rlqual.gates.replay.hypotheses import (
     normalisers,
 )
 from rlqual.gates.replay.tensors import check_tensors, odd_tensors
-from rlqual.gates.replay.undeclared import entropy_behind_gradient, settings_behind_slopes
+from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
 from rlqual.gates.wording import some
 from rlqual.reference.slopes import completion_offsets
 from rlqual.reference.tolerances import USELESS_RESIDUAL
 
+LARGEST_KL_SHARE = 0.3  # of the slopes, in a job's first updates
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
 
 
@@ -107,7 +108,7 @@ def _wrong_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis, fit: Fi
         )
     # A KL term has no slope until the weights move, and cannot be fitted without its reference.
     unseen_kl = omits("objective.kl_beta") and any(row.ref_logprobs is None for row in step.rows)
-    if not known and unseen_kl and step.index > 1:
+    if not known and unseen_kl and step.index > 1 and (fit.scaled_residual < LARGEST_KL_SHARE or not batch.has_signal):
         return Unmeasured(
             f"in update {step.index} {cause}. A KL term would; declare `objective.kl_beta`, as 0 if there is none"
         )
@@ -128,7 +129,7 @@ def _check_gradient(case: Case, batch: TrainedBatch, declared: Hypothesis, rank:
     if fit.exact and fit.tolerance > USELESS_RESIDUAL and not batch.has_signal and fit_slopes(batch, declared) is None:
         return
     if not case.within("residual", fit.residual, "tolerance", fit.tolerance):
-        if settings := entropy_behind_gradient(batch, declared):
+        if settings := settings_behind_gradient(batch, declared):
             raise _undeclared(case, batch, settings)
         raise Failed(batch.step, *explain_gradient(batch, declared, fit, rank, odd_tensors(batch, declared, rank)))
     if fit.tolerance > USELESS_RESIDUAL:

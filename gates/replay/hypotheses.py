@@ -144,6 +144,7 @@ def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
         changed = dataclasses.replace(objective, **change)
         if changed != objective:
             name = ", ".join(f"{key} {value} (declared: {getattr(objective, key)})" for key, value in change.items())
+            name += ", whose ratio is always 1" if change == {"name": "rltt"} else ""
             yield Hypothesis(name, _DECLARE, declared.weights, changed)
 
 

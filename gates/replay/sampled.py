@@ -9,7 +9,16 @@ from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.replay.allowance import Allowance, Noise, agrees, dropout_effect, far_closer, joined, with_dropout
+from rlqual.gates.replay.allowance import (
+    FEWEST_TOKENS,
+    Allowance,
+    Noise,
+    agrees,
+    dropout_effect,
+    far_closer,
+    joined,
+    with_dropout,
+)
 from rlqual.reference.filters import jointly_inside
 from rlqual.reference.slopes import completion_offsets
 from rlqual.reference.tolerances import USELESS_NATS
@@ -42,8 +51,9 @@ def check_sampler(case: Case, noise: Noise) -> None:
         with case.check("sampler"):
             pairs = _as_sampled(case, batch)
             drawn += [seen for _, seen in pairs]
-            _check_batch(case, batch, pairs, noise.allowance(seen.noise for seen in witnesses_of(case, batch)))
-    if "sampler" not in case.mismatches:  # wrong probabilities make wrong draws
+            _check_batch(case, batch, pairs, noise.of_sampler(witnesses_of(case, batch)))
+    filtered = any(spot.needs in _FILTERS for spot in case.blind_spots.values())
+    if "sampler" not in case.mismatches and not filtered:  # other probabilities make other draws
         _check_draws(case, drawn)
     for timeline, step in case.all_steps():
         with case.check("on-policy"):
@@ -85,12 +95,22 @@ def _check_batch(case: Case, batch: Batch, pairs: Pairs, allowance: Allowance) -
     gaps = recorded - np.clip(recorded, low, high)
     allowance = with_dropout(case, allowance, gaps, samples)
     case.cover("sampled tokens", compared=len(gaps))
-    untempered = not sampling.filtered and far_closer(recorded, joined(seen.untempered for seen in samples), low)
-    if agrees(case, "sampler", gaps, allowance) and not untempered:
+    if agrees(case, "sampler", gaps, allowance) and (
+        sampling.filtered or not _has_rival(case, batch, samples, recorded)
+    ):
         return
     cause, advice, *keys = _explain(case, batch, samples, recorded, allowance)
     off = f"the sampler's log-probabilities are {allowance.describe(gaps)} from a plain forward pass"
     raise case.unless_left_out(Failed(batch, f"{off}; {cause}", advice), *keys)
+
+
+def _has_rival(case: Case, batch: Batch, samples: list[WitnessedSample], recorded: Floats) -> bool:
+    """Whether a known fault fits far better than the declaration, though a wide allowance covers both."""
+    if len(recorded) >= FEWEST_TOKENS and any(witnessed.temperature for witnessed in witnesses_of(case, batch)):
+        return True
+    rivals = joined(seen.untempered for seen in samples), joined(seen.initial for seen in samples)
+    declared = joined(seen.logprobs for seen in samples)
+    return any(len(rival) == len(recorded) and far_closer(recorded, rival, declared) for rival in rivals)
 
 
 def _explain(
@@ -110,11 +130,16 @@ def _explain(
         return "dropout is active in this model, and is not declared", "Generate in eval mode."
     if sampling.filtered and allowance.covers(recorded - unfiltered):
         return "they were taken before the filter", "Record them after top-k and top-p, renormalised."
-    if allowance.covers(recorded - joined(seen.untempered for seen in samples)):
+    untempered, initial = joined(seen.untempered for seen in samples), joined(seen.initial for seen in samples)
+    stale = len(initial) == len(recorded) and allowance.covers(recorded - initial)
+    if allowance.covers(recorded - untempered) and not (stale and far_closer(recorded, initial, untempered)):
         return "they match temperature 1", "Divide the logits by the temperature before the log-softmax."
-    if all(seen.initial for seen in samples) and allowance.covers(recorded - joined(s.initial for s in samples)):
+    if stale:
         return "they match the initial model", "Check that the sampler gets the trained weights and adapter."
-    if allowance.covers(np.minimum(recorded - unfiltered, 0)) and (recorded <= 0).all():
+    # A filter divides by the mass that it keeps, which is at most 1 and holds the token and all likelier ones.
+    own = joined(seen.filtered_low for seen in samples)
+    least_kept = np.minimum(joined(seen.ranks for seen in samples) + np.exp(own) / 2, 1)
+    if allowance.covers(recorded - np.clip(recorded, own, own - np.log(least_kept))):
         return "all are too high, as under a narrower top-k or top-p filter", _DEFAULTS, *_unread_filters(case)
     return "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
 
@@ -141,7 +166,7 @@ def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
             f"the sampler draws as if with {narrowest}, which is not declared: all {len(ranks)} tokens lie inside "
             f"it, at a chance of 1e{inside[narrowest] / math.log(10):.0f}"
         )
-        raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *_unread_filters(case))
+        raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *_unread_filters(case), fits=False)
     # A filter's edge may lie anywhere within the bounds, and the ranks shift with it. So they do with dropout.
     shift = -np.expm1(joined(seen.filtered_low for seen in samples) - joined(s.filtered_high for s in samples)).mean()
     shift += min(dropout_effect(samples).mean(), 0.1) if case.declared.model.dropout else 0.0
@@ -152,8 +177,9 @@ def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
             f"the sampler draws {'likelier' if likelier else 'rarer'} tokens than the declared temperature and filter "
             f"give ({score:.1f} standard deviations over {len(ranks)} tokens)"
         )
-        keys = _unread_filters(case) if likelier else []
-        raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *keys)
+        tail_is_cut = likelier and len(ranks) * np.log(ranks.max()) < HIDDEN_FILTER / 2
+        keys = _unread_filters(case) if tail_is_cut else []
+        raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *keys, fits=False)
 
 
 def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, drawn: list[WitnessedSample]) -> None:
@@ -170,7 +196,7 @@ def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, d
         return
     if sampling.filtered and not declared.objective.score_centering:  # a filter raises the sampler's, within a bound
         gaps -= np.clip(gaps, 0, np.inf if sampling.top_k else -np.log(sampling.top_p))
-    allowance = with_dropout(case, noise.allowance([noise.largest]), gaps / 2, drawn).times(2)
+    allowance = with_dropout(case, noise.widest, gaps / 2, drawn).times(2)
     if declared.model.dropout:  # a new adapter's dropout matters more with every update
         last = max(batch.after_update for batch in case.continuous.batches if witnesses_of(case, batch))
         allowance = allowance.times(max(1.0, (step.index - 1) / max(1, last)))
@@ -178,6 +204,7 @@ def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, d
     if not allowance.covers(gaps):
         cause = f"sampler and trainer differ by {allowance.describe(gaps)}"
         failure = Failed(step, cause, "Check that both run the same weights, positions and temperature.")
-        raise case.unless_left_out(failure, *(_unread_filters(case) if allowance.covers(np.minimum(gaps, 0)) else []))
+        keys = _unread_filters(case) if allowance.covers(np.minimum(gaps, 0)) else []
+        raise case.unless_left_out(failure, *keys, fits=any(spot.needs in keys for spot in case.blind_spots.values()))
     if abs(gaps).max() > USELESS_NATS:
         raise Unmeasured(f"sampler and trainer differ by {allowance.describe(gaps)}, which noise alone might explain")

@@ -55,7 +55,8 @@ def _check_claim(case: Case, batch: Batch, rollout: Rollout) -> None:
             f"the sampler claims the weights of step {rollout.policy_version}; at a lag of {lag} they must be "
             f"of step {due}"
         )
-        raise case.unless_left_out(Failed(batch, cause, _SYNC), "sampling.lag")
+        follows = any(share.policy_version for _, later in case.all_batches() for share in later.shares)
+        raise case.unless_left_out(Failed(batch, cause, _SYNC), "sampling.lag", fits=follows)
 
 
 def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollout, rank: int) -> None:

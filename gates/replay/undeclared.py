@@ -12,7 +12,6 @@ from rlqual.reference import token_loss
 from rlqual.reference.errors import NoReference
 
 _USUAL: dict[str, tuple[Any, ...]] = {
-    "name": token_loss.OBJECTIVES,
     "kl_estimator": token_loss.KL_ESTIMATORS,
     "kl_times_ratio": (False, True),
     "importance": token_loss.IMPORTANCE_MODES,
@@ -34,7 +33,17 @@ def settings_behind_slopes(batch: TrainedBatch, declared: Hypothesis) -> dict[st
     return changes if residual <= 1 else {}
 
 
-def entropy_behind_gradient(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
+def settings_behind_gradient(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
+    """Likewise, where the slopes are right, which say nothing of the scale."""
+    fits = [fit_gradient(batch, declared, rank) for rank in range(len(batch.step.workers))]
+    scale = fits[0].scale
+    rescaled = scale > 0 and all(fit.proportional and abs(fit.scale / scale - 1) <= fit.tolerance for fit in fits)
+    if rescaled and declared.objective.aggregation == "constant" and _omitted(batch, "constant_length"):
+        return {"constant_length": (batch.shape.constant_length or 0) / scale}
+    return _entropy(batch, declared)
+
+
+def _entropy(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
     """An entropy bonus does not pass through the tokens' log-probabilities, so only the gradient shows it."""
     witnessed = batch.witnessed
     if witnessed is None or not _omitted(batch, "entropy_coef") or not witnessed.terms[2].any():
@@ -43,7 +52,11 @@ def entropy_behind_gradient(batch: TrainedBatch, declared: Hypothesis) -> dict[s
     term = -declared.weights @ witnessed.terms[2]
     coefficient = float(excess @ term / (term @ term))
     fitted = dataclasses.replace(declared, objective=dataclasses.replace(declared.objective, entropy_coef=coefficient))
-    return {"entropy_coef": coefficient} if fit_gradient(batch, fitted, 0).exact else {}
+    return (
+        {"entropy_coef": coefficient}
+        if all(fit_gradient(batch, fitted, rank).exact for rank in range(len(witnessed.observed)))
+        else {}
+    )
 
 
 def _omitted(batch: TrainedBatch, key: str) -> bool:

@@ -120,18 +120,26 @@ def _with_settings(case: Case, step: Step, update: Update, tensor: ProbedTensor)
 
 def _check_rate(case: Case, step: Step, tensor: str, used: float) -> None:
     declared, rate = case.declared.optimizer, scheduled_rate(case.declared, step.index)
-    if rate is None:
+    scale = declared.lr_scale.get(tensor, 1.0)
+    peak = math.inf if declared.lr is None else declared.lr * scale * (1 + 1e-6)
+    if rate is None and (used <= peak or declared.rates is not None):
         needs = "optimizer.lr" if declared.lr is None else "optimizer.schedule"
         raise Unmeasured("the schedule is not known, so each step was replayed at the rate that it used", needs)
-    scale = declared.lr_scale.get(tensor, 1.0)
-    if math.isclose(used, rate * scale, rel_tol=1e-6, abs_tol=1e-9 * (declared.lr or 0)):
+    due = peak if rate is None else rate * scale
+    if math.isclose(used, due, rel_tol=1e-6, abs_tol=1e-9 * (declared.lr or 0)):
         return
-    cause = (
-        f"the learning rate used at step {step.index} is {used:.6g}, and the declared schedule gives {rate * scale:.6g}"
-    )
+    cause = f"the learning rate used at step {step.index} is {used:.6g}, and the declared schedule gives "
+    cause += f"at most {due:.5g}" if rate is None else f"{due:.6g}"
     rates = [t.lr or 0.0 for one in case.continuous.steps for t in one.shares[0].tensors if t.name == tensor]
-    keys = ["optimizer.schedule"] if len(set(rates)) > 1 else []
-    keys += ["optimizer.warmup_updates"] if rates[1:] and rates[0] < rates[1] else []
+    keys = []
+    if len(in_use := {t.lr for t in step.shares[0].tensors if t.lr is not None}) > 1:
+        cause += f" (for {tensor}; others have {some(f'{other:g}' for other in sorted(in_use - {used}))})"
+        keys += (
+            ["optimizer.lr_scale"] if any(rate is None or math.isclose(lr, due, rel_tol=1e-6) for lr in in_use) else []
+        )
+    if max(rates, default=0) <= peak:
+        keys += ["optimizer.schedule"] if len(set(rates)) > 1 else []
+        keys += ["optimizer.warmup_updates"] if rates[1:] and rates[0] < rates[1] else []
     advice = "Count the schedule in optimizer steps, and advance it once after each."
     raise case.unless_left_out(Failed(step, cause, advice, "schedule"), *keys)
 

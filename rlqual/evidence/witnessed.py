@@ -25,6 +25,7 @@ class WitnessedRollout:
     samples: list[WitnessedSample]
     lagged: list[WitnessedSample] | None = None  # the same, under the older weights that the sampler claims
     temperature: float | None = None  # another than the declared one, which explains the sampler's values
+    narrower: tuple[str, float] | None = None  # the sampler's dtype and noise, where it rounds more than the trainer
 
 
 @dataclass(frozen=True)

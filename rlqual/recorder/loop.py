@@ -153,7 +153,7 @@ class RecordedRun(Run):
             )
         generated, self._generated = self._generated, Generated()
         shown = from_every_rank(generated.report.settings if generated.report else {})
-        self._phase.recorder.infer(next(filter(None, shown), {}))
+        self._phase.recorder.infer(max(shown, key=len))
         samples = [self._with_finish(sample) for sample in generated.as_drawn(samples)]
         self._phase.rollout(samples, dict(own_rows), generated.report, policy_version)
 
@@ -232,7 +232,10 @@ class RecordedRun(Run):
         given = None if groups is None else [int(group) for group in arguments.numbers("groups", groups, len(names))]
         shares = from_every_rank(names)
         first = sum(map(len, shares[: self._phase.rank]))
-        size, seen = self._phase.declared.sampling.samples_per_prompt or sys.maxsize, Counter[str]()
+        counts = Counter(name for share in shares for name in share).values()
+        fewest = min(counts, default=1)  # a row that was drawn twice makes two groups
+        usual = fewest if fewest > 1 and not any(count % fewest for count in counts) else sys.maxsize
+        size, seen = self._phase.declared.sampling.samples_per_prompt or usual, Counter[str]()
         numbers: dict[tuple[str, int], int] = {}
         everyone = []
         for name in (name for share in shares for name in share):
@@ -250,7 +253,7 @@ class RecordedRun(Run):
 
     def _rescore(self, rollout: int, samples: Sequence[Sample]) -> Scores:
         assert self._loop.reward is not None
-        values = [self._loop.reward(self._rows[sample.prompt_id], list(sample.tokens)) for sample in samples]
+        values = [theirs(self._loop.reward, self._rows[sample.prompt_id], list(sample.tokens)) for sample in samples]
         numbers = arguments.numbers("reward", values, len(values))
         return [(None, None) if value is None else (score, score) for value, score in zip(values, numbers, strict=True)]
 

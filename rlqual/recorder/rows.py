@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rlqual.evidence.records import TrainedRow
-from rlqual.recorder.tensors import dtype_name
+from rlqual.recorder.tensors import computing_dtype
 
 
 class MicroBatch:
@@ -99,10 +99,7 @@ class ForwardWatch:
         if self.paused or not torch.is_grad_enabled() or self._rng_state is not None:
             return
         self._rng_state = self._read_rng()
-        autocast = torch.is_autocast_enabled(self._device.type)
-        self.dtype = dtype_name(
-            torch.get_autocast_dtype(self._device.type) if autocast else next(module.parameters()).dtype
-        )
+        self.dtype = computing_dtype(module)
 
     def _read_rng(self) -> Tensor:
         return torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else torch.get_rng_state()

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from rlqual.evidence.records import SamplerReport
 from rlqual.recorder.digests import fingerprint
-from rlqual.recorder.tensors import unwrap_model
+from rlqual.recorder.tensors import computing_dtype, unwrap_model
 
 
 @contextmanager
@@ -28,6 +28,7 @@ def watch_sampler(model: nn.Module) -> Iterator[SamplerReport]:
     def note_first_call(prefix: str, module: nn.Module, _: Any) -> None:
         if not report.fingerprints:
             read_weights()
+            report.settings["sampling.dtype"] = computing_dtype(module)
         report.ran.extend(name for name, _ in module.named_parameters(prefix, recurse=False))
         hooks.pop(prefix).remove()
 

@@ -35,6 +35,13 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def computing_dtype(module: nn.Module) -> str:
+    """Of the forward pass that is under way."""
+    weight = next(module.parameters())
+    kind = weight.device.type
+    return dtype_name(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
+
+
 def stepped_tensors(model: nn.Module, optimizer: Any) -> dict[str, tuple[Tensor, dict[str, Any]]]:
     """By the model's names: the tensor that the optimizer steps, and its parameter group."""
     held = [(tensor, group) for group in optimizer.param_groups for tensor in group["params"]]

@@ -48,7 +48,8 @@ class Witnessing:
         samples = rollout.samples[:: self.attendance.sample_stride(len(rollout.samples))]
         initial = self._initial_weights if rollout.after_update or self._initial_weights is None else {}
         older = self._versions.get(rollout.policy_version) if rollout.policy_version != rollout.after_update else None
-        witnessed = witness_samples(self._plain(dtype), samples, self.declared, initial, older)
+        sampled_in = rollout.sampler.settings.get("sampling.dtype") if rollout.sampler else None
+        witnessed = witness_samples(self._plain(dtype), samples, self.declared, initial, older, sampled_in)
         write_record(self._folder.record("witness-rollout", rollout.index), witnessed)
 
     def update(self, index: int, subjects: Sequence[Subject], probe: StepProbe, dtype: str | None) -> None:

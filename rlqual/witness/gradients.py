@@ -19,7 +19,7 @@ from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.witness.plain import PlainModel, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps
-from rlqual.witness.temperature import fit_temperature
+from rlqual.witness.temperature import enough_for_a_fit, fit_temperature
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def witness_rows(
 def trainer_temperature(plain: PlainModel, subjects: Sequence[Subject], declared: Declaration) -> float | None:
     """Another temperature than the declared one, if it explains the trainer's log-probabilities."""
     usable = (s for s in subjects if s.row.logprobs and all(0 < at < len(s.row.tokens) for at in s.row.trained))
-    chosen = sorted(usable, key=lambda subject: -len(subject.row.trained))[:NOISE_SEQUENCES]
+    chosen = sorted(usable, key=lambda subject: -len(subject.row.trained))
+    chosen = chosen[: enough_for_a_fit([len(subject.row.trained) for subject in chosen])]
     if not chosen:
         return None
     replay = _Replay(plain, declared, {})

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rlqual.errors import RlqualError, is_own_error
 from rlqual.evidence.records import Rollout, Sample
 from rlqual.evidence.witnessed import Rescored, WitnessedRewards
 from rlqual.redaction import redact
@@ -53,6 +54,8 @@ def _rescore_rollout(rescore: Rescore, rollout: Rollout) -> Rescored:
     try:
         first, second = shuffled_call(rollout.samples, 1), shuffled_call(rollout.samples, 2)
     except Exception as error:  # the user's code, which may raise anything
+        if is_own_error(error) and not isinstance(error, RlqualError):
+            raise
         return Rescored(rollout.index, [], [], [], error=redact(f"{type(error).__name__}: {error}"))
     rescored = Rescored(rollout.index, [raw for raw, _ in first], [raw for raw, _ in second], [s for _, s in first])
     if rescored.shaped == [sample.reward for sample in rollout.samples]:

@@ -13,7 +13,7 @@ from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
 from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
 from rlqual.witness.plain import PlainModel, token_logprobs
-from rlqual.witness.temperature import fit_temperature
+from rlqual.witness.temperature import enough_for_a_fit, fit_temperature
 
 NOISE_SEQUENCES = 3
 
@@ -51,6 +51,7 @@ def witness_samples(
     declared: Declaration,
     initial: Weights | None,
     older: Weights | None = None,
+    sampler_dtype: str | None = None,
 ) -> WitnessedRollout:
     """`initial` holds the starting values of the weights that may have moved since; None if they are not kept.
 
@@ -60,8 +61,13 @@ def witness_samples(
     sequences = [(sample.prompt_tokens + sample.tokens, len(sample.prompt_tokens)) for sample in samples]
     sampling, temperature = declared.sampling, declared.sampling.temperature
     longest = sequences[:NOISE_SEQUENCES]  # run again below, which costs less than holding their logits
-    noise = largest_gap(score(plain, longest, temperature), score(plain, longest, temperature, noisy=True))
-    tolerance = logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, noise)
+    exact = score(plain, longest, temperature)
+    noise, narrower = largest_gap(exact, score(plain, longest, temperature, noisy=True)), None
+    dtype = plain.dtype if plain.dtype in EPSILON else "float32"
+    if sampler_dtype in EPSILON and EPSILON[sampler_dtype] > EPSILON[dtype]:
+        rounded = score(PlainModel(plain.model, sampler_dtype), longest, temperature, noisy=True)
+        narrower = sampler_dtype, largest_gap(exact, rounded)
+    tolerance = logprob_tolerance(*narrower or (dtype, noise))
     at_start = score(plain, sequences, temperature, weights=initial) if initial else None
 
     def under(weights: Weights | None) -> list[WitnessedSample]:
@@ -80,11 +86,16 @@ def witness_samples(
     current, lagged = under(None), None if older is None else under(older)
     recorded = [sample.logprobs for sample in samples if sample.logprobs is not None]
     fitted = None
-    if len(recorded) == len(samples) and largest_gap(recorded, [s.logprobs for s in lagged or current]) > tolerance:
-        logits = plain.run(lambda _: torch.cat([plain.logits(*sequence) for sequence in longest]), weights=older)
-        tokens = [token for sample in samples[:NOISE_SEQUENCES] for token in sample.tokens]
-        fitted = fit_temperature(logits, tokens, list(chain(*recorded[:NOISE_SEQUENCES])), temperature)
-    return WitnessedRollout(noise, current, lagged, fitted)
+    if (
+        len(recorded) == len(samples)
+        and not sampling.filtered
+        and largest_gap(recorded, [s.logprobs for s in lagged or current]) > tolerance
+    ):
+        count = enough_for_a_fit([len(sample.tokens) for sample in samples])
+        logits = plain.run(lambda _: torch.cat([plain.logits(*one) for one in sequences[:count]]), weights=older)
+        tokens = [token for sample in samples[:count] for token in sample.tokens]
+        fitted = fit_temperature(logits, tokens, list(chain(*recorded[:count])), temperature)
+    return WitnessedRollout(noise, current, lagged, fitted, narrower)
 
 
 def _witness(logits: Tensor, sample: Sample, sampling: DeclaredSampling, slack: float) -> WitnessedSample:

@@ -1,15 +1,21 @@
 """The temperature at which a model gives some recorded log-probabilities."""
 
 import math
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from rlqual.witness.plain import token_logprobs
 
-_MOST_TOKENS = 128
+_MOST_TOKENS = 64
 _RANGE = (math.log(0.02), math.log(20.0))
 _EXPLAINS = 0.2  # of the gap, at most this share may be left
+
+
+def enough_for_a_fit(lengths: list[int]) -> int:
+    """How many of these sequences to take."""
+    return 1 + sum(total < _MOST_TOKENS for total in accumulate(lengths))
 
 
 def fit_temperature(logits: Tensor, tokens: list[int], recorded: list[float], assumed: float) -> float | None:

@@ -64,6 +64,13 @@ def test_bfloat16_rounding_says_how_many_weights_would_move_and_what_cures_it(tm
     checked.assert_rejected("update-replay", f"peak rate of 1e-06 only {share:.1%}", "{'dtype': 'float32'}")
 
 
+def test_a_long_warm_up_under_any_schedule_is_not_rejected(tmp_path):
+    schedule = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+    write_script(tmp_path, learning_rate=1e-6, max_steps=10_000, warmup_steps=1000, **schedule)
+    checked = check_in(tmp_path, warm(), waivers=Waivers(quick=True))
+    checked.assert_waived("resume-recovery", "heldout-equality")
+
+
 def test_a_rate_that_moves_only_weights_of_zero(tmp_path):
     code = "from peft import LoraConfig\nextra['peft_config'] = LoraConfig(task_type='CAUSAL_LM')"
     check_script(tmp_path, code, learning_rate=1e-30).assert_rejected("adam-state-change", "1e-30")

@@ -9,6 +9,7 @@ import torch
 from rlqual.evidence import read_run
 from rlqual.evidence.records import SamplerReport
 from rlqual.gates import judging
+from rlqual.gates.case import Failed, Place
 from rlqual.gates.judging import judge, judge_arm, judge_gate
 from rlqual.gates.result import Status
 from rlqual.recorder.probes import StepProbe
@@ -380,6 +381,27 @@ def test_an_unrelated_failure_is_no_echo(arm):
     results = {result.gate: result for result in judge_arm(arm)}
     assert (results["effective-config"].status, results["update-replay"].status) == (FAIL, FAIL)
     assert results["update-replay"].explained_by is None
+
+
+def test_a_wrong_gradient_on_one_rank_is_no_undeclared_entropy(two_ranks):
+    declare(two_ranks, left_out=["objective.entropy_coef"])
+    for worker in two_ranks.continuous.workers:
+        edit_record(worker.row_gradients, 2, entropy=worker.row_gradients[2].kl)
+    probes = two_ranks.continuous.workers[1].probes
+    edit_record(probes, 2, gradient=2 * probes[2].gradient)
+    expect(two_ranks, "gradient-replay", FAIL, "2 times the size")
+
+
+def test_an_accepted_failure_does_not_hide_a_crash(healthy_folder, monkeypatch):
+    def gate(case):
+        with case.check("first"):
+            raise Failed(Place(), "wrong", "")
+        raise KeyError
+
+    monkeypatch.setitem(judging.GATES, "token-ledger", gate)
+    run = read_run(healthy_folder)
+    run.arms[0].plan.waivers.accept["token-ledger"] = "known"
+    assert judge(run).verdict == "inconclusive"
 
 
 def test_a_crash_in_a_gate_is_ours_and_cannot_be_waived(healthy_folder, monkeypatch):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rlqual.evidence.records import Waivers
 from tests.recorder.example import check_example
 
 START = ", rows=ROWS, encode=list, reward=reward, declared=SETTINGS)"
@@ -16,6 +17,15 @@ ADAM = (
     'AdamW(model.parameters(), lr=SETTINGS["optimizer"]["lr"], weight_decay=0.01)',
     "Adam(model.parameters(), 3e-3)",
 )
+NO_BETA = (', "kl_beta": 0.0', "")
+QUICK = Waivers(quick=True)
+RESTART = ("resume-recovery", "heldout-equality")
+TWO_PASSES = [
+    ("    rows = [ROWS[(done * PROMPTS", "    rows = [ROWS[(done // 2 * PROMPTS"),
+    ("    with run.sampling", "    if done % 2 == 0:\n      with run.sampling"),
+    ("    run.rollout(", "    if done % 2 == 0: run.rollout("),
+]
+DROPOUT = ("self.embedding(input_ids)", "nn.functional.dropout(self.embedding(input_ids), 0.1, self.training)")
 REFERENCE = ("run = recorder", "import copy\nreference = copy.deepcopy(model)\nrun = recorder")
 KL = (
     LOSS,
@@ -110,7 +120,11 @@ def test_a_trainer_at_another_temperature_than_its_sampler_fails_undeclared_too(
     ("edits", "gate", "words"),
     [
         ([TOP_3], "logprob-agreement", "`sampling.top_k` is not declared"),
-        ([REFERENCE, KL, (MICRO_BATCH, MICRO_BATCH[:-1] + ", ref_logprobs=ref)")], "gradient-replay", "kl_beta 0.3"),
+        (
+            [REFERENCE, KL, NO_BETA, (MICRO_BATCH, MICRO_BATCH[:-1] + ", ref_logprobs=ref)")],
+            "gradient-replay",
+            "kl_beta 0.3",
+        ),
         (
             [
                 (
@@ -126,13 +140,80 @@ def test_a_trainer_at_another_temperature_than_its_sampler_fails_undeclared_too(
             "update-replay",
             "`optimizer.warmup_updates` is not declared",
         ),
+        (
+            [
+                (
+                    "AdamW(model.parameters()",
+                    "AdamW([{'params': model.head.parameters(), 'lr': 3e-9}, {'params': list(model.parameters())[:-2]}]",
+                )
+            ],
+            "update-replay",
+            "`optimizer.lr_scale` is not declared",
+        ),
+        ([('"token_mean"', '"constant"'), ("/ mask.sum()", "/ (32 * 100)")], "gradient-replay", "constant_length 100"),
     ],
 )
 def test_what_an_undeclared_key_explains_is_waived_and_warned_of(tmp_path, edits, gate, words):
-    checked = check_example(tmp_path, *edits)
-    checked.assert_waived(gate)
+    checked = check_example(tmp_path, *edits, waivers=QUICK)
+    checked.assert_waived(gate, *RESTART)
     assert words in checked.gate(gate)["cause"]
     assert words in checked.warnings
+
+
+@pytest.mark.parametrize(
+    ("edits", "gate", "words"),
+    [
+        (
+            [DROPOUT, (CHANCES, "chances = (model.eval()(input_ids)[:, -1] / 0.6).softmax(-1); model.train()")],
+            "logprob-agreement",
+            "temperature 0.6",
+        ),
+        ([("chances.gather(1, input_ids[:, -1:])", "chances.amax(1, True)")], "logprob-agreement", "sampler's"),
+        ([("[:, -1] / TEMPERATURE", "[:, -1] / 0.2"), (", logprobs=drawn", "")], "logprob-agreement", "likelier"),
+        ([("lambda done: 1 - done / UPDATES", "lambda done: 10 + done")], "update-replay", "learning rate"),
+        (
+            [("-(advantages[:, None]", "-((advantages.abs() if done else advantages)[:, None]"), NO_BETA],
+            "gradient-replay",
+            "slopes",
+        ),
+        (
+            [
+                *TWO_PASSES,
+                (
+                    MICRO_BATCH,
+                    f"old = old if done % 2 else logprobs.detach()\n    {MICRO_BATCH[:-1]}, old_logprobs=old)",
+                ),
+            ],
+            "gradient-replay",
+            "ratio is always 1",
+        ),
+    ],
+)
+def test_a_key_left_out_waives_no_fault_that_it_does_not_explain(tmp_path, edits, gate, words):
+    check_example(tmp_path, *edits, waivers=QUICK).assert_rejected(gate, words)
+
+
+def test_a_sampler_that_says_that_it_never_moves_does_not_qualify(tmp_path):
+    frozen = [
+        ("run.sampling(model)", "run.sampling(reference)"),
+        ("(model(input_ids)[:, -1]", "(reference(input_ids)[:, -1]"),
+    ]
+    checked = check_example(tmp_path, REFERENCE, *frozen, ("=drawn", "=drawn, policy_version=0"), waivers=QUICK)
+    assert (checked.verdict, checked.having("fail")) == ("inconclusive", set())
+    assert "`sampling.lag` is not declared" in checked.gate("sampler-weights")["cause"]
+
+
+def test_a_row_drawn_twice_and_a_sampler_in_bfloat16_are_no_faults(tmp_path):
+    checked = check_example(
+        tmp_path,
+        ("run = recorder", "ROWS[1] = ROWS[0]\nrun = recorder"),
+        ("with run.sampling(model):", "with run.sampling(model), torch.autocast('cpu', torch.bfloat16):"),
+        ("[:, -1] / TEMPERATURE", "[:, -1].float() / TEMPERATURE"),
+        declaring(sampling__samples_per_prompt=...),
+        waivers=QUICK,
+    )
+    checked.assert_waived(*RESTART)
+    assert "sampler computes in bfloat16" in checked.warnings
 
 
 def test_the_same_fails_once_it_is_declared(tmp_path):
@@ -142,7 +223,7 @@ def test_the_same_fails_once_it_is_declared(tmp_path):
 
 
 def test_a_term_that_cannot_be_fitted_does_not_qualify(tmp_path):
-    checked = check_example(tmp_path, REFERENCE, KL)
+    checked = check_example(tmp_path, REFERENCE, KL, NO_BETA)
     assert (checked.verdict, checked.having("fail")) == ("inconclusive", set())
     assert "declare `objective.kl_beta`" in checked.gate("gradient-replay")["cause"]
 
@@ -151,9 +232,7 @@ def test_a_term_that_cannot_be_fitted_does_not_qualify(tmp_path):
 def test_a_rollout_that_serves_two_updates_under_an_undeclared_clip(tmp_path, old):
     checked = check_example(
         tmp_path,
-        ("    rows = [ROWS[(done * PROMPTS", "    rows = [ROWS[(done // 2 * PROMPTS"),
-        ("    with run.sampling", "    if done % 2 == 0:\n      with run.sampling"),
-        ("    run.rollout(", "    if done % 2 == 0: run.rollout("),
+        *TWO_PASSES,
         (
             LOSS,
             "old = old if done % 2 else logprobs.detach()\n    ratio = (logprobs - old).exp()\n"

@@ -154,7 +154,7 @@ def test_a_transformers_model_under_ddp_with_tiled_padded_and_shuffled_rows(tmp_
 def test_the_top_k_that_generate_applies_by_default_is_a_warning_where_none_is_declared(tmp_path):
     checked = check_transformers_loop(tmp_path)
     checked.assert_healthy()
-    assert "sampling.top_k is not declared, and the sampler used 50" in checked.warnings
+    assert "sampling.top_k is not declared, and the run shows 50" in checked.warnings
 
 
 def test_no_mismatch_hides_another_and_the_loops_own_log_probabilities_are_judged(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlqual.errors import theirs
 from rlqual.evidence.records import Sample
 from rlqual.witness.rewards import Scores
 
@@ -74,10 +75,10 @@ class Rewards:
         return scored.parsed.get(sample.id) or [{"role": "assistant", "content": text}]
 
     def _call(self, function: Any, keywords: dict[str, Any]) -> Any:
-        result = function(**keywords)
+        result = theirs(function, **keywords)
         if not inspect.iscoroutine(result):
             return result
-        return asyncio.run_coroutine_threadsafe(result, self._trainer.async_loop).result()
+        return theirs(asyncio.run_coroutine_threadsafe(result, self._trainer.async_loop).result)
 
 
 def _ignore(*arguments: Any, **keywords: Any) -> None:
