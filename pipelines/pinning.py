@@ -17,7 +17,7 @@ from rlqual.guard.journal import Entries, Journal, stamp
 from rlqual.guard.places import HUB_FILE, is_cache, is_installed
 from rlqual.pipelines import hub, installed
 from rlqual.pipelines.digests import file_pin, variable_pin
-from rlqual.rewards.neighbours import _imported
+from rlqual.rewards.neighbours import imported_neighbours
 
 PINS_VERSION = 2
 ABSENT, EDITED = "absent", "edited"
@@ -183,7 +183,9 @@ def _unreached_imports(files: dict[str, str], path: list[str]) -> Iterator[Path]
         for root in roots:
             with suppress(OSError, ValueError):
                 yield from (
-                    file for file in _imported(source.read_bytes(), source, root) if not is_installed(str(file))
+                    file
+                    for file in imported_neighbours(source.read_bytes(), source, root)
+                    if not is_installed(str(file))
                 )
 
 

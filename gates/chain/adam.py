@@ -124,7 +124,7 @@ def _share(step: Step, what: str) -> float:
     tensors = _tensors(step)
     if not tensors:
         return 0.0
-    # Any step moves a weight of 0 by many of its own ulps, so it counts as one of the smallest that a model usually has.
+    # Any step moves a weight of 0 by many of its own ulps, so it counts as one of the model's smallest others.
     sizes = abs(np.concatenate([tensor.before.weight for tensor in tensors]))
     usual = np.median(sizes[sizes > SMALLEST_WEIGHT]) if (sizes > SMALLEST_WEIGHT).any() else SMALLEST_WEIGHT
     least = float(unit_in_last_place(np.array(usual * MOVED_SHARE), "float32"))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.objective import TrainedBatch
+from rlqual.gates.objective import TrainedBatch, forward_dtype
 from rlqual.gates.replay.hypotheses import (
     Fit,
     Hypothesis,
@@ -19,7 +19,7 @@ from rlqual.gates.replay.tensors import check_tensors, odd_tensors
 from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
 from rlqual.gates.wording import some
 from rlqual.reference.slopes import completion_offsets
-from rlqual.reference.tolerances import USELESS_RESIDUAL
+from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon
 
 LARGEST_KL_SHARE = 0.3  # of the slopes, in a job's first updates
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
@@ -128,11 +128,15 @@ def _check_gradient(case: Case, batch: TrainedBatch, declared: Hypothesis, rank:
     # Without a signal the gradient may be a KL term's rounding and no more, which only must stay that small.
     if fit.exact and fit.tolerance > USELESS_RESIDUAL and not batch.has_signal and fit_slopes(batch, declared) is None:
         return
-    if not case.within("residual", fit.residual, "tolerance", fit.tolerance):
+    limit = min(fit.tolerance, USELESS_RESIDUAL) if fit.exact else fit.tolerance
+    near = case.within("residual", fit.residual, "tolerance", limit)
+    if not fit.exact:
         if settings := settings_behind_gradient(batch, declared):
             raise _undeclared(case, batch, settings)
         raise Failed(batch.step, *explain_gradient(batch, declared, fit, rank, odd_tensors(batch, declared, rank)))
-    if fit.tolerance > USELESS_RESIDUAL:
+    # In 16 bits one odd row can double the noise, so half the margin will do. In float32 such noise is no rounding.
+    narrow = epsilon(forward_dtype(batch.step, case.declared)) > epsilon("float32")
+    if not near or fit.tolerance > USELESS_RESIDUAL * (2 if narrow else 1):
         raise Unmeasured(
             f"in update {batch.step.index}, rounding alone moves this model's gradient too far to judge it; try float32"
         )

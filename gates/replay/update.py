@@ -105,7 +105,8 @@ def _with_settings(case: Case, step: Step, update: Update, tensor: ProbedTensor)
     if record.step_after is None:
         raise Unmeasured(f"the optimizer keeps no step count for {record.name}")
     with case.check("schedule"):
-        _check_rate(case, step, record.name, record.lr)
+        if not any(name.startswith("schedule") for name in case.mismatches):
+            _check_rate(case, step, record.name, record.lr)
     decay = 0.0 if record.name in declared.undecayed else declared.weight_decay
     settings = AdamSettings(
         lr=record.lr,

@@ -18,6 +18,7 @@ from torch import nn
 
 from rlqual.errors import theirs
 from rlqual.evidence.records import Sample
+from rlqual.guard import watching
 from rlqual.recorder import arguments, prompts
 from rlqual.recorder.checked import CheckedPhase, Data
 from rlqual.recorder.declaring import declare
@@ -76,6 +77,9 @@ class RecordedRun(Run):
 
     def resume_from(self, own: Own) -> Own | Path | None:
         self._asked_where = True
+        if own and isinstance(own, str | Path):  # the check does not load it, and the real job must
+            _require(Path(own).exists(), f"the real job could not start: there is no checkpoint {own}")
+            watching.note("named", str(Path(own).absolute()))
         session = self._phase.session
         return Path(session.checkpoints) if session.phase == "resume" else None
 

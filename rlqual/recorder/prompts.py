@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 HELDOUT_PROMPTS = 8
-MAX_DECLARED_ROWS = 100_000  # each worker saves a name per row; the order of more goes unchecked
 
 
 def canonical(value: Any) -> bytes:

@@ -13,18 +13,18 @@ from rlqual.files import sha256_file
 def source_sha256(source: bytes, path: Path) -> str:
     """The file's own SHA-256 if it imports no neighbour. Imports are read, not run, so every process agrees."""
     found: set[Path] = set()
-    pending = list(_imported(source, path, path.parent))
+    pending = list(imported_neighbours(source, path, path.parent))
     while pending:
         if (file := pending.pop()) != path and file not in found:
             found.add(file)
-            pending += _imported(file.read_bytes(), file, path.parent)
+            pending += imported_neighbours(file.read_bytes(), file, path.parent)
     digest = hashlib.sha256(source)
     for file in sorted(found):
         digest.update(b"\0%b\0%b" % (bytes(file.relative_to(path.parent)), sha256_file(file).encode()))
     return digest.hexdigest()
 
 
-def _imported(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+def imported_neighbours(source: bytes, file: Path, root: Path) -> Iterator[Path]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(as_code(source))

@@ -90,6 +90,16 @@ def test_a_noisy_update_is_not_dropped(arm, factor, status):
     expect(arm, "gradient-replay", status, "update 3")
 
 
+@pytest.mark.parametrize(
+    ("noise", "factor", "status"), [(0.12, 1, PASS), (0.12, 1.7, UNMEASURED), (0.2, 1, UNMEASURED)]
+)
+def test_noise_in_bfloat16_widens_no_tolerance_past_half_the_gradient(bfloat16, noise, factor, status):
+    for update in first(bfloat16).witnessed_updates:
+        edit_record(first(bfloat16).witnessed_updates, update, gradient_noise=noise)
+    scale_gradient(bfloat16, 3, factor)
+    assert expect(bfloat16, "gradient-replay", status).measured["tolerance"] == 0.5
+
+
 def test_an_update_without_a_reference_is_not_dropped(arm):
     edit_update(arm.continuous, 3, rows=lambda row: {"ref_logprobs": None})
     expect(arm, "gradient-replay", UNMEASURED, "KL term")

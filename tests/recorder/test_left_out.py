@@ -144,7 +144,7 @@ def test_a_trainer_at_another_temperature_than_its_sampler_fails_undeclared_too(
             [
                 (
                     "AdamW(model.parameters()",
-                    "AdamW([{'params': model.head.parameters(), 'lr': 3e-9}, {'params': list(model.parameters())[:-2]}]",
+                    "AdamW([{'params': model.head.parameters(), 'lr': 3e-9}, {'params': [*model.parameters()][:-2]}]",
                 )
             ],
             "update-replay",

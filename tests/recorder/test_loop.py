@@ -59,6 +59,7 @@ def test_a_fault_in_the_loop_is_rejected(tmp_path, edit, gate, cause):
     [
         (("run.ready(scheduler.last_epoch)", ""), "call ready() once"),
         (("run.resume_from(arguments.resume)", "None"), "resume_from()"),
+        (("resume_from(arguments.resume)", "resume_from('gone')"), "there is no checkpoint gone"),
         (("run.gradient()", "pass"), "call gradient()"),
         (("run.end_update(save)", "pass"), "end_update()"),
         (("run.end_update(save)", "run.end_update(lambda folder: None)"), "saved nothing"),

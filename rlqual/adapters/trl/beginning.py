@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rlqual.adapters.trl import arguments, exporting, rows
+from rlqual.adapters.trl import exporting, rows
 from rlqual.adapters.trl.declaring import declare, live_settings, tokenizer_of
 from rlqual.adapters.trl.limits import is_single_turn, require_observable
 from rlqual.adapters.trl.planning import plan
@@ -21,7 +21,6 @@ def begin(
 ) -> tuple[CheckedPhase, Callable[[], dict[str, Any]]]:
     """The phase, and a function that reads the trainer's settings back."""
     require_observable(trainer)
-    arguments.save_without_secrets()
     config, found = trainer.args, rows.read_rows(trainer.train_dataset)
     run = plan(config, found, session.options)
     names = [found.names[row] for row in run.cut] if found.names and run.cut else found.names

@@ -84,9 +84,11 @@ def _require_trackers(config: Any) -> None:
 
 
 def _contain(config: Any) -> None:
+    from rlqual.adapters.trl.arguments import save_without_secrets
     from rlqual.recorder.session import Session
 
     session = Session.current()
+    save_without_secrets()
     _require_trackers(config)
     watching.note("output", _own_output.setdefault(id(config), str(Path(config.output_dir).absolute())))
     output = Path(session.scratch, "output") if session.phase == "continuous" else Path(session.checkpoints)
@@ -97,7 +99,6 @@ def _contain(config: Any) -> None:
         "output_dir": str(output),
         "report_to": [],
         "push_to_hub": False,
-        "hub_token": None,  # a checkpoint holds the arguments
         "log_completions_hub_repo": None,
         "save_total_limit": None,
         "enable_jit_checkpoint": False,

@@ -9,7 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from rlqual.guard import watching
-from rlqual.recorder.prompts import HELDOUT_PROMPTS, MAX_DECLARED_ROWS, canonical, name_of, undisturbed_generators
+from rlqual.recorder.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
 
 STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
 
@@ -18,7 +18,7 @@ STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
 class Rows:
     sha256: str
     count: int | None  # None: a stream
-    names: list[str] | None  # of every row's prompt, where the rows are fixed and not too many
+    names: list[str] | None  # of every row's prompt, where the rows are fixed
     prompts: list[Any]  # of the first rows
 
 
@@ -34,7 +34,7 @@ def read_rows(dataset: Any) -> Rows:
         return Rows(digest.hexdigest(), None, None, prompts)
     for batch in dataset.with_format("arrow").iter(1024):
         digest.update(canonical(batch.to_pydict()))
-    fixed = dataset.format["type"] is None and "prompt" in dataset.column_names and len(dataset) <= MAX_DECLARED_ROWS
+    fixed = dataset.format["type"] is None and "prompt" in dataset.column_names
     names = None
     if fixed:
         names = [name_of(prompt) for batch in dataset.select_columns("prompt").iter(1024) for prompt in batch["prompt"]]
