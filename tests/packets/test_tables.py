@@ -40,6 +40,15 @@ LEFT_OUT = {
     "semicolon.csv": "question;answer;hint\nLet x=1; find x;1\n" + lines("{};{};"),
     "brackets.csv": HINTED + "Find max(1,2).,2\n" + lines("{},{},add"),
     "thousands.csv": HINTED + "What is 999 + 1?,1,000\n" + lines("{},{}"),
+    "tight.csv": HINTED + "If x=1,what is x?,1\n" + lines("{},{},add"),
+    "tight-order.csv": HINTED + "Let x=1,y=2. Find x+y.,3\n" + lines("{},{}"),
+    "tight-unended.csv": HINTED + "Solve x=1,y=x for y,1\n" + lines("{},{},add"),
+    "tight-words.csv": HINTED + "Given red,name its opposite.,green\n" + lines("{},{},"),
+    "after-a-stop.csv": HINTED + "Add apples etc., then count.,4\n" + lines("{},{},add"),
+    "list.csv": HINTED + "Name the larger of 3,8,8\n" + lines("{},{}"),
+    "one-cell-over.csv": HINTED + "Pick red,blue,red,\n" + lines("{},{},"),
+    "two-answers.csv": HINTED + "Which x has x*x=1?,-1,1\n" + lines("{},{}"),
+    "two-cuts.csv": "question,answer,hint,note\nIf x=1,y=2,what is y?,2\n" + lines("{},{}"),
     "name.csv": "question,answer\n#NAME?,1\n" + lines("{},{}"),
     "division.csv": "question;answer\nWas ist 1 / 0?;#DIV/0!\n" + lines("{};{}"),
     "total.csv": "question,answer\nTotal,12\n" + lines("{},{}"),
@@ -74,8 +83,11 @@ def test_a_table_whose_every_prompt_is_cut_gives_no_packet(tmp_path):
         ('question\tanswer\n"Two is which digit?\t2\n' + lines("{}\t{}"), '"Two is which digit?', "2"),
         ('question\tanswer\n"Say\n""two"""\t2\n' + lines("{}\t{}"), 'Say\n"two"', "2"),
         ('question\tanswer\nCode\t"def f():\n\treturn 1"\n' + lines("{}\t{}"), "Code", "def f():\n\treturn 1"),
+        ("question,answer,level\nSay half,one half,3\n" + lines("{},{},1"), "Say half", "one half"),
+        ("question,answer,points\nSay four,4,3\n" + lines("{},{},"), "Say four", "4"),
+        ("question,answer,hint,\nSay four,4,Count.,\n" + lines("{},{},,"), "Say four", "4"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_look_alike_is_read_rightly(tmp_path, content, prompt, answer):
     assert read(tmp_path, "rows.txt", content, 4) == (PLAIN | {prompt: answer}, [])
