@@ -208,7 +208,9 @@ def _variables(seen: Entries, files: list[str], command: Sequence[str], unseen: 
     for file in files:
         if file.endswith(_SETTINGS):
             with suppress(OSError):
-                names.update(variables_in(Path(file).read_text(errors="replace")))
+                names.update(variables_in(text := Path(file).read_text(errors="replace")))
+                if file.endswith(".env"):  # which a variable that is set already overrides
+                    names.update(re.findall(r"(?m)^(?:export +)?(\w+) *=", text))
     names -= {word.partition("=")[0] for word in command if "=" in word}  # as after `env`
     names = {name for name in names if not _ORDINARY.fullmatch(name) and not OUTPUT_NAME.fullmatch(name)}
     unseen += [f"${name}, which differs from launch to launch" for name in names if _OF_THE_LAUNCH.fullmatch(name)]

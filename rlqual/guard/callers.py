@@ -8,12 +8,12 @@ from rlqual.guard.places import is_installed
 _GO_BETWEENS = {"os", "posixpath", "pathlib", "glob", "codecs", "gzip", "collections", "_collections_abc"}
 
 
-def caller() -> FrameType:
+def caller(past: str = "") -> FrameType:
     """The nearest frame that is neither the guard's nor that of a thin wrapper in the standard library."""
     frame = sys._getframe(1)
     while frame.f_back is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in _GO_BETWEENS and not module.startswith("rlqual.guard."):
+        if module.partition(".")[0] not in (past, *_GO_BETWEENS) and not module.startswith("rlqual.guard."):
             break
         frame = frame.f_back
     return frame

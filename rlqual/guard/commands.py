@@ -1,6 +1,6 @@
 """The paths and variables that a command line or a shell script names."""
 # A job's words need be no valid paths, and its links must not be followed.
-# ruff: noqa: PTH100, PTH111, PTH112, PTH119, PTH207
+# ruff: noqa: PTH100, PTH111, PTH112, PTH114, PTH118, PTH119, PTH207
 
 import glob
 import itertools
@@ -12,7 +12,7 @@ OUTPUT_NAME = re.compile(
     r"(?i)(.*\W)?(out|output|(out|output|save|log|logs|logging|results?)[-_]?(dir|directory|folder|root|path|file)"
     r"|(checkpoints?|ckpt)[-_]?(dir|root)|(run|exp|experiment)[-_]?name)"
 )
-_VARIABLE = re.compile(r"\$\{?(?:(?:oc\.)?env:)?([A-Z][A-Z\d_]+)")
+_VARIABLE = re.compile(r"\$\{?(?:(?:oc\.)?env:)?([A-Za-z]\w*)")
 _ASSIGNMENT = re.compile(r"""(?m)^\s*(?:export\s+)?(\w+)=["']?(?:\$\{\w+:?-([^}]*)\}|([^\s"';]+))""")
 _PROGRAM = re.compile(r"(?:^|(?<=[\s;&|(/]))(rm|mv|cp|tee|source|\.|cat|sh|bash) +([^;&|<>)\n]+)")
 _REDIRECTION = re.compile(r"(?<![-=])>\|? *([^\s;&|<>]+)")
@@ -57,14 +57,29 @@ def shell_targets(script: str) -> Iterator[tuple[str, bool]]:
     """What it may delete or overwrite, and whether it does so in place."""
     script = expanded(script)
     for program, words in [*_PROGRAM.findall(script), *(("tee", word) for word in _REDIRECTION.findall(script))]:
-        paths = _paths(words)
-        if program in ("cp", "mv") and paths:
-            *sources, last = paths
-            targets = [f"{last}/{os.path.basename(each)}" for each in sources] if os.path.isdir(last) else [last]
-            paths = targets if program == "cp" else [*sources, *targets]
-        if program in ("rm", "mv", "cp", "tee"):
-            in_place = program in ("cp", "tee")
-            yield from ((path, in_place) for path in paths if not (in_place and os.path.isdir(path)))
+        yield from targets(program, _paths(words))
+
+
+def targets(program: str, paths: list[str]) -> Iterator[tuple[str, bool]]:
+    if program in ("cp", "mv"):
+        for source, target in pairs(paths):
+            if program == "mv":
+                yield from ((source, False), (target, False))
+            elif os.path.isdir(source):
+                inside = (os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names)
+                yield from ((f"{target}/{os.path.relpath(file, source)}", True) for file in inside)
+            else:
+                yield target, True
+    elif program in ("rm", "tee"):
+        yield from ((path, program == "tee") for path in paths)
+    elif program == "ln" and len(paths) > 1 and (os.path.islink(paths[-1]) or not os.path.isdir(paths[-1])):
+        yield paths[-1], False
+
+
+def pairs(paths: list[str]) -> Iterator[tuple[str, str]]:
+    """Each source of `cp` or `mv`, and where it lands."""
+    for source in paths[:-1]:
+        yield source, f"{paths[-1]}/{os.path.basename(source)}" if os.path.isdir(paths[-1]) else paths[-1]
 
 
 def _paths(words: str) -> list[str]:

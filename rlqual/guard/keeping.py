@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,23 +16,40 @@ class Keeper:
 
     def __init__(self, folder: Path, run: Path) -> None:
         self._kept, self._made, self._saved = folder / "kept", folder / "made", folder / "saved"
-        self._run = f"{os.path.realpath(run)}/"
+        self._moved, self._run = folder / "moved", Path(os.path.realpath(run))
 
-    def keep(self, name: str, *, in_place: bool, emptied: bool = False) -> None:
+    def keep(self, name: str, *, in_place: bool, emptied: bool = False, even_cached: bool = False) -> None:
         """Before `name`, a file or a tree, is removed or replaced, or else written `in_place`."""
-        path = Path(os.path.realpath(name) if in_place else Path(os.path.realpath(Path(name).parent), Path(name).name))
-        if f"{path}/".startswith(self._run) or is_installed(str(path)) or is_cache(str(path)):
+        path = Path(os.path.realpath(name)) if in_place else _entry(name)
+        if not in_place and self._run.is_relative_to(path):
+            raise RlqualError(f"the job removes {path}, and the run folder with it. Choose an --out elsewhere.")
+        if path.is_relative_to(self._run) or is_installed(str(path)) or (is_cache(str(path)) and not even_cached):
             return
-        if not os.path.lexists(path):
-            _mark(self._made, path)
-        elif path.is_dir() and not path.is_symlink():
-            if not in_place:
-                if not _marker(self._made, path).exists():
-                    _under(self._kept, path).mkdir(parents=True, exist_ok=True)
-                for entry in path.iterdir():
-                    self.keep(str(entry), in_place=False)
-        elif (path.is_file() or path.is_symlink()) and not _marker(self._made, path).exists():
-            self._keep_file(path, in_place, emptied)
+        for each in [path] if in_place else _tree(path):
+            if os.path.lexists(original := _under(self._kept, each)):
+                continue
+            if not os.path.lexists(each) or any(_marker(self._made, at).exists() for at in (each, *each.parents)):
+                _mark(self._made, each)
+            elif each.is_symlink() or each.is_file():
+                self._keep_file(each, original)
+            elif each.is_dir() and not in_place:
+                original.mkdir(parents=True, exist_ok=True)
+        # Under whatever name it has by now, it may be an original's other link. The job gets a file of its own.
+        if in_place and path.is_file() and path.stat().st_nlink > 1:
+            own = path.with_name(f".rlqual-{os.getpid()}")
+            own.touch() if emptied else shutil.copy2(path, own)
+            own.replace(path)
+
+    def moving(self, source: str, target: str) -> None:
+        """Once both are kept. An original leaves no second name behind, and a checkpoint goes under any name."""
+        start, end = _entry(source), _entry(target)
+        for old in _tree(start):
+            new = end / old.relative_to(start)
+            if not os.path.lexists(new) and not os.path.lexists(_under(self._kept, new)):
+                _mark(self._made, new)
+                marks = _marker(self._moved, old), _marker(self._saved, old), _marker(self._saved, old.parent)
+                if any(map(os.path.lexists, (_under(self._kept, old), *marks))) and not new.is_relative_to(self._run):
+                    _mark(self._moved, new)
 
     def making(self, folder: str) -> None:
         if not os.path.lexists(folder):
@@ -42,13 +60,15 @@ class Keeper:
         _mark(self._saved, Path(os.path.realpath(name)).parent)
 
     def restore(self) -> None:
-        saved = _marked(self._saved)
+        saved, moved = _marked(self._saved), _marked(self._moved)
         for path in sorted(_marked(self._made), reverse=True):
-            with suppress(OSError):
-                if path in saved:
-                    path.rmdir()
-                elif path.parent in saved:
-                    path.unlink()
+            if path == _entry(str(path)) and (path in moved or path in saved or path.parent in saved):
+                with suppress(OSError):
+                    path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+        for folder, _, _ in os.walk(self._kept):  # a link in a folder's place would lead its files astray
+            if (home := Path("/", Path(folder).relative_to(self._kept))).is_symlink():
+                with suppress(FileNotFoundError):
+                    home.unlink()
         failures = []
         for folder, inner, names in os.walk(self._kept, topdown=False):
             home = Path("/", Path(folder).relative_to(self._kept))
@@ -61,26 +81,31 @@ class Keeper:
                     failures.append(f"{home / name} could not be put back ({error.strerror}). It is kept in {folder}.")
             with suppress(OSError):
                 Path(folder).rmdir()
-        for marks in (self._made, self._saved):
+        for marks in (self._made, self._saved, self._moved):
             shutil.rmtree(marks, ignore_errors=True)
         if failures:
             raise RlqualError(" ".join(failures))
 
-    def _keep_file(self, path: Path, in_place: bool, emptied: bool) -> None:
-        original = _under(self._kept, path)
-        if not os.path.lexists(original):
-            original.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(path, original, follow_symlinks=False)
-            except OSError:  # another file system, or another process was first
-                draft = shutil.copy2(path, self._kept.with_name(f"draft-{os.getpid()}"), follow_symlinks=False)
-                if not os.path.lexists(original):
-                    Path(draft).rename(original)
-            _claim(path, original)
-        if in_place and path.samefile(original):  # the job gets a file of its own
-            own = path.with_name(f".rlqual-{os.getpid()}")
-            own.touch() if emptied else shutil.copy2(path, own)
-            own.replace(path)
+    def _keep_file(self, path: Path, original: Path) -> None:
+        original.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(path, original, follow_symlinks=False)
+        except OSError:  # another file system, or another process was first
+            draft = shutil.copy2(path, self._kept.with_name(f"draft-{os.getpid()}"), follow_symlinks=False)
+            if not os.path.lexists(original):
+                Path(draft).rename(original)
+        _claim(path, original)
+
+
+def _entry(name: str) -> Path:
+    """With no link above it. It may be one itself."""
+    return Path(os.path.realpath(Path(name).parent), Path(name).name)
+
+
+def _tree(path: Path) -> Iterator[Path]:
+    yield path
+    for entry in path.iterdir() if path.is_dir() and not path.is_symlink() else ():
+        yield from _tree(entry)
 
 
 def _claim(path: Path, original: Path) -> None:

@@ -12,7 +12,12 @@ import rlqual
 
 _NEVER_THE_USERS = re.compile(r"^/(proc|sys|run|dev(?!/shm))/|/(site|dist)-packages/|\.(dist|egg)-info(/|$)|\.lock$")
 _SYSTEM = ("/etc/", "/lib/", "/usr/lib", "/usr/share/", "/usr/local/lib/", "/usr/local/cuda", "/var/lib/")
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRITON_CACHE_DIR")
+_CACHE_VARIABLES = ("HF_DATASETS_CACHE", "HF_MODULES_CACHE", "TRITON_CACHE_DIR")
+# These two are often a whole scratch disk, with the user's data and checkpoints on it.
+_CACHED_IN = {
+    "HF_HOME": ("hub/", "datasets/", "modules/", "xet/", "assets/", "accelerate/", "token", "stored_tokens", "."),
+    "HF_HUB_CACHE": ("version", "CACHEDIR", "."),
+}
 _CACHED = re.compile(r"/(\.git|\.cache|__pycache__|torchinductor_\w+|(models|datasets)--[^/]+)/|/cache-\w+\.arrow$")
 HUB_FILE = re.compile(r"(?P<cache>.*)/(?P<repo>(?:models|datasets)--[^/]+)/(?P<part>snapshots|refs)/(?P<rest>.+)")
 
@@ -26,6 +31,7 @@ def is_cache(path: str) -> bool:
     """What libraries and the system keep for themselves."""
     here = f"{Path.cwd()}/"
     folders = [*_SYSTEM, os.path.expanduser("~/."), *(f"{os.getenv(name) or here}/" for name in _CACHE_VARIABLES)]
+    folders += [f"{Path(home)}/{part}" for name in _CACHED_IN if (home := os.getenv(name)) for part in _CACHED_IN[name]]
     inside = path.removeprefix(here[:-1]) if path.startswith(here) else path
     return bool(_CACHED.search(inside)) or any(path.startswith(each) and not here.startswith(each) for each in folders)
 

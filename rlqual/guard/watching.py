@@ -95,6 +95,7 @@ class _Watcher:
             "os.rmdir": self._remove_empty,
             "shutil.rmtree": self._remove,
             "os.rename": self._rename,
+            "os.symlink": lambda _, name, descriptor: os.path.lexists(name) or self._remove(name, descriptor),
             "os.truncate": lambda path, _: self._write(path, emptied=False),
             "os.system": self._shell,
             "subprocess.Popen": lambda _, words, *rest: self._shell(*words),
@@ -184,14 +185,15 @@ class _Watcher:
             if self._keeper:
                 self._keeper.making(path)
 
-    def _write(self, name: Any, emptied: bool = True, in_place: bool = True) -> None:
+    def _write(self, name: Any, emptied: bool = True, in_place: bool = True, saves: bool = False) -> None:
         if not is_installed(path := _absolute(name)) and "/__pycache__/" not in path:
             self.journal.note("wrote", path)
-            if self._keeper:
-                self._keeper.keep(path, in_place=in_place, emptied=emptied)
+            if self._keeper:  # some loops keep their checkpoints under ~/.cache
+                even_cached = saves or is_users(caller(past="shutil"))
+                self._keeper.keep(path, in_place=in_place, emptied=emptied, even_cached=even_cached)
 
     def _save(self, name: Any) -> None:
-        self._write(name)
+        self._write(name, saves=True)
         if self._keeper and self._is_training():
             self._keeper.saving_checkpoint(_absolute(name))
 
@@ -206,6 +208,8 @@ class _Watcher:
     def _rename(self, source: Any, target: Any, *descriptors: int) -> None:
         for name, descriptor in zip((source, target), descriptors, strict=True):
             self._remove(name, descriptor)
+        if self._keeper and max(descriptors) < 0 and not is_installed(path := _absolute(target)):
+            self._keeper.moving(_absolute(source), path)
 
     def _shell(self, *words: Any) -> None:
         line = " ".join(map(os.fsdecode, words))

@@ -158,6 +158,7 @@ def test_a_file_that_the_job_would_pick_up(verify, name):
     [
         ("REWARD_SIGN", "-1", "$REWARD_SIGN is '-1', and was qualified as not set"),
         ("ACCELERATE_MIXED_PRECISION", "bf16", "$ACCELERATE_MIXED_PRECISION is 'bf16', and was qualified as not set"),
+        ("PIN", "1", "$PIN is '1', and was qualified as not set"),
         ("JUDGE_API_KEY", "7392", "$JUDGE_API_KEY changed"),
     ],
 )
@@ -224,16 +225,16 @@ def test_the_code_around_a_secret_is_compared_without_the_key(tmp_path, monkeypa
 def test_a_wrappers_variables_a_huge_file_and_a_file_edited_during_the_check(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text("import os\nos.system('sed -i s/1/2/ settings.json')\n")
     (tmp_path / "settings.json").write_text('{"lr": 1}')
-    (tmp_path / "launch.sh").write_text(f"{sys.executable} train.py settings.json huge.bin --lr $LR > train.log\n")
+    (tmp_path / "launch.sh").write_text(f"{sys.executable} train.py settings.json huge.bin --lr $lr > train.log\n")
     with (tmp_path / "huge.bin").open("wb") as file:
         file.truncate(2**30 + 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     run = check_in(tmp_path, ["sh", "launch.sh"]).folder
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LR", "1")
+    monkeypatch.setenv("lr", "1")
     assert verified(run, shared_key().public_path, "--", "sh", "launch.sh")["problems"][1:] == [
         "settings.json changed while it was being checked",
-        "$LR is '1', and was qualified as not set",
+        "$lr is '1', and was qualified as not set",
     ]
     assert len(list(tmp_path.glob("cache/rlqual/digests/*"))) == 1
     (tmp_path / "huge.bin").write_text("cut short")

@@ -9,6 +9,7 @@ import pytest
 
 from rlqual.errors import RlqualError
 from rlqual.guard.keeping import Keeper
+from rlqual.guard.places import is_cache
 from tests.check.support import check_in, warm
 
 PLAIN_LOOP = Path(__file__).parents[2] / "examples" / "plain_loop.py"
@@ -68,6 +69,51 @@ def test_whatever_python_and_the_wrapper_overwrite_or_delete_comes_back(tmp_path
     seen = "new precious appended! ['appended', 'copy', 'cut', 'echoed', 'log', 'replaced', 'written']"
     assert seen in (run / "evidence/script/continuous/workers.log").read_text()
     assert contents(tmp_path / "out") == before
+
+
+def test_originals_survive_rotation_and_a_wrapper_that_computes_its_paths(tmp_path):
+    (tmp_path / "launch.sh").write_text(
+        'OUT="$(pwd)/$1"\nrm -rf "$OUT/old one"\ncd "$OUT"\nmv first first.bak\ncp -r from/. to\nln -sf to/a link\n'
+        f"mkdir staged; touch staged/a; rm -r staged; {sys.executable} ../train.py\n"
+    )
+    (tmp_path / "train.py").write_text(
+        "import os, shutil\n"
+        "os.replace('last', 'best'); open('best', 'w').write('new')\n"
+        "os.rename('log', 'log.1'); open('log.1', 'a').write('!')\n"
+        "shutil.rmtree('latest'); os.symlink('step-9', 'latest')\n"
+        "shutil.rmtree('pushed'); open('.cache/state', 'w').write('new')\n"
+        "print(sorted(os.listdir()), open('to/a').read())\n"
+    )
+    names = "first/a from/a to/a link last best log latest/a step-9/a pushed/.git/HEAD pushed/uv.lock .cache/state"
+    before = fill(tmp_path / "out", "old one/a", *names.split())
+    run = check_in(tmp_path, ["sh", "launch.sh", "out"]).folder
+    seen = "['.cache', 'best', 'first.bak', 'from', 'latest', 'link', 'log.1', 'step-9', 'to'] precious from/a"
+    assert seen in (run / "evidence/script/continuous/workers.log").read_text()
+    assert contents(tmp_path / "out") == before
+
+
+def test_a_checkpoint_that_was_renamed_into_place_is_not_mixed_with_the_original(tmp_path):
+    before, keeper = fill(out := tmp_path / "out", "last/shard-1"), Keeper(tmp_path / "run", tmp_path / "run")
+    keeper.making(str(draft := out / "draft"))
+    keeper.keep(str(draft / "whole"), in_place=True)
+    keeper.saving_checkpoint(str(draft / "whole"))
+    fill(draft, "whole")
+    keeper.keep(str(out / "last"), in_place=False)
+    shutil.rmtree(out / "last")
+    keeper.moving(str(draft), str(out / "last"))
+    draft.rename(out / "last")
+    keeper.restore()
+    assert contents(out) == before
+
+
+def test_a_job_may_not_remove_the_folder_in_which_the_originals_lie(tmp_path):
+    with pytest.raises(RlqualError, match="and the run folder with it"):
+        Keeper(tmp_path / "runs/a/aside", tmp_path / "runs/a").keep(str(tmp_path / "runs"), in_place=False)
+
+
+def test_the_hubs_home_may_hold_the_users_files_too(monkeypatch):
+    monkeypatch.setenv("HF_HOME", "/scratch/me/")
+    assert [is_cache(f"/scratch/me/{name}") for name in ("datasets/a.arrow", "ckpt/state.pt")] == [True, False]
 
 
 @pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a second file system")

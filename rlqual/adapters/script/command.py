@@ -84,5 +84,6 @@ def note_command(command: Sequence[str], journal: Journal, keeper: Keeper) -> No
         for path in shell_sources(script):
             journal.note("named", path)
         for path, in_place in shell_targets(script):
-            journal.note("wrote", path)
+            if in_place:  # a guess at what `rm` takes, from another folder perhaps, must unpin nothing
+                journal.note("wrote", path)
             keeper.keep(path, in_place=in_place)

@@ -17,7 +17,7 @@ from rlqual.adapters.script.processes import end_family, family
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
-from rlqual.guard import stalls
+from rlqual.guard import shims, stalls
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeping import Keeper
 from rlqual.receipts.keys import environment_without_key
@@ -62,7 +62,7 @@ def run_command(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=_environment(session_file),
+            env=_environment(session_file) | {"PATH": shims.write_shims(scratch / "bin", session.journal, session.run)},
             start_new_session=True,
         )
         try:
@@ -133,7 +133,11 @@ def _runs_unhooked(process: subprocess.Popen[bytes]) -> bool:
         with suppress(psutil.Error):
             words, environment = child.cmdline(), child.environ()
             trains = words and is_python(words[0]) and environment and time.time() - child.create_time() > 2
-            if trains and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", "")):
+            if (
+                trains
+                and shims.__name__ not in " ".join(words)
+                and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", ""))
+            ):
                 return True
     return False
 

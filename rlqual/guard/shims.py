@@ -1,0 +1,50 @@
+"""Stand before `rm` and its like on a checked job's PATH, where a wrapper's variables and folder are no riddle."""
+# ruff: noqa: PTH100, PTH113
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from rlqual.errors import RlqualError
+from rlqual.guard.commands import pairs, targets
+from rlqual.guard.journal import Journal
+from rlqual.guard.keeping import Keeper
+
+
+def write_shims(folder: Path, journal: str, run: str) -> str:
+    """Returns the PATH that finds them."""
+    folder.mkdir()
+    start = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); from {__name__} import main; main()"
+    for name in ("rm", "mv", "cp", "tee", "ln", "mkdir"):
+        if program := shutil.which(name):
+            keep = shlex.join([sys.executable, "-IS", "-c", start, journal, run, name])
+            unless_contained = f"[ ! -x {shlex.quote(sys.executable)} ]"
+            (folder / name).write_text(
+                f'#!/bin/sh\n{unless_contained} || {keep} "$@" && exec {shlex.quote(program)} "$@"\n'
+            )
+            (folder / name).chmod(0o700)
+    return os.pathsep.join([str(folder), *os.get_exec_path()])
+
+
+def main() -> None:
+    folder, run, program, *words = sys.argv[1:]
+    journal, keeper = Journal(Path(folder)), Keeper(Path(folder), Path(run))
+    paths = [word for word in words if word and word[0] != "-"]
+    if "-t" in words[:-1] and (into := words[words.index("-t") + 1]) in paths:
+        paths.append(paths.pop(paths.index(into)))
+    paths = [os.path.abspath(path) + "/." * (program == "cp" and path.endswith("/.")) for path in paths]
+    try:
+        for path, in_place in targets(program, paths):
+            journal.note("wrote", os.path.abspath(path))
+            keeper.keep(path, in_place=in_place)
+        for source, target in pairs(paths):
+            if program == "mv":
+                keeper.moving(source, target)
+            elif program == "cp" and os.path.isfile(source):
+                journal.note("named", source)
+        for path in paths if program == "mkdir" else ():
+            keeper.making(path)
+    except (RlqualError, OSError) as error:
+        sys.exit(f"{program}: stopped by rlqual: {error}")
