@@ -50,6 +50,11 @@ def test_ordinary_text_stays(monkeypatch):
         ("Cookie: a=1x; session=hunter2", "Cookie: [redacted]"),
         ("passphrase: correct horse battery\nlr: 1", "passphrase: [redacted]\nlr: 1"),
         ("wandb_key: hunter2", "wandb_key: [redacted]"),
+        ('API_KEY: str | None = "hunter2"', 'API_KEY: str | None = "[redacted]"'),
+        ('os.getenv("JUDGE_KEY", "hunter2")', 'os.getenv("JUDGE_KEY", "[redacted]")'),
+        ('add("--judge_key", type=str, default="hunter2")', 'add("--judge_key", type=str, default="[redacted]")'),
+        ("│ hub_token  │ hunter2 │\n| token | logprob |", "│ hub_token  │ [redacted] │\n| token | logprob |"),
+        ("api_key\thunter2", "api_key\t[redacted]"),
         ("bad hf_" + "Ab1" * 11, "bad [redacted]"),
     ],
 )

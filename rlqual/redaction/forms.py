@@ -35,6 +35,9 @@ _COLOUR = r"(?:\x1b\[[\d;]*m){0,3}"
 _NAME = re.compile(
     rf"""(?:\x1b\[[\d;]*m|(?<![\w.-]))(?P<name>[\w.-]++){_COLOUR}(?P<sign>
         \\?['"],[ ]?(?=b?\\?['"])  # in a list of arguments, or a pair
+      | ['"],[^()]{{0,80}}?default=(?=['"])  # in a source file, as is the next
+      | :[ ][\w.\[\] |]{{1,40}}[ ]=[ ](?=['"])
+      | [ ]*[|│\t][ ]*(?=[^\s|│])  # in a table's next cell
       | :\s+value:[ ]  # as W&B saves it
       | (?:\\?['"]\]?)?{_COLOUR}[ ]{{0,40}}(?:=>?(?!=)|:(?!//|:)|%3[Dd])(?:[ \t]+(?=\S))?
       | [ ]\.{{3,}}[ ]  # in Megatron's table
@@ -52,6 +55,7 @@ _BARE = re.compile(rf"""{_SCHEME}([^\s'"\x1b]{{0,8192}})""")
 _PHRASE = re.compile(rf"""{_SCHEME}([^\r\n'"\x1b]{{0,8192}})""")
 _NEXT_SETTING = re.compile(r"[&;,] ?[\w.-]{1,60}=|, [\w.-]{1,60}: ")
 _HAS_SPACES = re.compile(r"(?i)(?:cookie|authorization|password|passphrase)$")
+_DEFAULTING = ("getenv(", "environ.get(", "environ.setdefault(", "putenv(")
 _LAST_WORD = re.compile(r"[A-Za-z]+ \Z")
 _CALLABLE = re.compile(r"lambda|len|key|[\w.]*(?:get|getter\(.*)")  # in a traceback's line that sorts
 
@@ -88,11 +92,14 @@ def _after_names(text: str) -> Iterator[Span]:
 
 
 def _gives_a_value(found: re.Match[str]) -> bool:
-    """A space does so only after an option, and a comma only after an option or a header."""
+    """A space does so only after an option, and a comma only after an option, a header or a variable."""
     name, sign = found["name"], found["sign"]
+    if sign.strip(" ") in ("|", "│", "\t"):
+        return "_" in name or "-" in name
     if sign.isspace():
         return name.startswith("--")
-    return "," not in sign or "-" in name or name == "Authorization"
+    is_default = found.string.endswith(_DEFAULTING, 0, max(0, found.start() - 1))
+    return "," not in sign or "-" in name or name == "Authorization" or is_default
 
 
 def _value_after(found: re.Match[str]) -> Span:
