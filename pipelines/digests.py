@@ -12,8 +12,7 @@ from rlqual.errors import RlqualError
 from rlqual.evidence.codec import read_record, write_record
 from rlqual.files import sha256_file
 from rlqual.guard.places import cache_home, is_installed
-from rlqual.recorder.sources import without_secrets
-from rlqual.redaction import Match, is_secret, match_seal, redact, seal
+from rlqual.redaction import Match, is_secret, match_seal, redact, seal, without_secrets
 
 _LARGE_BYTES = 16 * 2**20
 _GUESSABLE_BYTES = 2**18  # a larger file is data, and no place for a password

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm
+from rlqual.redaction import without_secrets
 from rlqual.rewards import load_reward
+from rlqual.rewards.neighbours import neighbours
 
 _NAMES = {"packet": "the packet", "weight_files": "the weights", "reward": "the reward", "source": "rlqual's source"}
 _NOT_TRAINING = ("rlqual", "ray", "dagster", "trl")
@@ -50,7 +53,11 @@ def compare_recipe(
 
 
 def reward_home(arm: Arm) -> Path | None:
-    return Path(arm.reward.rpartition(":")[0]).parent if ":" in arm.reward else None
+    return _reward_file(arm).parent if ":" in arm.reward else None
+
+
+def _reward_file(arm: Arm) -> Path:
+    return Path(arm.reward.rpartition(":")[0])
 
 
 def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
@@ -62,6 +69,12 @@ def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
             shared = {file: first for file, first in seen["read"].items() if stamp(file) == first}
             seen["read"] = {file: first for file, first in shared.items() if "/runtime_resources/" not in file}
             seen["variable"], seen["python"] = {}, {}
+        script = _reward_file(arm)
+        seen["script"] = {str(script): ""}
+        with suppress(OSError):  # the plan's digest leaves secrets out, and a pin seals them
+            for source in (script, *neighbours(script.read_bytes(), script)):
+                if without_secrets(source.name, content := source.read_bytes()) != content:
+                    seen["read"].setdefault(str(source), stamp(str(source)))
         write_record(pins_record(folder, name), collect(seen, folder.path, home))
 
 
@@ -83,7 +96,8 @@ def current_digests(arm: Arm) -> dict[str, str]:
 def _compare_reward(folder: RunFolder, name: str, arm: Arm, found: Differences) -> None:
     if home := reward_home(arm):
         try:
-            compare(read_record(pins_record(folder, name), Pins), home, found)
+            pins = read_record(pins_record(folder, name), Pins)
+            compare(pins, home, found, {pins.script or "": _reward_file(arm)})
         except DamagedEvidence:
             found.not_compared.append("the files and variables that the reward reads, which the receipt does not pin")
 

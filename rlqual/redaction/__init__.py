@@ -3,8 +3,18 @@
 Never compare redacted text, and never publish a plain digest of anything that holds a secret: `seal` it.
 """
 
-from rlqual.redaction.hiding import HIDDEN, is_secret, redact, redact_command
+from rlqual.redaction.hiding import HIDDEN, is_secret, redact, redact_command, without_secrets
 from rlqual.redaction.matching import match_command
 from rlqual.redaction.sealing import Match, match_seal, seal
 
-__all__ = ["HIDDEN", "Match", "is_secret", "match_command", "match_seal", "redact", "redact_command", "seal"]
+__all__ = [
+    "HIDDEN",
+    "Match",
+    "is_secret",
+    "match_command",
+    "match_seal",
+    "redact",
+    "redact_command",
+    "seal",
+    "without_secrets",
+]

@@ -14,6 +14,7 @@ from rlqual.redaction.sealing import seal
 
 HIDDEN = "[redacted]"
 
+_OF_SECRETS = re.compile(r"(?i)(.*\.)?env(\..*)?|\.netrc|.*secret.*|.*credential.*|.*\.(key|pem)")
 _SHORTEST_WORD = 3  # a shorter secret is hidden only after its name
 _SHORTEST = 6  # a shorter one only as a whole word
 SHORTEST_FOUND = 8  # of those that only the text itself gives away, which may be a word of a sentence
@@ -78,6 +79,15 @@ def redact_command(command: Sequence[str]) -> list[str]:
 def is_secret(name: str, value: str) -> bool:
     """Whether the value of this variable, option or setting is a secret, or holds one as a URL may."""
     return any(sources.of_setting(name, value))
+
+
+def without_secrets(file_name: str, content: bytes) -> bytes:
+    """What of a small file may be hashed in the open. A lone word may be a password, so nothing of it may."""
+    text = content.decode(errors="surrogateescape")
+    is_code = file_name.endswith(".py")
+    if not is_code and (_OF_SECRETS.fullmatch(file_name) or re.fullmatch(r"\s*[^\s{\[]\S{0,200}\s*", text)):
+        return b""
+    return _without(text, find_secrets(text)).encode(errors="surrogateescape")
 
 
 def hide_in_key(key: Any) -> Any:

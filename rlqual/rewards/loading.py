@@ -44,7 +44,7 @@ def load_reward(spec: str, base: Path) -> Reward:
     file, _, name = spec.rpartition(":")
     try:
         source = Path(file).read_bytes()
-        sha256 = source_sha256(source, Path(file))
+        sha256 = source_sha256(source, Path(file), public=True)
     except OSError as error:
         raise InputError(f"reward: cannot read {error.filename}: {error.strerror}.") from None
     members = vars(_run(source, Path(file)))

@@ -7,21 +7,32 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlqual.decoding import decode
-from rlqual.files import sha256_file
+from rlqual.redaction import without_secrets
 
 
-def source_sha256(source: bytes, path: Path) -> str:
-    """The file's own SHA-256 if it imports no neighbour. Imports are read, not run, so every process agrees."""
+def source_sha256(source: bytes, path: Path, *, public: bool = False) -> str:
+    """The file's own SHA-256 if it imports no neighbour. A `public` one leaves out their secrets."""
+
+    def sha256(content: bytes) -> "hashlib._Hash":
+        return hashlib.sha256(without_secrets(path.name, content) if public else content)
+
+    digest = sha256(source)
+    for file in neighbours(source, path):
+        digest.update(
+            b"\0%b\0%b" % (bytes(file.relative_to(path.parent)), sha256(file.read_bytes()).hexdigest().encode())
+        )
+    return digest.hexdigest()
+
+
+def neighbours(source: bytes, path: Path) -> list[Path]:
+    """Imports are read, not run, so every process agrees."""
     found: set[Path] = set()
     pending = list(imported_neighbours(source, path, path.parent))
     while pending:
         if (file := pending.pop()) != path and file not in found:
             found.add(file)
             pending += imported_neighbours(file.read_bytes(), file, path.parent)
-    digest = hashlib.sha256(source)
-    for file in sorted(found):
-        digest.update(b"\0%b\0%b" % (bytes(file.relative_to(path.parent)), sha256_file(file).encode()))
-    return digest.hexdigest()
+    return sorted(found)
 
 
 def imported_neighbours(source: bytes, file: Path, root: Path) -> Iterator[Path]:

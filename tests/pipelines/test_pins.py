@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 from importlib import metadata
 
@@ -10,6 +11,7 @@ from rlqual.pipelines.pins import compare_recipe
 from rlqual.pipelines.qualify import qualify
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
+from rlqual.rewards import load_reward
 from tests.support.runs import shared_key, shared_launcher
 
 RECIPE = """\
@@ -29,6 +31,8 @@ def score(solution_str):
     scale = json.loads((here / "scale.json").read_text())["scale"]
     return measure(solution_str) * scale * int(os.environ.get("REWARD_SIGN", 1))
 other = score
+import judge
+API_KEY = "4821"
 """
 
 
@@ -46,6 +50,7 @@ def original(tmp_path_factory):
     shutil.copytree(locate("tiny"), project / "model")
     make_packet(project, 0)
     (project / "score.py").write_text(REWARD)
+    (project / "judge.py").write_text('PASSWORD = "4821"\n')
     (project / "lib").mkdir()
     (project / "lib" / "lengths.py").write_text("measure = len\n")
     (project / "scale.json").write_text('{"scale": 1}')
@@ -63,6 +68,17 @@ def moved(original, tmp_path):
 def changes(original, moved, *overrides):
     compare_recipe(original[2], original[1], str(moved / "recipe.yaml"), overrides, found := Differences())
     return found.changes
+
+
+@pytest.mark.parametrize(("old", "new"), [("score.py", "score.py"), ("judge.py", "judge.py"), ("score.py", "copy.py")])
+def test_a_key_in_the_reward_cannot_be_guessed_from_its_digest_and_is_still_compared(original, moved, old, new):
+    (moved / new).write_text((moved / old).read_text().replace("4821", "4822"))
+    reward = "copy.py:score" if new == "copy.py" else "score.py:score"
+    assert [load_reward(reward, moved).sha256] == [arm["reward"] for arm in original[1]["digests"].values()]
+    assert changes(original, moved, f"reward={reward}") == [f"{moved / new} changed"]
+    assert hashlib.sha256((original[0] / old).read_bytes()).hexdigest() not in "".join(
+        file.read_text() for file in original[2].rglob("*.json")
+    )
 
 
 def test_a_moved_project_still_matches(original, moved):
@@ -97,7 +113,7 @@ def test_a_changed_key_is_named(original, moved, override, change):
 )
 def test_a_changed_file_is_named(original, moved, file, named):
     (moved / file).write_bytes((moved / file).read_bytes() + b"\n")
-    (found,) = changes(original, moved)
+    (found,) = (change for change in changes(original, moved) if not change.endswith("score.py changed"))
     assert f"{named} changed" in found
 
 
