@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlqual.evidence.layout import RunFolder
-from rlqual.guard.commands import OUTPUT_NAME, variables_in
+from rlqual.guard.commands import OUTPUT_NAME, names_input, variables_in
 from rlqual.guard.journal import Entries, Journal, stamp
 from rlqual.guard.places import HUB_FILE, is_cache, is_installed
 from rlqual.pipelines import hub, installed
@@ -127,6 +127,7 @@ def _folders(seen: Entries, home: Path, unseen: list[str]) -> dict[str, list[str
         for folder, inner, names in os.walk(named):
             inner[:] = [name for name in inner if name[0] != "." and os.path.join(folder, name) not in seen["output"]]
             inner[:] = [name for name in inner if not Path(folder, name, "run.json").exists()]
+            inner[:] = [name for name in inner if not name.startswith(("models--", "datasets--"))]
             if (count := count + len(names)) > _MOST_FILES:
                 unseen.append(f"files in {named} past the first {_MOST_FILES:,}, unless the job read them")
                 break
@@ -146,7 +147,7 @@ def _configured(seen: Entries) -> Iterator[str]:
             is_small = file.suffix in (*_SETTINGS, ".json") and file.stat().st_size < _SETTINGS_BYTES
             if is_small and str(file.parent) not in seen["model"] and not is_cache(str(file)):
                 for key, value in _SETTING.findall(file.read_text(errors="replace")):
-                    if os.path.isdir(value) and _FOLDER_KEY.search(f"{key} {value}") and not OUTPUT_NAME.fullmatch(key):
+                    if os.path.isdir(value) and _FOLDER_KEY.search(f"{key} {value}") and names_input(key):
                         yield os.path.abspath(value)
 
 

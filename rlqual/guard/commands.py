@@ -12,6 +12,9 @@ OUTPUT_NAME = re.compile(
     r"(?i)(.*\W)?(out|output|(out|output|save|log|logs|logging|results?)[-_]?(dir|directory|folder|root|path|file)"
     r"|(checkpoints?|ckpt)[-_]?(dir|root)|(run|exp|experiment)[-_]?name)"
 )
+_SCRATCH_NAME = re.compile(
+    r"(?i)cache|(?<![a-z])(te?mp|wandb|tensorboard|tb|mlflow)[-_]?(dir|$)|^(?-i:\w+_HOME|(PYTHON|LD_\w+)?PATH)$"
+)
 _VARIABLE = re.compile(r"\$\{?(?:(?:oc\.)?env:)?([A-Za-z]\w*)")
 _ASSIGNMENT = re.compile(r"""(?m)^\s*(?:export\s+)?(\w+)=["']?(?:\$\{\w+:?-([^}]*)\}|([^\s"';]+))""")
 _PROGRAM = re.compile(r"(?:^|(?<=[\s;&|(/]))(rm|mv|cp|tee|source|\.|cat|sh|bash) +([^;&|<>)\n]+)")
@@ -26,6 +29,11 @@ def values(command: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield option, value
         else:
             yield previous if previous.startswith("-") and "=" not in previous and word[:1] != "-" else "", word
+
+
+def names_input(option: str) -> bool:
+    """Else it is an output or a cache, of which only what the job really reads counts."""
+    return not (OUTPUT_NAME.fullmatch(option) or _SCRATCH_NAME.search(option))
 
 
 def variables_in(text: str) -> list[str]:

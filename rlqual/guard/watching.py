@@ -18,7 +18,7 @@ from typing import Any
 from rlqual.errors import theirs
 from rlqual.guard import variables
 from rlqual.guard.callers import caller, is_users, user_is_on_stack
-from rlqual.guard.commands import OUTPUT_NAME, shell_targets, values
+from rlqual.guard.commands import names_input, shell_targets, values
 from rlqual.guard.importing import after_import
 from rlqual.guard.journal import Journal, Kind
 from rlqual.guard.keeping import Keeper
@@ -57,7 +57,7 @@ def watch(journal: Journal, keeper: Keeper | None = None, is_training: Callable[
         after_import(module, functools.partial(watcher.wrap, name, position, keyword, use))
     for option, value in values(sys.orig_argv[1:] if keeper else []):  # a wrapper script may have made them up
         if os.path.exists(value):
-            note("output" if OUTPUT_NAME.fullmatch(option) else "named", os.path.abspath(value))
+            note("named" if names_input(option) else "output", os.path.abspath(value))
 
 
 def note(kind: Kind, name: str) -> None:

@@ -59,7 +59,9 @@ FILES = {
     "rubrics/first.txt": "Be brief.",
     "extras/part/more.parquet": "only named",
     "extras/notes.txt": "to do",
-    "job.yaml": "tables_dir: tables\nsave_dir: saved\n",
+    "job.yaml": "tables_dir: tables\nsave_dir: saved\ncache_dir: cached\nWANDB_DIR: cached\n",
+    "cached/other-job.arrow": "not read",
+    "extras/models--acme--other/snapshots/a/model.bin": "not read",
     "tables/answers.csv": "a,b\n1,2\n",
     "saved/earlier.safetensors": "an output",
     "model/NOTES.md": "to do",
@@ -122,7 +124,9 @@ def test_what_the_job_never_saw_or_wrote_itself_voids_nothing(verify, monkeypatc
     monkeypatch.delenv("PYTEST_CURRENT_TEST")
     for name in ("notes.txt", "extras/notes.txt", "model/NOTES.md", "scores.log", "other.jsonl", "../lib/other.py"):
         Path(name).write_text("changed")
-    Path("saved/earlier.safetensors").unlink()
+    for name in ("saved/earlier.safetensors", "cached/other-job.arrow"):
+        Path(name).unlink()
+    Path("extras/models--acme--other/snapshots/a/model.bin").write_text("changed")
     Path("rows.jsonl").touch()
     answer = verify(command=[*words(output="elsewhere"), "--run_name", "today"])
     assert answer["problems"] == []

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rlqual.errors import InputError
-from rlqual.guard.commands import OUTPUT_NAME, expanded, shell_sources, shell_targets, values, variables_in
+from rlqual.guard.commands import expanded, names_input, shell_sources, shell_targets, values, variables_in
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeping import Keeper
 from rlqual.redaction import redact
@@ -77,7 +77,7 @@ def note_command(command: Sequence[str], journal: Journal, keeper: Keeper) -> No
     """What no hook in Python will see: the paths that the command names, and what its shell reads and overwrites."""
     for option, value in values(command):
         if os.path.exists(value) and not is_python(value):  # noqa: PTH110
-            journal.note("output" if OUTPUT_NAME.fullmatch(option) else "named", os.path.abspath(value))  # noqa: PTH100
+            journal.note("named" if names_input(option) else "output", os.path.abspath(value))  # noqa: PTH100
     for script in shell_scripts(command):
         for name in variables_in(script):
             journal.note("variable", name)
