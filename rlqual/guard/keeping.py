@@ -16,7 +16,8 @@ class Keeper:
 
     def __init__(self, folder: Path, run: Path) -> None:
         self._kept, self._made, self._saved = folder / "kept", folder / "made", folder / "saved"
-        self._moved, self._run = folder / "moved", Path(os.path.realpath(run))
+        self._moved, self._removed = folder / "moved", folder / "removed"
+        self._run = Path(os.path.realpath(run))
 
     def keep(self, name: str, *, in_place: bool, emptied: bool = False, even_cached: bool = False) -> None:
         """Before `name`, a file or a tree, is removed or replaced, or else written `in_place`."""
@@ -26,6 +27,8 @@ class Keeper:
         if path.is_relative_to(self._run) or is_installed(str(path)) or (is_cache(str(path)) and not even_cached):
             return
         for each in [path] if in_place else _tree(path):
+            if not in_place and each.is_dir() and not each.is_symlink():
+                _mark(self._removed, each)
             if os.path.lexists(original := _under(self._kept, each)):
                 continue
             if not os.path.lexists(each) or any(_marker(self._made, at).exists() for at in (each, *each.parents)):
@@ -65,10 +68,9 @@ class Keeper:
             if path == _entry(str(path)) and (path in moved or path in saved or path.parent in saved):
                 with suppress(OSError):
                     path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
-        for folder, _, _ in os.walk(self._kept):  # a link in a folder's place would lead its files astray
-            if (home := Path("/", Path(folder).relative_to(self._kept))).is_symlink():
-                with suppress(FileNotFoundError):
-                    home.unlink()
+        for home in sorted(_marked(self._removed)):  # a link in a folder's place would lead its files astray
+            if home.is_symlink() and _under(self._kept, home).is_dir():
+                home.unlink(missing_ok=True)
         failures = []
         for folder, inner, names in os.walk(self._kept, topdown=False):
             home = Path("/", Path(folder).relative_to(self._kept))
@@ -81,7 +83,7 @@ class Keeper:
                     failures.append(f"{home / name} could not be put back ({error.strerror}). It is kept in {folder}.")
             with suppress(OSError):
                 Path(folder).rmdir()
-        for marks in (self._made, self._saved, self._moved):
+        for marks in (self._made, self._saved, self._moved, self._removed):
             shutil.rmtree(marks, ignore_errors=True)
         if failures:
             raise RlqualError(" ".join(failures))

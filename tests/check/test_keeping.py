@@ -106,6 +106,14 @@ def test_a_checkpoint_that_was_renamed_into_place_is_not_mixed_with_the_original
     assert contents(out) == before
 
 
+def test_a_folder_that_is_a_link_outside_the_jobs_container_stays_one(tmp_path):
+    fill(tmp_path / "out", "log")
+    (keeper := Keeper(tmp_path / "run", tmp_path / "run")).keep(str(tmp_path / "out/log"), in_place=True, emptied=True)
+    (tmp_path / "out").symlink_to((tmp_path / "out").rename(tmp_path / "disk"))
+    keeper.restore()
+    assert (tmp_path / "disk/log").read_text() == "precious log"
+
+
 def test_a_job_may_not_remove_the_folder_in_which_the_originals_lie(tmp_path):
     with pytest.raises(RlqualError, match="and the run folder with it"):
         Keeper(tmp_path / "runs/a/aside", tmp_path / "runs/a").keep(str(tmp_path / "runs"), in_place=False)
