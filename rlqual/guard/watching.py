@@ -95,7 +95,7 @@ class _Watcher:
             "os.rmdir": self._remove_empty,
             "shutil.rmtree": self._remove,
             "os.rename": self._rename,
-            "os.symlink": lambda _, name, descriptor: os.path.lexists(name) or self._remove(name, descriptor),
+            "os.symlink": self._link,
             "os.truncate": lambda path, _: self._write(path, emptied=False),
             "os.system": self._shell,
             "subprocess.Popen": lambda _, words, *rest: self._shell(*words),
@@ -204,6 +204,10 @@ class _Watcher:
     def _remove_empty(self, name: Any, descriptor: int) -> None:
         if descriptor < 0 and not any(Path(os.fsdecode(name)).iterdir()):
             self._remove(name)
+
+    def _link(self, target: Any, name: Any, descriptor: int) -> None:
+        if not os.path.lexists(name):
+            self._remove(name, descriptor)
 
     def _rename(self, source: Any, target: Any, *descriptors: int) -> None:
         for name, descriptor in zip((source, target), descriptors, strict=True):

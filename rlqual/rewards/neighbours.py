@@ -12,15 +12,11 @@ from rlqual.redaction import without_secrets
 
 def source_sha256(source: bytes, path: Path, *, public: bool = False) -> str:
     """The file's own SHA-256 if it imports no neighbour. A `public` one leaves out their secrets."""
-
-    def sha256(content: bytes) -> "hashlib._Hash":
-        return hashlib.sha256(without_secrets(path.name, content) if public else content)
-
-    digest = sha256(source)
-    for file in neighbours(source, path):
-        digest.update(
-            b"\0%b\0%b" % (bytes(file.relative_to(path.parent)), sha256(file.read_bytes()).hexdigest().encode())
-        )
+    files = [(file, file.read_bytes()) for file in neighbours(source, path)]
+    digest = hashlib.sha256(without_secrets(path.name, source) if public else source)
+    for file, content in files:
+        sha256 = hashlib.sha256(without_secrets(file.name, content) if public else content).hexdigest()
+        digest.update(b"\0%b\0%b" % (bytes(file.relative_to(path.parent)), sha256.encode()))
     return digest.hexdigest()
 
 
