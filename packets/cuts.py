@@ -42,7 +42,9 @@ class Cuts:
         for at in range(self._first + 1, filled):
             before, after = cells[at - 1], cells[at]
             unquoted = before + self._separator in text and f'"{after}' not in text
-            if unquoted and ((shifted and (at == filled - 1 or not _is_ended(before))) or self._reads_on(before, after, at, wide)):
+            if unquoted and (
+                (shifted and (at == filled - 1 or not _is_ended(before))) or self._reads_on(before, after, at, wide)
+            ):
                 return before[-20:] + self._separator + after[:20]
         return None
 

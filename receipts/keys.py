@@ -121,5 +121,6 @@ def _as_signing_key(private: "Ed25519PrivateKey", path: Path | None, created: bo
 
 
 def environment_without_key() -> dict[str, str]:
-    """For the code that is being judged, which has no use for the key that signs the verdict."""
-    return {name: value for name, value in os.environ.items() if name not in (KEY_VARIABLE, PASSPHRASE_VARIABLE)}
+    """For the code that is being judged, which has no use for the key that signs the verdict, nor for the UI's."""
+    ours = (KEY_VARIABLE, PASSPHRASE_VARIABLE, "RLQUAL_UI_TOKEN", "RLQUAL_WEBHOOK_URL")
+    return {name: value for name, value in os.environ.items() if name not in ours}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rlqual.errors import InputError
 from rlqual.evidence.records import Waivers
+from rlqual.guard.stalls import STALL_SECONDS
 from rlqual.pipelines.check_rules import check_gate, check_required_gate, check_split, check_timeout
 from rlqual.recipe.document import Entry, read_file
 from rlqual.text import suggest
@@ -26,6 +27,7 @@ class CheckFile:
     updates: int | None
     split_after: int | None
     timeout: float | None
+    stall_seconds: float
     nondeterministic: bool
     random_reward: bool
     waivers: Waivers  # from the keys that are named as its fields
@@ -45,7 +47,8 @@ def read_check_file(path: Path) -> CheckFile:
         heldout=_text(keys["heldout"], "heldout") if "heldout" in keys else None,
         updates=_count(keys, "updates", least=2),
         split_after=_count(keys, "split_after", least=1),
-        timeout=_seconds(keys["timeout"]) if "timeout" in keys else None,
+        timeout=_seconds(keys, "timeout"),
+        stall_seconds=_seconds(keys, "stall_seconds") or STALL_SECONDS,
         nondeterministic=_switch(keys, "nondeterministic"),
         random_reward=_switch(keys, "random_reward"),
         waivers=Waivers(_gates(keys, "allow_unmeasured", check_gate), _reasons(keys), _switch(keys, "quick")),
@@ -130,9 +133,11 @@ def _count(keys: dict[str, Entry], key: str, least: int) -> int | None:
     return int(keys[key].value) if key in keys else None
 
 
-def _seconds(entry: Entry) -> float:
-    check_timeout(entry.value, f"{entry.where}: `timeout`")
-    return float(entry.value)
+def _seconds(keys: dict[str, Entry], key: str) -> float | None:
+    if key not in keys:
+        return None
+    check_timeout(keys[key].value, f"{keys[key].where}: `{key}`")
+    return float(keys[key].value)
 
 
 def _switch(keys: dict[str, Entry], key: str) -> bool:

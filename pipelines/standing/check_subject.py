@@ -72,7 +72,9 @@ class CheckSubject:
                     check_command(file.command)
                 except InputError as error:
                     raise InputError(f"{self.path}: {error}") from None
-            self._begun[out] = Check(file.command, options, file.require, file.timeout, file.waivers)
+            self._begun[out] = Check(
+                file.command, options, file.require, file.timeout, file.waivers, file.stall_seconds
+            )
         return self._begun[out]
 
     def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:

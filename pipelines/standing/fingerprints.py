@@ -18,8 +18,7 @@ from rlqual.pipelines.inputs import model_files
 from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
-from rlqual.recorder.sources import without_secrets
-from rlqual.redaction import seal
+from rlqual.redaction import seal, without_secrets
 from rlqual.rewards.neighbours import source_sha256
 
 Fingerprint = dict[str, str]  # by what it covers: recipe, packet, weights, reward, source, packages

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 
 from rlqual.guard import watching
-from rlqual.redaction import redact_command
-from rlqual.redaction import without_secrets as without_secrets
+from rlqual.redaction import redact_command, without_secrets
 
 
 def script_sha256() -> str:

@@ -80,6 +80,7 @@ def test_a_check_file_takes_waivers(tmp_path):
         ("command: x\naccept:\n  update-replay:", "line 3: `accept` needs a reason"),
         ("command: x\nwaivers: []", "line 2: unknown key `waivers`"),
         ("command: x\ntimeout: .nan", "above 0"),
+        ("command: x\nstall_seconds: 0", "`stall_seconds`.*above 0"),
         ("command: x\nnondeterministic: maybe", "true or false"),
         ("command: x\nwatch: lost.jsonl", "there is no lost.jsonl"),
         ("command: python a.py && python b.py", "without a shell"),

@@ -116,8 +116,10 @@ def test_a_retry_reuses_finished_phases_and_overwrites_nothing(tmp_path):
 
 def test_secrets_reach_no_file(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "correct horse battery")
-    monkeypatch.setenv("RLQUAL_KEY_PASSPHRASE", "for the driver alone")
-    mishap = "print('calling with', os.environ['JUDGE_API_KEY'], 'RLQUAL_KEY_PASSPHRASE' in os.environ)"
+    ours = ["RLQUAL_KEY_PASSPHRASE", "RLQUAL_UI_TOKEN", "RLQUAL_WEBHOOK_URL"]
+    for name in ours:
+        monkeypatch.setenv(name, "for the driver alone")
+    mishap = f"print('calling with', os.environ['JUDGE_API_KEY'], any(name in os.environ for name in {ours}))"
     mishap += "; raise OSError(os.environ['JUDGE_API_KEY'])"
     folder, _ = run_tiny(tmp_path, ONE_ARM, reward_that(mishap, tmp_path))
     assert_signed_inconclusive(folder.path, "OSError at line 16: [redacted]")
