@@ -41,6 +41,7 @@ def load_model(folder: Path, *, loops: int | None = None, loop_layers: tuple[int
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # on a GPU, transformers would fetch unpinned ones from the hub
             output_loading_info=True,
         )
     model, found = loaded

@@ -46,6 +46,10 @@ def test_the_digest_of_a_model_in_several_files_covers_each(folder, tmp_path):
         locate(str(tmp_path / "split"))
 
 
+def test_no_kernel_is_fetched_from_the_hub(folder):
+    assert not load_model(folder).use_kernels
+
+
 def test_remote_code_is_never_run(folder):
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))

@@ -26,6 +26,7 @@ def export(trainer: Any, folder: Path) -> nn.Module | None:
         return None
     base = unwrapped(trainer.model)
     options = {"dtype": base.dtype, "attn_implementation": base.config._attn_implementation}
+    options["use_kernels"] = base.use_kernels
     if (folder / "adapter_config.json").exists():
         from peft import PeftModel
 
