@@ -23,6 +23,7 @@ from rlqual.recorder.state import LiveState
 from rlqual.recorder.tensors import from_every_rank, rank_and_world_size, unwrap_model, unwrap_optimizer
 from rlqual.recorder.witnessing import Witnessing
 from rlqual.reference.slopes import advantage_of
+from rlqual.witness.generators import RandomState
 from rlqual.witness.gradients import DropoutDraw, Subject
 from rlqual.witness.rewards import Rescore, witness_rewards
 
@@ -78,7 +79,7 @@ class Recorder:
         self._forward = ForwardWatch(self._model)
         self._rollouts: dict[int, records.Rollout] = {}
         self._unwitnessed: list[records.Rollout] = []
-        self._micro_batches: list[tuple[MicroBatch, Tensor | None, bool | None]] = []
+        self._micro_batches: list[tuple[MicroBatch, RandomState | None, bool | None]] = []
         self._rows: list[records.TrainedRow] = []
         self._probe: StepProbe | None = None
         self._decodes: list[records.Decode] = []

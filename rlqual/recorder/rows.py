@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlqual.evidence.records import TrainedRow
 from rlqual.recorder.tensors import computing_dtype
+from rlqual.witness.generators import RandomState, devices_of, read_generators
 
 
 class MicroBatch:
@@ -76,20 +77,20 @@ class ForwardWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._device = next(model.parameters()).device
-        self._rng_state: Tensor | None = None
+        self._rng_state: RandomState | None = None
         self.dtype: str | None = None
         self.paused = False
         embedding = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
         self._hook = None if embedding is None else embedding.register_forward_pre_hook(_Unshared(self._note))
 
-    def take(self) -> tuple[Tensor | None, bool | None]:
+    def take(self) -> tuple[RandomState | None, bool | None]:
         """The generator's state before the latest forward pass, and whether dropout has drawn from it since."""
         before, self._rng_state = self._rng_state, None
         if before is None:
             return None, None
         training = any(module.training for module in self._model.modules())
-        return before, training and not torch.equal(before, self._read_rng())
+        now = read_generators(list(before))
+        return before, training and not all(torch.equal(before[device], now[device]) for device in now)
 
     def close(self) -> None:
         if self._hook is not None:
@@ -98,11 +99,8 @@ class ForwardWatch:
     def _note(self, module: nn.Module) -> None:
         if self.paused or not torch.is_grad_enabled() or self._rng_state is not None:
             return
-        self._rng_state = self._read_rng()
+        self._rng_state = read_generators(devices_of(self._model))
         self.dtype = computing_dtype(module)
-
-    def _read_rng(self) -> Tensor:
-        return torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else torch.get_rng_state()
 
 
 class _Unshared:

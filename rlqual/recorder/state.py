@@ -13,6 +13,7 @@ from rlqual.errors import theirs
 from rlqual.evidence.records import State
 from rlqual.recorder.digests import describe, fingerprint, fingerprints, sha256s
 from rlqual.recorder.tensors import stepped_tensors
+from rlqual.witness.generators import devices_of, read_generators
 
 
 @dataclass
@@ -59,9 +60,8 @@ class LiveState:
             "rng.python": random.getstate(),
             "rng.numpy": np.random.get_state(),
         }
-        device = next(self.model.parameters()).device
-        if device.type == "cuda":
-            parts["rng.cuda"] = torch.cuda.get_rng_state(device)
+        if gpus := [device for device in devices_of(self.model) if device.type == "cuda"]:
+            parts["rng.cuda"] = torch.cat(list(read_generators(gpus).values()))
         if self.scheduler is not None:
             scheduler = getattr(self.scheduler, "scheduler", self.scheduler)
             rates = [float(group["lr"]) for group in self.optimizer.param_groups]

@@ -1,5 +1,8 @@
 """From logits to tokens: temperature, then top-k, then top-p, then one uniform number for each draw."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +10,8 @@ from torch import Tensor
 
 from rlqual.errors import RlqualError
 from rlqual.trainer.candidates import Head
+
+_UNIT_MASS = 2.0**60
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class NextToken:
 
     def __init__(self, logits: Tensor, settings: SamplerSettings) -> None:
         self._settings = settings
-        self._logprobs = (logits.float() / settings.temperature).log_softmax(-1).cpu()
+        self._logprobs = (logits.float() / settings.temperature).log_softmax(-1)
         if self._logprobs[:, 0].isnan().any():  # one bad logit spoils its whole row
             raise RlqualError(
                 "the model's logits are not finite, so it cannot sample. Check its weights, or lower optimizer.lr."
@@ -43,16 +48,21 @@ class NextToken:
 
     def draw(self, rows: list[int], uniforms: list[float]) -> tuple[list[int], list[float]]:
         """One token and its log-probability for each of `rows`, which may repeat."""
-        index = torch.tensor(rows)
+        device = self._logprobs.device
+        index = torch.tensor(rows, device=device)
         if self._settings.greedy:
             columns = self._logprobs.argmax(-1)[index]
         else:
-            cumulative = self._logprobs.exp().cumsum(-1, dtype=torch.float64)
-            points = torch.tensor(uniforms, dtype=torch.float64) * cumulative[index, -1]
-            found = [
-                torch.searchsorted(cumulative[row], point, right=True) for row, point in zip(rows, points, strict=True)
-            ]
-            columns = torch.stack(found)
+            # One search for all draws: each takes the next free slot of its row.
+            taken = defaultdict[int, Iterator[int]](itertools.count)
+            slots = [next(taken[row]) for row in rows]
+            shares = [[0.0] * (max(slots) + 1) for _ in range(len(self._logprobs))]
+            for row, slot, uniform in zip(rows, slots, uniforms, strict=True):
+                shares[row][slot] = uniform
+            cumulative = _mass(self._logprobs).cumsum(-1)
+            total = cumulative[:, -1:]
+            points = (torch.tensor(shares, dtype=torch.float64, device=device) * total).long().minimum(total - 1)
+            columns = torch.searchsorted(cumulative, points, right=True)[index, torch.tensor(slots, device=device)]
         tokens = columns if self._ids is None else self._ids[index, columns]
         return tokens.tolist(), self._logprobs[index, columns].tolist()
 
@@ -68,6 +78,11 @@ class NextToken:
         ]
 
 
+def _mass(logprobs: Tensor) -> Tensor:
+    """In whole numbers: they add up exactly and in any order, and on CUDA a running sum of floats may not repeat."""
+    return logprobs.exp().mul_(_UNIT_MASS).long()
+
+
 def _filter(logprobs: Tensor, settings: SamplerSettings) -> tuple[Tensor, Tensor]:
     vocabulary = logprobs.shape[1]
     kept, ids = logprobs.topk(min(settings.top_k or 64, vocabulary))
@@ -78,6 +93,6 @@ def _filter(logprobs: Tensor, settings: SamplerSettings) -> tuple[Tensor, Tensor
             kept, ids = logprobs.topk(min(16 * kept.shape[1], vocabulary))
         kept = kept.double()
     if settings.top_p < 1:
-        likelier_mass = kept.exp().cumsum(-1) - kept.exp()
-        kept = kept.masked_fill(likelier_mass >= settings.top_p, -torch.inf).log_softmax(-1)
+        mass = _mass(kept)
+        kept = kept.masked_fill(mass.cumsum(-1) - mass >= int(settings.top_p * _UNIT_MASS), -torch.inf).log_softmax(-1)
     return kept.float(), ids

@@ -16,6 +16,7 @@ from rlqual.reference import token_loss
 from rlqual.reference.errors import NoReference
 from rlqual.reference.slopes import RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
+from rlqual.witness.generators import RandomState, set_generators
 from rlqual.witness.plain import PlainModel, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps
@@ -28,7 +29,7 @@ class DropoutDraw:
 
     input_ids: Tensor
     attention_mask: Tensor
-    rng_state: Tensor
+    rng_state: RandomState
 
 
 @dataclass(frozen=True)
@@ -174,10 +175,7 @@ class _Replay:
         every_loop, draw = self.objective.name == "rltt", subject.draw
         if draw is None:
             return self.plain.forward(torch.tensor([subject.row.tokens]), predicting, every_loop), 0
-        if self.plain.device.type == "cuda":
-            torch.cuda.set_rng_state(draw.rng_state, self.plain.device)
-        else:
-            torch.set_rng_state(draw.rng_state)
+        set_generators(draw.rng_state)
         positions = (draw.attention_mask.cumsum(1) - 1).clamp(min=0)
         keep = predicting + subject.row.left_padding
         outputs = self.plain.forward(

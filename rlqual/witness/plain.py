@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlqual.models.forward import LoopOutputs, forward_loops
+from rlqual.witness.generators import devices_of
 from rlqual.witness.taps import Jitter, Taps
 
 Result = TypeVar("Result")
@@ -58,7 +59,8 @@ class PlainModel:
             return cast(Result, torch.func.functional_call(_Caller(self.model), prefixed, (lambda: work(taps),)))
 
     def forward(self, input_ids: Tensor, keep: Tensor, every_loop: bool = False, **padded: Tensor) -> LoopOutputs:
-        input_ids, keep = input_ids.to(self.device), keep.to(self.device)
+        """`keep` stays on the CPU, from where it can index the last layer's device, whichever that is."""
+        input_ids = input_ids.to(self.device)
         if hasattr(self.model, "config"):
             padded = {name: tensor.to(self.device) for name, tensor in padded.items()}
             return forward_loops(self.model, input_ids, keep=keep, every_loop=every_loop, **padded)
@@ -85,7 +87,7 @@ class PlainModel:
                     set_for_now(module, "gradient_checkpointing", False)
                 if "_original_forward" in vars(module):  # accelerate wraps `forward` in autocast
                     set_for_now(module, "forward", vars(module)["_original_forward"])
-            undo.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
+            undo.enter_context(torch.random.fork_rng([on for on in devices_of(self.model) if on.type == "cuda"]))
             yield
 
 

@@ -1,6 +1,7 @@
 """What this machine offers a run's workers."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,12 @@ def local_device(workers: Workers) -> str:
             "Lower the count, or use `--set workers.device=cpu`."
         )
     return "cuda"
+
+
+def given_gpu(ids: Sequence[int | str]) -> str:
+    """The device behind Ray's id. Ray shows a worker that GPU alone, unless it is set to leave all visible."""
+    visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    return f"cuda:{visible.index(str(ids[0])) if visible else int(ids[0])}"
 
 
 def threads_per_worker(workers: Workers) -> int:
