@@ -1,7 +1,8 @@
-# Each target first installs what it needs into $(VENV).
+# Each target but test-cuda first installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 RECIPE ?= smoke
+DEVICE ?= cuda
 OUT ?= runs/$(shell date -u +%Y%m%d-%H%M%S)-$(basename $(notdir $(RECIPE)))
 # Read the clock once.
 OUT := $(OUT)
@@ -11,7 +12,7 @@ INSTALLED := $(VENV)/.rlqual-installed
 # The public half of the key that `rlqual run` makes and signs with.
 PUB ?= $(shell $(BIN)/python -c 'import platformdirs; print(platformdirs.user_config_path("rlqual") / "rlqual.pub")')
 
-.PHONY: run test test-long lint install
+.PHONY: run test test-long test-cuda lint install
 
 ## Qualify RECIPE, then verify its receipt. ARGS go to `rlqual run`.
 ## A qualified run has no more use for its checkpoints, which take gigabytes; the receipt holds their digests.
@@ -26,6 +27,10 @@ test: $(INSTALLED)
 ## Real models, a cluster, fresh installs and random kills.
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -m long $(ARGS)
+
+## Offline, with whatever $(PYTHON) has; it installs nothing. DEVICE=cpu rehearses it at a small size.
+test-cuda:
+	PYTHONPATH="$(CURDIR)" HF_HUB_OFFLINE=1 $(PYTHON) -m tests.cuda.suite --device $(DEVICE) --out "$(OUT)" $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,7 +16,6 @@ from rlqual.pipelines.digests import cached_sha256
 from rlqual.pipelines.inputs import model_files, model_folder
 from rlqual.pipelines.pinning import Pins, collect, journal_of, pins_record, read_journal
 from rlqual.pipelines.predicate import package_versions
-from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm
 from rlqual.redaction import without_secrets
@@ -32,6 +31,8 @@ def compare_recipe(
     folder: Path, predicate: dict[str, Any], recipe: str, overrides: Sequence[str], found: Differences
 ) -> None:
     """Adds each difference between a receipt's run and the recipe as it is today."""
+    from rlqual.recipe.loading import load_recipe  # only this needs pydantic
+
     arms = load_recipe(recipe, overrides).arms
     qualified = (predicate.get("recipe") or {}).get("arms")
     if not qualified:

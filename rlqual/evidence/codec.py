@@ -84,8 +84,12 @@ def _decode(value: Any, kind: Any, where: str) -> Any:
     if kind is float and (type(value) is int or value in ("nan", "inf", "-inf")):
         return float(value)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:  # always `X | None`
-        return None if value is None else _decode(value, arguments[0], where)
+    if origin in (types.UnionType, typing.Union):  # `X | None`, or a choice of plain types
+        return value if type(value) in arguments else _decode(value, arguments[0], where)
+    if origin is typing.Literal and isinstance(value, str) and value in arguments:
+        return value
+    if origin is tuple and isinstance(value, list | tuple) and arguments[-1] is ...:
+        return tuple(_decode(item, arguments[0], where) for item in value)
     if origin is list and isinstance(value, list | tuple):
         return [_decode(item, arguments[0], where) for item in value]
     if origin is tuple and isinstance(value, list | tuple) and len(value) == len(arguments):

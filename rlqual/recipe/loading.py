@@ -4,9 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
 
 from rlqual.errors import InputError
 from rlqual.recipe.document import Entry, read_file
@@ -14,7 +11,7 @@ from rlqual.recipe.overrides import arm_trees
 from rlqual.recipe.paths import resolve_paths
 from rlqual.recipe.rules import problems
 from rlqual.recipe.schema import Arm, Recipe
-from rlqual.recipe.validation import arm_from_json, validate
+from rlqual.recipe.validation import validate
 from rlqual.redaction import redact
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.text import suggest
@@ -41,14 +38,6 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     if len({arm.workers.address for arm in arms.values()}) > 1:
         raise InputError(f"{label}: `workers.address` differs between arms. One run uses one cluster; make two runs.")
     return Recipe(path.stem, arms)
-
-
-def recipe_from_json(document: dict[str, Any]) -> Recipe:
-    """The resolved recipe that a run folder holds."""
-    try:
-        return Recipe(document["name"], {name: arm_from_json(arm) for name, arm in document["arms"].items()})
-    except (KeyError, AttributeError, ValidationError) as error:
-        raise InputError(f"run.json does not hold a resolved recipe ({error}). Start a new run.") from None
 
 
 def _user_file(name: str) -> Path:

@@ -23,7 +23,7 @@ Keys = tuple[str, ...]
 
 def validate(tree: Entry) -> Arm:
     try:
-        return arm_from_json({key: value for key, value in _plain(tree).items() if (key, value) != ("shaping", None)})
+        return _arm_from_json({key: value for key, value in _plain(tree).items() if (key, value) != ("shaping", None)})
     except ValidationError as error:
         problem = error.errors()[0]
     keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("str", "int")]
@@ -44,7 +44,7 @@ def validate(tree: Entry) -> Arm:
     raise InputError(f"{found.where}: `{'.'.join(keys)}` {expected}, not {shown}.{hint}")
 
 
-def arm_from_json(document: Any) -> Arm:
+def _arm_from_json(document: Any) -> Arm:
     """Strict, so that neither `true` nor "1" is taken for a number."""
     return _adapter().validate_json(json.dumps(document), strict=True)
 

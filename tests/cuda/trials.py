@@ -1,0 +1,185 @@
+"""What the suite tries. Each trial returns its findings, with `passed`."""
+
+import atexit
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rlqual.evidence import read_run
+from rlqual.evidence.codec import read_record, write_record
+from rlqual.evidence.records import PHASES, Plan
+from rlqual.faults.catalogue import catalogue
+from rlqual.gates.divergence import differences
+from rlqual.pipelines import stages
+from rlqual.pipelines.attempts import attempt_phase
+from rlqual.pipelines.check import Check, launch_phase, prepare_check
+from rlqual.recipe.schema import Arm, Recipe
+from rlqual.recorder.session import Options
+from rlqual.trainer.parts import Parts
+from rlqual.trainer.policy import load_policy
+from rlqual.workers import ForkLauncher
+from tests.cuda.shapes import stop_tokens
+
+HERE = Path(__file__).parent
+TINY = {
+    "model.name": "tiny",
+    "reward": "letter-share",
+    "sampling.samples_per_prompt": 4,
+    "sampling.max_new_tokens": 12,
+    "training.micro_batch": 6,
+    "optimizer.lr": 1e-3,
+    "objective.kl_beta": 0.04,
+}
+# From the catalogue, those that need one device and no PEFT.
+_CATALOGUED = {
+    "mixed-reward-groups": "reward-error-becomes-zero",
+    "nonzero-masked-advantages": "stop-token-unrecognised",
+    "finite-gradients": "empty-mask-nan",
+    "resume-recovery": "resume-reseeds-rng",
+    "heldout-equality": "export-rounded-to-bf16",
+    "effective-config": "adam-option-dropped",
+    "data-ledger": "epoch-wrap-short-batch",
+    "token-ledger": "mask-shifted-by-one",
+    "reward-replay": "rewards-permuted",
+    "sampler-weights": "sampler-never-updated",
+    "logprob-agreement": "trainer-ignores-temperature",
+    "advantage-replay": "groups-interleaved",
+    "gradient-replay": "token-mean-as-sample-mean",
+    "update-replay": "clip-counts-tied-twice",
+    "convergence": "loss-sign-flipped",
+}
+FAULTS = {gate: (catalogue()[name].overrides, catalogue()[name].parts) for gate, name in _CATALOGUED.items()} | {
+    "input-audit": ({}, f"{__name__}:other_weights_in_the_worker"),
+    "adam-state-change": ({"optimizer.lr": 0.0}, None),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    device: str
+    work: Path  # this trial's own folder
+    models: Path  # a folder for each shape
+    new_tokens: int
+    seconds: float  # that are left
+
+
+def other_weights_in_the_worker():
+    def load(arm, folder):
+        model = load_policy(arm, folder)
+        model.get_parameter("model.norm.weight").data[0] += 0.01
+        return model
+
+    return Parts(load_policy=load)
+
+
+def qualify(bench, shape, keys):
+    run = _train(bench, _of_shape(bench, shape) | keys)
+    found = _findings(run)
+    return found | {"passed": found["verdict"] == "qualified" and not found["waived"]}
+
+
+def fault(bench, gate):
+    keys, parts = FAULTS[gate]
+    restarts = gate in ("resume-recovery", "heldout-equality")
+    found = _findings(_train(bench, TINY | keys, parts, PHASES if restarts else PHASES[:1]))
+    return {"passed": found["gates"][gate]["status"] == "fail", "fault": parts, **found["gates"][gate]}
+
+
+def noise(bench, shape, dtype, dropout):
+    """With the kernels that torch picks by default. The split phase is the second launch."""
+    keys = {"model.dtype": dtype, "training.deterministic": False, "training.layout": "padded"}
+    run = _train(bench, _of_shape(bench, shape) | keys, phases=PHASES[:2], dropout=dropout)
+    gates, (arm,) = _findings(run)["gates"], read_run(run.path).arms
+    first, again = (phase.workers[0].probes[1].gradient for phase in (arm.continuous, arm.split))
+    parted = next(differences(*arm.timelines, range(1, 3)), None)
+    replays = {name: gate for name, gate in gates.items() if name.endswith(("-replay", "-agreement"))}
+    return {
+        "passed": arm.split.finished and all(gate["status"] == "pass" for gate in replays.values()),
+        "dropout_active": arm.continuous.steps[0].shares[0].dropout_active,
+        "gates": replays,
+        "between_launches": {
+            "first_difference": parted and dataclasses.asdict(parted),
+            "gradient_residual": float((((again - first) ** 2).sum() / (first**2).sum()) ** 0.5),
+        },
+    }
+
+
+def recorder_loop(bench, shape, timed):
+    """`timed` also runs the loop by itself, for as many updates as the check's three launches do."""
+    command = [sys.executable, str(HERE / "loop.py"), shape, bench.device, str(bench.new_tokens), "3"]
+    wanted, started = Check(command, Options(updates=3), timeout=bench.seconds), time.monotonic()
+    run = prepare_check(wanted, bench.work / "run", "loop")
+    for phase in PHASES:
+        attempt_phase(run, "script", phase, functools.partial(launch_phase, wanted, run, phase, stages.silent))
+    found = _findings(run) | {"check_seconds": time.monotonic() - started}
+    if timed:
+        started = time.monotonic()
+        plain = subprocess.run(command, capture_output=True, text=True, check=True, timeout=bench.seconds)
+        found["one_plain_launch"] = {"seconds": time.monotonic() - started, **json.loads(plain.stdout)}
+    return found | {"passed": found["verdict"] == "qualified" and not found["waived"]}
+
+
+def trainer_tests(bench, selection):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/trainer/test_cuda.py", *selection]
+    done = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True, timeout=bench.seconds)
+    return {"passed": done.returncode == 0, "output": (done.stdout + done.stderr)[-4000:]}
+
+
+def _of_shape(bench, shape):
+    return {
+        "model.name": str(bench.models / shape),
+        "reward": f"{HERE / 'reward.py'}:even_share",
+        "sampling.samples_per_prompt": 4,
+        "sampling.max_new_tokens": bench.new_tokens,
+        "sampling.stop_tokens": stop_tokens(shape),
+        "training.prompts_per_update": 2,
+        "training.micro_batch": 3,
+        "optimizer.lr": 1e-5,
+        "objective.kl_beta": 0.04,
+    }
+
+
+@functools.cache
+def _launcher():
+    launcher = ForkLauncher().__enter__()
+    atexit.register(launcher.__exit__)
+    return launcher
+
+
+def _train(bench, keys, parts=None, phases=PHASES, dropout=False):
+    arm = Arm()
+    for key, value in (keys | {"workers.device": bench.device, "workers.timeout_seconds": bench.seconds}).items():
+        section, _, name = key.rpartition(".")
+        change = {section: dataclasses.replace(getattr(arm, section), **{name: value})} if section else {name: value}
+        arm = dataclasses.replace(arm, **change)
+    run = stages.prepare(Recipe("trial", {"arm": arm}), bench.work / "run")
+    if dropout:  # no recipe has it: declared, the catalogue's fault is a healthy run
+        plan, parts = read_record(run.plan("arm"), Plan), catalogue()["dropout-in-scoring"].parts
+        model = dataclasses.replace(plan.declared.model, dropout=True)
+        write_record(
+            run.plan("arm"), dataclasses.replace(plan, declared=dataclasses.replace(plan.declared, model=model))
+        )
+    for phase in phases:
+        outcome = stages.run_phase(run, "arm", phase, _launcher(), parts=parts)
+        if outcome.status == "broken" and not parts:
+            raise RuntimeError(f"the {phase} phase broke off: {outcome.reason}")
+    return run
+
+
+def _findings(run):
+    found, (arm,) = stages.audit(run).to_json(), read_run(run.path).arms
+    phases = {
+        phase.name: {"seconds": phase.outcome.seconds, "device": worker.start.device, **worker.done.usage}
+        for phase in arm.phases
+        for worker in phase.workers
+        if worker.done
+    }
+    gates = {gate["gate"]: {key: gate[key] for key in ("status", "cause", "measured")} for gate in found["gates"]}
+    return {key: found[key] for key in ("verdict", "waived", "warnings", "broke_off")} | {
+        "phases": phases,
+        "gates": gates,
+    }
