@@ -78,9 +78,10 @@ def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTens
 
 
 def _has_gradient(tensor: ProbedTensor) -> bool:
-    if tensor.record.gradient_norm is None and tensor.gradient.any():
-        raise Unmeasured(f"the norm of the gradient of {tensor.record.name} was not recorded")
-    return tensor.record.gradient_norm is not None
+    record = tensor.record
+    if record.gradient_norm is None and (tensor.gradient.any() or record.step_after != record.step_before):
+        raise Unmeasured(f"the norm of the gradient of {record.name} was not recorded")
+    return record.gradient_norm is not None
 
 
 def _check_held(step: Step, update: Update, tensors: list[ProbedTensor]) -> None:
