@@ -18,6 +18,7 @@ from rlqual.recorder.sampler import watch_sampler
 
 # Settings that reshape the distribution in ways that have no reference, with the value that turns each off.
 _OTHER_FILTERS: dict[str, object] = {
+    "neftune_noise_alpha": 0,  # its noise grows as a pass gets shorter, so a cached step has far more than a replay
     "repetition_penalty": 1.0,
     "encoder_repetition_penalty": 1.0,
     "typical_p": 1.0,
@@ -106,7 +107,9 @@ def watch_generate(policy: nn.Module) -> Iterator[Generated]:
     @functools.wraps(get_processors)
     def tapped_processors(model: Any, generation_config: Any, *arguments: Any, **keywords: Any) -> Any:
         processors = theirs(get_processors, model, generation_config, *arguments, **keywords)
-        taps.append(_Tap(generation_config, (keywords.get("model_kwargs") or {}).get("attention_mask")))
+        neftune = max(vars(module).get("neftune_noise_alpha") or 0 for module in model.modules())
+        mask = (keywords.get("model_kwargs") or {}).get("attention_mask")
+        taps.append(_Tap(generation_config, mask, neftune))
         return type(processors)([*processors, taps[-1]])
 
     @functools.wraps(generate)
@@ -132,8 +135,8 @@ def watch_generate(policy: nn.Module) -> Iterator[Generated]:
 class _Tap:
     """The last logits processor. It changes nothing, and learns each draw from the next step's input."""
 
-    def __init__(self, config: Any, attention_mask: Tensor | None) -> None:
-        self._config = config
+    def __init__(self, config: Any, attention_mask: Tensor | None, neftune: float) -> None:
+        self._config, self._neftune = config, neftune
         self._mask = attention_mask.clone() if isinstance(attention_mask, Tensor) else None
         self._prompt_width = 0
         self._distribution: Tensor | None = None  # [row, vocabulary]
@@ -155,7 +158,7 @@ class _Tap:
             "sampling.top_k": max(0, config.top_k or 0),
             "sampling.max_new_tokens": config.max_new_tokens,
             "sampling.stop_tokens": token_list(config.eos_token_id),
-            "sampling.other_filters": other_filters(vars(config)),
+            "sampling.other_filters": other_filters(vars(config) | {"neftune_noise_alpha": self._neftune}),
         }
         return {key: value for key, value in settings.items() if value is not None}
 

@@ -162,7 +162,8 @@ def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
         ("", {"multi_objective_aggregation": "normalize_then_sum"}, ["advantage-replay"]),
         ("", {"importance_sampling_level": "sequence", "entropy_coef": 0.01}, ["gradient-replay"]),
         ("", {"dataloader_num_workers": 1, "log_completions": True, "logging_steps": 1, "optim": "adamw_torch"}, []),
-        ("", {"lr_scheduler_type": "constant", "warmup_steps": 3, "neftune_noise_alpha": 5.0}, []),
+        ("", {"lr_scheduler_type": "constant", "warmup_steps": 3}, []),
+        ("", {"neftune_noise_alpha": 5.0}, ["logprob-agreement"]),
         (
             "from transformers import get_cosine_schedule_with_warmup as cosine\n"
             "model = AutoModelForCausalLM.from_pretrained(MODEL)\n"

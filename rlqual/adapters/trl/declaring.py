@@ -101,6 +101,7 @@ def _sampling(trainer: Any) -> DeclaredSampling:
         "top_k": config.top_k,
         "min_p": config.min_p,
         "repetition_penalty": config.repetition_penalty,
+        "neftune_noise_alpha": config.neftune_noise_alpha,
         "max_new_tokens": config.max_completion_length,
         "eos_token_id": [*token_list(tokenizer_of(trainer).eos_token_id), *token_list(stored.eos_token_id)],
     } | (config.generation_kwargs or {})
