@@ -1,6 +1,6 @@
 """The paths and variables that a command line or a shell script names."""
 # A job's words need be no valid paths, and its links must not be followed.
-# ruff: noqa: PTH100, PTH111, PTH112, PTH114, PTH118, PTH119, PTH207
+# ruff: noqa: PTH100, PTH111, PTH112, PTH113, PTH114, PTH118, PTH119, PTH207
 
 import glob
 import itertools
@@ -82,6 +82,16 @@ def targets(program: str, paths: list[str]) -> Iterator[tuple[str, bool]]:
         yield from ((path, program == "tee") for path in paths)
     elif program == "ln" and len(paths) > 1 and (os.path.islink(paths[-1]) or not os.path.isdir(paths[-1])):
         yield paths[-1], False
+
+
+def rewritten(program: str, words: list[str], paths: list[str]) -> Iterator[str]:
+    """The files that `sed -i` or `rsync` may replace or delete. Which of them it will is not known beforehand."""
+    if program == "sed" and any(re.match(r"-[nrEsuz]*i|--in-place", word) for word in words):
+        yield from filter(os.path.isfile, paths)
+    elif program == "rsync":
+        for top in paths if "--remove-source-files" in words else paths[-1:]:
+            inside = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
+            yield from [top] if os.path.isfile(top) else inside
 
 
 def pairs(paths: list[str]) -> Iterator[tuple[str, str]]:

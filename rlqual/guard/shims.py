@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from rlqual.errors import RlqualError
-from rlqual.guard.commands import pairs, targets
+from rlqual.guard.commands import pairs, rewritten, targets
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeping import Keeper
 
@@ -17,7 +17,7 @@ def write_shims(folder: Path, journal: str, run: str) -> str:
     """Returns the PATH that finds them."""
     folder.mkdir()
     start = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); from {__name__} import main; main()"
-    for name in ("rm", "mv", "cp", "tee", "ln", "mkdir"):
+    for name in ("rm", "mv", "cp", "tee", "ln", "mkdir", "sed", "rsync"):
         if program := shutil.which(name):
             keep = shlex.join([sys.executable, "-IS", "-c", start, journal, run, name])
             unless_contained = f"[ ! -x {shlex.quote(sys.executable)} ]"
@@ -39,6 +39,8 @@ def main() -> None:
         for path, in_place in targets(program, paths):
             journal.note("wrote", os.path.abspath(path))
             keeper.keep(path, in_place=in_place)
+        for path in rewritten(program, words, paths):
+            keeper.keep(path, in_place=not {"--inplace", "--append", "--follow-symlinks"}.isdisjoint(words))
         for source, target in pairs(paths):
             if program == "mv":
                 keeper.moving(source, target)

@@ -1,6 +1,7 @@
 """A check changes or deletes no file that was there before it."""
 
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from rlqual.errors import RlqualError
 from rlqual.guard.keeping import Keeper
 from rlqual.guard.places import is_cache
+from rlqual.guard.shims import write_shims
 from tests.check.support import check_in, warm
 
 PLAIN_LOOP = Path(__file__).parents[2] / "examples" / "plain_loop.py"
@@ -89,6 +91,27 @@ def test_originals_survive_rotation_and_a_wrapper_that_computes_its_paths(tmp_pa
     run = check_in(tmp_path, ["sh", "launch.sh", "out"]).folder
     seen = "['.cache', 'best', 'first.bak', 'from', 'latest', 'link', 'log.1', 'step-9', 'to'] precious from/a"
     assert seen in (run / "evidence/script/continuous/workers.log").read_text()
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sed -Ei s/precious/new/ out/a",
+        "sed --in-place -e s/precious/new/ out/*/b",
+        "rsync -aI --delete out/from/ out/to",
+        "rsync -I --inplace out/a out/to/b",
+        "rsync --remove-source-files out/a elsewhere",
+    ],
+)
+def test_what_other_programs_rewrite_is_put_back(tmp_path, line):
+    if not shutil.which(program := line.split()[0]):
+        pytest.skip(f"needs {program}")
+    before, run = fill(tmp_path / "out", "a", "from/b", "to/b", "to/c"), tmp_path / "run"
+    path = write_shims(tmp_path / "bin", str(run), str(run))
+    subprocess.run(["sh", "-c", line], cwd=tmp_path, env={"PATH": path}, check=True)
+    assert contents(tmp_path / "out") != before
+    Keeper(run, run).restore()
     assert contents(tmp_path / "out") == before
 
 
