@@ -39,6 +39,7 @@ _NAME = re.compile(
       | :[ ][\w.\[\] |]{{1,40}}[ ]=[ ](?=['"])
       | [ ]*[|│\t][ ]*(?=[^\s|│])  # in a table's next cell
       | :\s+value:[ ]  # as W&B saves it
+      | :[ ]*(?:[>|][-+]?)?\r?\n[ ]+(?:-[ ])?(?=\S{{1,8192}}(?<!:)\r?(?:\n|\Z))  # alone on YAML's next line
       | (?:\\?['"]\]?)?{_COLOUR}[ ]{{0,40}}(?:=>?(?!=)|:(?!//|:)|%3[Dd])(?:[ \t]+(?=\S))?
       | [ ]\.{{3,}}[ ]  # in Megatron's table
       | [ ]+(?=[^\s-])  # after an option
@@ -96,6 +97,8 @@ def _gives_a_value(found: re.Match[str]) -> bool:
     name, sign = found["name"], found["sign"]
     if sign.strip(" ") in ("|", "│", "\t"):
         return "_" in name or "-" in name
+    if "\n" in sign and "value:" not in sign:  # and not the body of Python's `if token:`
+        return not found.string[max(0, found.start() - 2) : found.start()].rpartition("\n")[2].strip()
     if sign.isspace():
         return name.startswith("--")
     is_default = found.string.endswith(_DEFAULTING, 0, max(0, found.start() - 1))

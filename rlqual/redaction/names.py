@@ -65,6 +65,8 @@ def names_secret(name: str, value: str) -> bool:
     if last.isupper():  # as in JUDGE_KEY_PROD
         while len(leaf) > 2 and leaf[-1] not in ("key", "token") and {"key", "token"} & {*leaf[1:]}:
             leaf = leaf[:-1]
+    if leaf[1:] and leaf[-1] == "keys" and re.search(r"\d", value):  # without a digit, they are names of fields
+        leaf = (*leaf[:-1], "key")
     if not leaf or _is_harmless(leaf) or (name == "PWD" and value.startswith("/")):
         return False
     if leaf[-1] == "token":
