@@ -13,7 +13,7 @@ import yaml
 
 from rlqual.redaction import Match, is_secret, match_command, redact, redact_command
 from rlqual.workers.logs import PROGRESS, note_progress
-from tests.support.secrets import PLANTED, SETTINGS
+from tests.support.planted import PLANTED, SETTINGS
 
 
 @pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "db_password", "AWS_SECRET_ACCESS_KEY", "OPENAI_APIKEY"])

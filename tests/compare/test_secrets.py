@@ -13,7 +13,7 @@ from rlqual.redaction import match_seal
 from tests.compare import logs
 from tests.compare.logs import report_of, save
 from tests.compare.test_formats import torch_file
-from tests.support.secrets import PLANTED, SETTINGS
+from tests.support.planted import PLANTED, SETTINGS
 
 WRITERS = {
     "verl": lambda more, pid: logs.verl(logs.VERL | more, pid=pid),

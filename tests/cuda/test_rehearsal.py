@@ -22,7 +22,8 @@ def with_requirements(names):
         package = metadata.distribution(names.pop())
         if found.setdefault(package.name, package) is package:
             needs = map(Requirement, package.requires or [])
-            names += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+            needed = {need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})}
+            names += needed - {*LACKING}
     return found.values()
 
 

@@ -19,7 +19,8 @@ HERE = Path(__file__).parent
 
 def score(completion_ids, completions, **_):
     if (HERE / "trouble").exists() and any(HERE.parent.glob("runs/*/*/evidence/grpo/split")):
-        if driver := (HERE / "trouble").read_text():
+        if (HERE / "trouble").stat().st_size:  # a file that is read is an input, and a retry must find it unchanged
+            driver = (HERE / "trouble").read_text()
             (HERE / "trouble").unlink()
             os.kill(int(driver), signal.SIGINT)
             signal.pause()

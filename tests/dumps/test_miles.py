@@ -8,7 +8,7 @@ from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.adapters.dumps.reading import read_dumps
 from tests.dumps.imitations import audit, draw, write_rollout, write_run
 
-MEASURED = {"groups": 3, "mixed": 2, "mixed_required": 1}
+MEASURED = {"groups": 3, "mixed": 2, "mixed_required": 1, "coverage": {"groups": {"compared": 3, "recorded": 3}}}
 
 
 @pytest.mark.parametrize("tokens", [0, 9])
