@@ -22,8 +22,10 @@ def of_process(command: Sequence[str] = ()) -> Iterator[str]:
         if looks_random(value.strip()) and not _IDENTIFIER.search(name):
             yield value
     for name, value in [*os.environ.items(), *_arguments(command), *_arguments(sys.orig_argv)]:
-        yield from of_setting(name, value)
-        if names_secret_file(name, value) and (content := _read(value).strip()):
+        content = _read(value).strip() if names_secret_file(name, value) else ""
+        is_key_file = content or value.endswith((".key", ".pem", ".pub"))  # whose path an error must be able to name
+        yield from of_setting("" if is_key_file else name, value)
+        if content:
             yield from of_setting("", content) if "\n" in content or content.startswith("{") else [content]
     yield from of_setting("", _read(".env"))
 
