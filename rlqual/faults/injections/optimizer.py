@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -28,6 +27,8 @@ def adam_option_dropped() -> Parts:
 
 def adapter_frozen() -> Parts:
     def for_inference(arm: Arm, folder: Path) -> Any:
+        from peft import PeftModel  # the other faults run on a host without it
+
         assert arm.model.lora is not None
         return PeftModel.from_pretrained(load_model(folder), str(arm.model.lora.path), torch_device="cpu")
 
