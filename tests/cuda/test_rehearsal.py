@@ -40,7 +40,7 @@ def python(tmp_path_factory):
 
 
 def make(python, out, *words):
-    command = ["make", "--silent", "test-cuda", f"PYTHON={python}", f"OUT={out}", *words]
+    command = ["make", "--silent", "test-cuda", f"PYTHON={python}", f"OUT={out}", "ARGS=", *words]
     return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
 
 
