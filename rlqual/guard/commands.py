@@ -1,6 +1,6 @@
 """The paths and variables that a command line or a shell script names."""
 # A job's words need be no valid paths, and its links must not be followed.
-# ruff: noqa: PTH100, PTH111, PTH112, PTH113, PTH114, PTH118, PTH119, PTH207
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113, PTH114, PTH118, PTH119, PTH207
 
 import glob
 import itertools
@@ -74,8 +74,7 @@ def targets(program: str, paths: list[str]) -> Iterator[tuple[str, bool]]:
             if program == "mv":
                 yield from ((source, False), (target, False))
             elif os.path.isdir(source):
-                inside = (os.path.join(folder, name) for folder, _, names in os.walk(source) for name in names)
-                yield from ((f"{target}/{os.path.relpath(file, source)}", True) for file in inside)
+                yield from ((f"{target}/{os.path.relpath(file, source)}", True) for file in _files(source))
             else:
                 yield target, True
     elif program in ("rm", "tee"):
@@ -84,14 +83,23 @@ def targets(program: str, paths: list[str]) -> Iterator[tuple[str, bool]]:
         yield paths[-1], False
 
 
-def rewritten(program: str, words: list[str], paths: list[str]) -> Iterator[str]:
-    """The files that `sed -i` or `rsync` may replace or delete. Which of them it will is not known beforehand."""
+def rewritten(program: str, words: list[str]) -> Iterator[str]:
+    """The files that `sed -i` or `rsync` may replace or delete, and no more: putting back undoes any edit."""
+    paths = [word for word in words if word and word[0] != "-"]
     if program == "sed" and any(re.match(r"-[nrEsuz]*i|--in-place", word) for word in words):
         yield from filter(os.path.isfile, paths)
-    elif program == "rsync":
-        for top in paths if "--remove-source-files" in words else paths[-1:]:
-            inside = (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
-            yield from [top] if os.path.isfile(top) else inside
+    for source, target in pairs(paths) if program == "rsync" else ():
+        if os.path.isdir(source) and not any(word.startswith("--del") for word in words):
+            yield from (f"{target}/{os.path.relpath(file, source)}" for file in _files(source))
+        elif os.path.exists(source) or ":" in source:
+            yield from _files(target)
+        if "--remove-source-files" in words:
+            yield from _files(source)
+
+
+def _files(top: str) -> list[str]:
+    inside = [os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names]
+    return [top] if os.path.isfile(top) else inside
 
 
 def pairs(paths: list[str]) -> Iterator[tuple[str, str]]:

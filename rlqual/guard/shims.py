@@ -39,7 +39,7 @@ def main() -> None:
         for path, in_place in targets(program, paths):
             journal.note("wrote", os.path.abspath(path))
             keeper.keep(path, in_place=in_place)
-        for path in rewritten(program, words, paths):
+        for path in rewritten(program, words):
             keeper.keep(path, in_place=not {"--inplace", "--append", "--follow-symlinks"}.isdisjoint(words))
         for source, target in pairs(paths):
             if program == "mv":

@@ -227,7 +227,8 @@ def test_the_code_around_a_secret_is_compared_without_the_key(tmp_path, monkeypa
 
 
 def test_a_wrappers_variables_a_huge_file_and_a_file_edited_during_the_check(tmp_path, monkeypatch):
-    (tmp_path / "train.py").write_text("import os\nos.system('sed -i s/1/2/ settings.json')\n")
+    unwatched = shutil.which("sed")  # by its full path, as the user's editor would be
+    (tmp_path / "train.py").write_text(f"import os\nos.system('{unwatched} -i s/1/2/ settings.json')\n")
     (tmp_path / "settings.json").write_text('{"lr": 1}')
     (tmp_path / "launch.sh").write_text(f"{sys.executable} train.py settings.json huge.bin --lr $lr > train.log\n")
     with (tmp_path / "huge.bin").open("wb") as file:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlqual.errors import RlqualError
+from rlqual.guard.commands import rewritten
 from rlqual.guard.keeping import Keeper
 from rlqual.guard.places import is_cache
 from rlqual.guard.shims import write_shims
@@ -100,6 +101,7 @@ def test_originals_survive_rotation_and_a_wrapper_that_computes_its_paths(tmp_pa
         "sed -Ei s/precious/new/ out/a",
         "sed --in-place -e s/precious/new/ out/*/b",
         "rsync -aI --delete out/from/ out/to",
+        "rsync -aI out/from/ out/to",
         "rsync -I --inplace out/a out/to/b",
         "rsync --remove-source-files out/a elsewhere",
     ],
@@ -113,6 +115,13 @@ def test_what_other_programs_rewrite_is_put_back(tmp_path, line):
     assert contents(tmp_path / "out") != before
     Keeper(run, run).restore()
     assert contents(tmp_path / "out") == before
+
+
+def test_rsync_sets_aside_no_neighbour_that_the_user_may_be_editing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fill(tmp_path, "train.py", "data/a", "scratch/data/a")
+    for source in ("scratch/data", "scratch/", "host:/shared/data"):
+        assert [Path(file) for file in rewritten("rsync", ["-a", source, "."])] == [Path("data/a")]
 
 
 def test_a_checkpoint_that_was_renamed_into_place_is_not_mixed_with_the_original(tmp_path):
