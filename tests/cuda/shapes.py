@@ -15,8 +15,8 @@ def _shape(vocabulary, *sizes, **others):
 
 
 SHAPES = {
-    "135M": _shape(49152, 576, 1536, 30, 9, 3),  # as SmolLM2
-    "1B": _shape(128256, 2048, 8192, 16, 32, 8),  # as Llama 3.2
+    "135M": _shape(49152, 576, 1536, 30, 9, 3),  # as SmolLM2, but untied
+    "1B": _shape(32000, 2048, 8192, 16, 32, 8),  # Llama 3.2's layers; 1.1B with this vocabulary, untied
     "MoE": _shape(49152, 512, 512, 8, 8, 2, **_EXPERTS),
     "small": _shape(256, 32, 64, 4, 2, 1),
     "small-MoE": _shape(256, 32, 32, 2, 2, 1, **_EXPERTS),

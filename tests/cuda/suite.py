@@ -32,7 +32,7 @@ class Size(NamedTuple):
     timed: str
     new_tokens: int
     at_once: int  # trials
-    seconds: tuple[float, float]  # from the start: for the trials that run side by side, and for the timed one
+    seconds: tuple[float, float]  # from the start: for the trials that run side by side, and for the timed ones
     tests: tuple[str, ...]
 
 
@@ -46,7 +46,7 @@ def side_by_side(size):
     """The slowest first."""
     found = {"trainer-tests": partial(trials.trainer_tests, selection=size.tests)}
     if size.dense != size.timed:
-        found["recorder-loop"] = partial(trials.recorder_loop, shape=size.dense, timed=False)
+        found["recorder-loop"] = partial(trials.recorder_loop, shape=size.dense)
     for name, dtype in product(("rltt", "grpo"), DTYPES):
         keys = {"objective.name": name, "model.dtype": dtype, "model.loops": 4 if name == "rltt" else None}
         found[f"qualify/{name}/{dtype}"] = partial(trials.qualify, shape=size.dense, keys=keys)
@@ -60,7 +60,7 @@ def attempt(device, work, deadline, named):
     (name, trial), started = named, time.monotonic()
     own = Path(tempfile.mkdtemp(dir=work))
     try:
-        found = trial(trials.Bench(device, own, work, SIZES[device].new_tokens, max(1.0, deadline - time.time())))
+        found = trial(trials.Bench(device, own, work, SIZES[device].new_tokens, deadline - 15))
     except Exception as error:
         found = {"passed": False, "error": traceback.format_exc()[-4000:] + str(getattr(error, "stderr", ""))[-4000:]}
     if not found["passed"]:  # the folder does not outlive the host
@@ -95,7 +95,8 @@ def main():
     device, size = arguments.device, SIZES[arguments.device]
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Rehearse with DEVICE=cpu.")
-    stages = [side_by_side(size), {"timed-check": partial(trials.recorder_loop, shape=size.timed, timed=True)}]
+    timed = {"timed-check": trials.recorder_loop, "timed-launch": trials.plain_launch}
+    stages = [side_by_side(size), {name: partial(trial, shape=size.timed) for name, trial in timed.items()}]
     stages = [{name: trial for name, trial in stage.items() if arguments.only in name} for stage in stages]
     found = {name: {"passed": False, "error": "it did not end in time"} for stage in stages for name in stage}
     if not found:

@@ -61,7 +61,8 @@ def test_the_rehearsal_passes(python, tmp_path):
     for name, trial in noise.items():
         assert trial["dropout_active"] == name.endswith("/dropout")
         assert (trial["gates"]["gradient-replay"]["measured"]["noise"] > 1e-3) == ("bfloat16" in name)
-    assert trials["timed-check"]["one_plain_launch"]["peak_memory_bytes"] > 0
+    assert trials["timed-check"]["phases"]["resume"]["peak_memory_bytes"] > 0
+    assert trials["timed-launch"]["peak_memory_bytes"] > 0
 
 
 @pytest.mark.long

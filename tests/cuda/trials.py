@@ -64,7 +64,11 @@ class Bench:
     work: Path  # this trial's own folder
     models: Path  # a folder for each shape
     new_tokens: int
-    seconds: float  # that are left
+    deadline: float  # a little before the suite's, so that a trial which hangs leaves its stack
+
+    @property
+    def seconds(self):
+        return max(1.0, self.deadline - time.time())
 
 
 def other_weights_in_the_worker():
@@ -85,8 +89,9 @@ def qualify(bench, shape, keys):
 def fault(bench, gate):
     keys, parts = FAULTS[gate]
     restarts = gate in ("resume-recovery", "heldout-equality")
-    found = _findings(_train(bench, TINY | keys, parts, PHASES if restarts else PHASES[:1]))
-    return {"passed": found["gates"][gate]["status"] == "fail", "fault": parts, **found["gates"][gate]}
+    run = _train(bench, TINY | keys, parts, PHASES if restarts else PHASES[:1], may_break=gate == "finite-gradients")
+    found = _findings(run)["gates"][gate]
+    return {"passed": found["status"] == "fail", "fault": parts, **found}
 
 
 def noise(bench, shape, dtype, dropout):
@@ -97,9 +102,10 @@ def noise(bench, shape, dtype, dropout):
     first, again = (phase.workers[0].probes[1].gradient for phase in (arm.continuous, arm.split))
     parted = next(differences(*arm.timelines, range(1, 3)), None)
     replays = {name: gate for name, gate in gates.items() if name.endswith(("-replay", "-agreement"))}
+    dropped = bool(arm.continuous.steps[0].shares[0].dropout_active)
     return {
-        "passed": arm.split.finished and all(gate["status"] == "pass" for gate in replays.values()),
-        "dropout_active": arm.continuous.steps[0].shares[0].dropout_active,
+        "passed": dropped == dropout and all(gate["status"] == "pass" for gate in replays.values()),
+        "dropout_active": dropped,
         "gates": replays,
         "between_launches": {
             "first_difference": parted and dataclasses.asdict(parted),
@@ -108,19 +114,24 @@ def noise(bench, shape, dtype, dropout):
     }
 
 
-def recorder_loop(bench, shape, timed):
-    """`timed` also runs the loop by itself, for as many updates as the check's three launches do."""
-    command = [sys.executable, str(HERE / "loop.py"), shape, bench.device, str(bench.new_tokens), "3"]
-    wanted, started = Check(command, Options(updates=3), timeout=bench.seconds), time.monotonic()
+def recorder_loop(bench, shape):
+    wanted, started = Check(_loop(bench, shape), Options(updates=3)), time.monotonic()
     run = prepare_check(wanted, bench.work / "run", "loop")
     for phase in PHASES:
+        wanted = dataclasses.replace(wanted, timeout=bench.seconds)
         attempt_phase(run, "script", phase, functools.partial(launch_phase, wanted, run, phase, stages.silent))
     found = _findings(run) | {"check_seconds": time.monotonic() - started}
-    if timed:
-        started = time.monotonic()
-        plain = subprocess.run(command, capture_output=True, text=True, check=True, timeout=bench.seconds)
-        found["one_plain_launch"] = {"seconds": time.monotonic() - started, **json.loads(plain.stdout)}
     return found | {"passed": found["verdict"] == "qualified" and not found["waived"]}
+
+
+def plain_launch(bench, shape):
+    """The loop by itself, for the three updates of a check's continuous phase."""
+    done = subprocess.run(_loop(bench, shape), capture_output=True, text=True, check=True, timeout=bench.seconds)
+    return {"passed": True, **json.loads(done.stdout)}
+
+
+def _loop(bench, shape):
+    return [sys.executable, str(HERE / "loop.py"), shape, bench.device, str(bench.new_tokens), "3"]
 
 
 def trainer_tests(bench, selection):
@@ -150,7 +161,7 @@ def _launcher():
     return launcher
 
 
-def _train(bench, keys, parts=None, phases=PHASES, dropout=False):
+def _train(bench, keys, parts=None, phases=PHASES, dropout=False, may_break=False):
     arm = Arm()
     for key, value in (keys | {"workers.device": bench.device, "workers.timeout_seconds": bench.seconds}).items():
         section, _, name = key.rpartition(".")
@@ -165,7 +176,7 @@ def _train(bench, keys, parts=None, phases=PHASES, dropout=False):
         )
     for phase in phases:
         outcome = stages.run_phase(run, "arm", phase, _launcher(), parts=parts)
-        if outcome.status == "broken" and not parts:
+        if outcome.status == "broken" and not may_break:
             raise RuntimeError(f"the {phase} phase broke off: {outcome.reason}")
     return run
 
