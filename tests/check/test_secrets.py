@@ -62,12 +62,13 @@ def test_the_script_sees_its_secrets_and_no_file_of_the_run_ever_holds_one(tmp_p
             assert self.args.judge_key == WORD + "1" and WORD in self.args.vllm_server_base_url
             saved = {file.name: file.read_bytes() for file in pathlib.Path(output_dir).iterdir()}
             assert "training_args.bin" in saved and WORD.encode() not in b"".join(saved.values())
-            with open("saves", "a") as saves:
-                print(output_dir, file=saves)
+            print("saved", "a checkpoint" if "checkpoint" in pathlib.Path(output_dir).name else "an export")
     """
     checked = check_script(tmp_path, code)
     checked.assert_healthy()
-    assert {"checkpoint" in Path(line).name for line in (tmp_path / "saves").read_text().splitlines()} == {True, False}
+    printed = "".join(log.read_text() for log in checked.folder.rglob("workers.log"))
+    assert "saved a checkpoint" in printed
+    assert "saved an export" in printed
     files = [file for file in checked.folder.rglob("*") if file.is_file()]
     assert "training_args.bin" in {file.name for file in files}
     assert [file for file in files if b"swordfish" in file.read_bytes()] == []
