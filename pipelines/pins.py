@@ -1,6 +1,5 @@
 """Whether a receipt still speaks for a recipe: the same keys, packet, model, reward and source."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -81,14 +80,12 @@ def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
 
 def current_digests(arm: Arm) -> dict[str, str]:
     """As a plan has them, but for those that need the model loaded."""
-    from rlqual.models.locating import weight_files
+    from rlqual.models.locating import weight_files_sha256
     from rlqual.trainer.task import source_sha256
 
-    shards = {file.name: cached_sha256(file) for file in weight_files(model_folder(arm))}
-    listing = "".join(f"{digest}  {name}\n" for name, digest in shards.items()).encode()
     return {
         "packet": load_packet(packet_folder(arm)).sha256,
-        "weight_files": hashlib.sha256(listing).hexdigest() if len(shards) > 1 else "".join(shards.values()),
+        "weight_files": weight_files_sha256(model_folder(arm), cached_sha256),
         "reward": load_reward(arm.reward, Path.cwd()).sha256,
         "source": source_sha256(),
     }

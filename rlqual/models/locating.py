@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
@@ -56,12 +57,12 @@ def _shards(index: Path) -> list[str]:
         raise InputError(f"{index}: not an index of weight files ({error}). Fetch the model again.") from None
 
 
-def weight_files_sha256(folder: Path) -> str:
+def weight_files_sha256(folder: Path, hash_file: Callable[[Path], str] = sha256_file) -> str:
     """A single file's own SHA-256; for several, that of their `sha256sum` listing in name order."""
     files = weight_files(folder)
     if len(files) == 1:
-        return sha256_file(files[0])
-    return hashlib.sha256("".join(f"{sha256_file(file)}  {file.name}\n" for file in files).encode()).hexdigest()
+        return hash_file(files[0])
+    return hashlib.sha256("".join(f"{hash_file(file)}  {file.name}\n" for file in files).encode()).hexdigest()
 
 
 def _download(name: str, revision: str) -> Path:
