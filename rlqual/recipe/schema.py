@@ -6,6 +6,8 @@ These are plain dataclasses, so that a worker needs no validation library; `rlqu
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from rlqual.guard.stalls import STALL_SECONDS
+
 Value = TypeVar("Value")
 
 
@@ -120,7 +122,7 @@ class Workers:
     sharding: Literal["none", "fsdp2"] = "none"
     wait_seconds: float = _key(120.0, gt=0)  # for a cluster's resources
     timeout_seconds: float | None = _key(None, gt=0)  # for each phase
-    stall_seconds: float = _key(3600.0, gt=0)  # for which a phase may make no progress
+    stall_seconds: float = _key(STALL_SECONDS, gt=0)  # for which a phase may make no progress
 
 
 @dataclass(frozen=True)
