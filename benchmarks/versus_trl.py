@@ -32,7 +32,7 @@ class Step:
 def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
     from builtin_trainer import peak_bytes, ready_worker
 
-    from rlqual.recorder.sampler import watch_sampler
+    from rlqual.capture.sampler import watch_sampler
     from rlqual.trainer.updates import run_update
 
     overrides = [

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlqual.evidence.records import Sample, State
 from rlqual.evidence.views import Batch, Step, Timeline
-from rlqual.gates.wording import short, some
+from rlqual.gates.phrases import short, some
 
 _GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
 _PARTS = {"cursor": "the data cursor", "pending": "the unfinished rollout batch"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlqual.gates.probed import ProbedTensor
+from rlqual.gates.probes import ProbedTensor
 from rlqual.reference.adamw import AdamSettings, adam_weight
 from rlqual.reference.tolerances import epsilon
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from rlqual.errors import InputError
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.reading import read_arm
+from rlqual.evidence.reader import read_arm
 from rlqual.evidence.records import PHASES, Outcome
 from rlqual.evidence.views import PhaseEvidence
-from rlqual.gates.judging import judge_arm
+from rlqual.gates.judgement import judge_arm
 from rlqual.gates.names import CHAIN
 from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import RECEIPT, SUMS

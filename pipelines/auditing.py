@@ -9,7 +9,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Waivers
 from rlqual.evidence.views import RunEvidence
 from rlqual.files import sha256_file
-from rlqual.gates.judging import judge
+from rlqual.gates.judgement import judge
 from rlqual.gates.result import Judgement
 from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import SUMS

@@ -10,6 +10,7 @@ from typing import Any
 
 from rlqual.adapters.script.command import check_command
 from rlqual.adapters.script.running import run_command
+from rlqual.capture.session import Options, Session
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Outcome, Plan, RunHeader, Waivers
@@ -23,7 +24,6 @@ from rlqual.pipelines.pinning import journal_of
 from rlqual.pipelines.qualify import conduct
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
-from rlqual.recorder.session import Options, Session
 from rlqual.redaction import redact_command
 
 

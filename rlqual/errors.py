@@ -17,6 +17,10 @@ class InputError(RlqualError):
     """A file, flag or value cannot be used. The message names it, and the fix."""
 
 
+class RecorderError(RlqualError):
+    """A call to the recorder came out of order, or with arguments that do not fit."""
+
+
 def theirs(function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
     """Calls the user's code or their framework's, as their job would. What it raises is not rlqual's error."""
     return function(*arguments, **keywords)

@@ -8,7 +8,7 @@ from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.reward_term import reward_term_pulls
 from rlqual.gates.chain.signal import lacks_advantages, signal_rows
-from rlqual.gates.probed import ProbedTensor, probed_tensors
+from rlqual.gates.probes import ProbedTensor, probed_tensors
 from rlqual.gates.rounding import rounding_of
 from rlqual.reference.adamw import AdamSettings, adam_step
 from rlqual.reference.tolerances import epsilon, unit_in_last_place

@@ -6,8 +6,8 @@ from rlqual.evidence.records import Decode, Export
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.resume import nondeterminism
+from rlqual.gates.phrases import token_difference
 from rlqual.gates.waivers import NONDETERMINISTIC
-from rlqual.gates.wording import token_difference
 from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, USELESS_NATS, logprob_tolerance
 
 _SAME_DECODING = "Check that both decode greedily, in eval mode, with the same batching and restored buffers."

@@ -3,7 +3,7 @@
 from rlqual.evidence.records import Sample, Start
 from rlqual.evidence.views import Batch
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.wording import short, some, token_difference
+from rlqual.gates.phrases import short, some, token_difference
 
 _TOKENIZE = "Encode each prompt once, with the model's own chat template, no added special tokens and no length cut."
 

@@ -3,8 +3,8 @@
 from rlqual.evidence.records import State
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.divergence import Difference, differences, may_be_idle, state_differences
+from rlqual.gates.phrases import some
 from rlqual.gates.waivers import NONDETERMINISTIC
-from rlqual.gates.wording import some
 
 _ORDER_AND_SCHEDULE = ("prompts", "resampling", "schedule", "scheduler", "cursor")
 _ADVICE = {

@@ -8,7 +8,7 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.reward_term import reward_term_pulls
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 from rlqual.reference.slopes import advantage_of
 
 LUCKY_SHARE = 0.05

@@ -8,7 +8,7 @@ from rlqual.evidence.arrays import Floats
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.adam import MOVED_SHARE
 from rlqual.gates.partial.saved import SavedCheckpoint, SavedTensor, held_as_far_as_shown, saved, unrecorded
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 from rlqual.reference.tolerances import epsilon
 
 _DECAY_ROUNDING = 64  # epsilons, gathered over the steps between two checkpoints

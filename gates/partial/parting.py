@@ -10,7 +10,7 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.divergence import prompts_of
 from rlqual.gates.partial.saved import SavedCheckpoint
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 BEYOND_KERNELS = 0.1  # relative; the order of a sum does not move a norm or a moment this far
 

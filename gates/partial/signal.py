@@ -5,7 +5,7 @@ import math
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.signal import is_mixed, signal_rows
 from rlqual.gates.partial.saved import held_as_far_as_shown, kept_offsets, saved
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 
 def nonzero_masked_advantages(case: Case) -> None:

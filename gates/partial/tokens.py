@@ -4,7 +4,7 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Place
 from rlqual.gates.partial.saved import SavedSample, held_as_far_as_shown, kept_offsets, saved, unrecorded
-from rlqual.gates.wording import some, token_difference
+from rlqual.gates.phrases import some, token_difference
 
 _ALIGN = "Give every response token one mask entry and one log-probability, a tool's tokens too."
 

@@ -13,8 +13,8 @@ from rlqual.evidence.declaration import with_inferred
 from rlqual.evidence.views import Batch
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch
+from rlqual.gates.phrases import some
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_slopes
-from rlqual.gates.wording import some
 from rlqual.reference.advantages import BASELINES, DEVIATIONS, centred_and_divisors
 from rlqual.reference.errors import NoReference
 from rlqual.reference.tolerances import epsilon, fits_16_bits

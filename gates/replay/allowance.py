@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
-from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
+from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
 from rlqual.gates.case import Case, Unmeasured
 from rlqual.gates.objective import forward_dtype
 from rlqual.reference.tolerances import USELESS_NATS, logprob_tolerance

@@ -10,7 +10,7 @@ from rlqual.evidence.declaration import LOOP, NONE_MEANS_OFF, Declaration, setti
 from rlqual.evidence.records import Update
 from rlqual.evidence.views import WorkerEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 _HOLDERS = {
     "model": "the model has",

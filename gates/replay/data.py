@@ -9,8 +9,8 @@ from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.signal import is_mixed
 from rlqual.gates.divergence import prompts_of
 from rlqual.gates.objective import trainable_tokens
+from rlqual.gates.phrases import some
 from rlqual.gates.replay.order import check_order
-from rlqual.gates.wording import some
 
 _IMPOSSIBLE = -30.0  # the log-probability of a coincidence that chance does not explain
 _OWN_STREAMS = "Seed each sample's stream by its place in the whole batch, or each worker's by its rank."

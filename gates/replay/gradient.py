@@ -6,6 +6,7 @@ import numpy as np
 
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch, forward_dtype
+from rlqual.gates.phrases import some
 from rlqual.gates.replay.hypotheses import (
     Fit,
     Hypothesis,
@@ -17,7 +18,6 @@ from rlqual.gates.replay.hypotheses import (
 )
 from rlqual.gates.replay.tensors import check_tensors, odd_tensors
 from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
-from rlqual.gates.wording import some
 from rlqual.reference.slopes import completion_offsets
 from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon
 

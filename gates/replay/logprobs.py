@@ -7,11 +7,11 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import LOOP
 from rlqual.evidence.records import TrainedRow
+from rlqual.evidence.replays import WitnessedRow, WitnessedSample
 from rlqual.evidence.views import Step
-from rlqual.evidence.witnessed import WitnessedRow, WitnessedSample
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.replay.allowance import Allowance, Noise, agrees, far_closer, joined, with_dropout, worst
-from rlqual.gates.replay.sampled import check_sampler, declared_temperature, witnesses_of
+from rlqual.gates.replay.draws import check_sampler, declared_temperature, witnesses_of
 from rlqual.reference.slopes import completion_offsets
 
 _FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."

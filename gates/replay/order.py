@@ -7,7 +7,7 @@ from rlqual.evidence.declaration import DeclaredData
 from rlqual.evidence.views import Batch, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.divergence import prompts_of
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 _COINCIDENCE = 1e-7  # that a fair shuffle repeats an order
 _CURSOR = "Check how the data cursor advances, above all at the end of an epoch."

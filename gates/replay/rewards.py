@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, PhaseEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.phrases import number
 from rlqual.gates.waivers import RANDOM_REWARD
-from rlqual.gates.wording import number
 
 TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
 

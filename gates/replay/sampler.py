@@ -3,7 +3,7 @@
 from rlqual.evidence.records import Rollout, SamplerReport
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 Versions = dict[int, dict[str, str]]  # the weights' fingerprints, by the updates in them
 

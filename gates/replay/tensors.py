@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from rlqual.evidence.arrays import Floats
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch
+from rlqual.gates.phrases import some
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient
-from rlqual.gates.wording import some
 from rlqual.reference.errors import NoReference
 from rlqual.reference.tolerances import USELESS_RESIDUAL
 

@@ -4,7 +4,7 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import is_truncated, trainable_tokens
-from rlqual.gates.wording import some, token_difference
+from rlqual.gates.phrases import some, token_difference
 
 _STOPS = "Give the sampler and the trainer the same stop tokens."
 

@@ -7,10 +7,10 @@ import numpy as np
 from rlqual.evidence.records import Update
 from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.probed import ProbedTensor, probed_tensors
-from rlqual.gates.replay.stepped import WEIGHT_ULPS, Stepped, explain_moments, explain_weights, weight_errors
+from rlqual.gates.phrases import some
+from rlqual.gates.probes import ProbedTensor, probed_tensors
+from rlqual.gates.replay.adam_step import WEIGHT_ULPS, Stepped, explain_moments, explain_weights, weight_errors
 from rlqual.gates.rounding import rounding_of
-from rlqual.gates.wording import some
 from rlqual.reference.adamw import AdamSettings, clip_factor, scheduled_rate
 from rlqual.reference.tolerances import epsilon
 

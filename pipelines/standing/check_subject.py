@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlqual.adapters.script.command import check_command
+from rlqual.capture.session import Options
 from rlqual.errors import InputError
 from rlqual.evidence.codec import read_record, to_json
 from rlqual.evidence.layout import RunFolder
@@ -20,7 +21,6 @@ from rlqual.pipelines.standing import last_pins
 from rlqual.pipelines.standing.check_file import read_check_file
 from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, digest, installation, python_file
 from rlqual.pipelines.standing.subjects import Launchers
-from rlqual.recorder.session import Options
 from rlqual.redaction import redact_command, seal
 
 _CONFIGURATION = (".sh", ".yaml", ".yml", ".toml")  # any other file that a command names may be its output

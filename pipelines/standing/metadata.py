@@ -9,7 +9,7 @@ import dagster as dg
 
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.metrics import step_metrics
-from rlqual.evidence.reading import read_run
+from rlqual.evidence.reader import read_run
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.figures import figure
 from rlqual.report.markdown import escape, summary

@@ -68,8 +68,8 @@ def check(
     waivers = read_waivers(allow_unmeasured, accept, quick)
     try:
         with Interrupts():
+            from rlqual.capture.session import Options
             from rlqual.pipelines.check import Check, heldout_prompts
-            from rlqual.recorder.session import Options
 
             prompts = heldout_prompts(heldout, Path.cwd())
             options = Options(updates, split_after, not nondeterministic, random_reward, prompts)

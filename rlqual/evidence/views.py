@@ -21,7 +21,7 @@ from rlqual.evidence.records import (
     TrainedRow,
     Update,
 )
-from rlqual.evidence.witnessed import WitnessedRewards, WitnessedRollout, WitnessedUpdate
+from rlqual.evidence.replays import WitnessedRewards, WitnessedRollout, WitnessedUpdate
 
 
 @dataclass

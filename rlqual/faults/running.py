@@ -12,7 +12,7 @@ from rlqual.evidence.views import ArmEvidence
 from rlqual.faults.catalogue import Entry
 from rlqual.faults.recipes import SAVED_ADAPTER
 from rlqual.faults.trials import Run, Trial
-from rlqual.gates.judging import judge
+from rlqual.gates.judgement import judge
 from rlqual.models.locating import TINY_MODELS
 from rlqual.pipelines import driver_notes, stages
 from rlqual.pipelines.inputs import model_folder

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rlqual.gates.wording import short, some
+from rlqual.gates.phrases import short, some
 from rlqual.graddiff.comparison import Comparison, Gradients, Pair
 from rlqual.graddiff.intervals import Estimate
 from rlqual.graddiff.learning import Learning

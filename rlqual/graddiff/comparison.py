@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlqual.evidence.codec import DamagedEvidence
-from rlqual.gates.wording import short, some
+from rlqual.gates.phrases import short, some
 from rlqual.graddiff.aggregation import InEffect, in_effect
 from rlqual.graddiff.learning import Learning, compare_learning
 from rlqual.graddiff.members import Member, differing_settings, line_up

@@ -14,7 +14,7 @@ from rlqual.evidence.codec import to_json
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.records import Inputs, Start
 from rlqual.evidence.views import ArmEvidence, Timeline
-from rlqual.gates.wording import short, some
+from rlqual.gates.phrases import short, some
 from rlqual.text import suggest
 
 SEED = "training.seed"

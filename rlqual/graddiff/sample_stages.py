@@ -8,7 +8,7 @@ import numpy as np
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch, Step
 from rlqual.gates.chain.signal import is_mixed
-from rlqual.gates.wording import some, token_difference
+from rlqual.gates.phrases import some, token_difference
 from rlqual.graddiff.gaps import Gap, absolute_gaps
 from rlqual.graddiff.members import Member
 from rlqual.reference.tolerances import epsilon

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.views import Step
-from rlqual.gates.probed import ProbedTensor, probed_tensors
+from rlqual.gates.probes import ProbedTensor, probed_tensors
 from rlqual.reference.adamw import AdamState
 
 TensorPair = tuple[ProbedTensor, ProbedTensor]

@@ -9,8 +9,8 @@ from rlqual.evidence.arrays import Floats
 from rlqual.evidence.views import Step
 from rlqual.gates.divergence import state_differences
 from rlqual.gates.objective import TrainedBatch
-from rlqual.gates.probed import ProbedTensor
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
+from rlqual.gates.probes import ProbedTensor
 from rlqual.graddiff.gaps import Gap, absolute_gaps, relative_gap
 from rlqual.graddiff.shared_probes import TensorPair, by_layer, plain_name
 from rlqual.reference.tolerances import SLOPE

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlqual.errors import InputError
-from rlqual.evidence.reading import ARM_NAME
+from rlqual.evidence.reader import ARM_NAME
 from rlqual.recipe.document import MAX_DEPTH, Entry, read_value
 from rlqual.recipe.validation import tidy
 from rlqual.text import suggest

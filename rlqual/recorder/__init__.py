@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rlqual.recorder.run import SESSION_VARIABLE, RecorderError, Run
+from rlqual.capture import SESSION_VARIABLE
+from rlqual.errors import RecorderError
+from rlqual.recorder.run import Run
 
 if TYPE_CHECKING:
     from torch import nn

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlqual.recorder.run import RecorderError
+from rlqual.errors import RecorderError
 
 
 def entries(name: str, values: Any, count: int) -> list[Any]:

@@ -16,17 +16,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlqual.errors import theirs
+from rlqual.capture import RECORDING_VARIABLE, prompts
+from rlqual.capture.generate_tap import Generated, watch_generate
+from rlqual.capture.sampler import watch_sampler
+from rlqual.capture.script_phase import CheckedPhase, Data
+from rlqual.capture.session import Session
+from rlqual.capture.tensors import from_every_rank, unwrap_model, unwrap_optimizer
+from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.records import Sample
 from rlqual.guard import watching
-from rlqual.recorder import arguments, prompts
-from rlqual.recorder.checked import CheckedPhase, Data
-from rlqual.recorder.declaring import declare
-from rlqual.recorder.generating import Generated, watch_generate
-from rlqual.recorder.run import RECORDING_VARIABLE, Own, RecorderError, Run
-from rlqual.recorder.sampler import watch_sampler
-from rlqual.recorder.session import Session
-from rlqual.recorder.tensors import from_every_rank, unwrap_model, unwrap_optimizer
+from rlqual.recorder import arguments
+from rlqual.recorder.declaration import declare
+from rlqual.recorder.run import Own, Run
 from rlqual.witness.rewards import Scores
 
 _READY = "call ready() once, after any checkpoint is loaded and before the first rollout"

@@ -5,16 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlqual.errors import RlqualError
-
-SESSION_VARIABLE = "RLQUAL_SESSION"
-RECORDING_VARIABLE = "RLQUAL_RECORDING"  # set once a process records, so that its children are left alone
-
 Own = TypeVar("Own")
-
-
-class RecorderError(RlqualError):
-    """A call to the recorder came out of order, or with arguments that do not fit."""
 
 
 class Run:

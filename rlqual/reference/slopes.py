@@ -10,7 +10,7 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.evidence.records import Sample, TrainedRow
-from rlqual.evidence.witnessed import WitnessedRow
+from rlqual.evidence.replays import WitnessedRow
 from rlqual.reference import token_loss
 from rlqual.reference.errors import NoReference
 

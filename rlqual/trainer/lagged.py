@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor, nn
 
+from rlqual.capture.sampler import watch_sampler
 from rlqual.evidence.records import Sample, SamplerReport
 from rlqual.models.locating import locate
 from rlqual.packets import load_packet
-from rlqual.recorder.sampler import watch_sampler
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping
 from rlqual.trainer.devices import computing_on

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from rlqual.capture.door import Recorder
 from rlqual.evidence.records import Sample
 from rlqual.packets import Row
 from rlqual.recipe.schema import Arm, Objective
-from rlqual.recorder.recording import Recorder
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping, parse_shaping
 from rlqual.trainer import aggregation, batches, checkpoints, data, generation, logprobs, losses, optimizing, policy

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
+from rlqual.capture.digests import weights_sha256
 from rlqual.errors import InputError
 from rlqual.evidence import declaration
 from rlqual.evidence.records import Inputs, Plan, Waivers
@@ -12,7 +13,6 @@ from rlqual.models.forward import loop_count, unwrapped
 from rlqual.models.locating import locate
 from rlqual.packets import Packet
 from rlqual.recipe.schema import Arm
-from rlqual.recorder.digests import weights_sha256
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.candidates import validate_score_centering
 from rlqual.trainer.lagged import canonical

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlqual.capture.tensors import whole
 from rlqual.evidence.codec import from_json, to_json
-from rlqual.recorder.tensors import whole
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.devices import seed_everything
 from rlqual.trainer.job import Job

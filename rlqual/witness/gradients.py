@@ -10,7 +10,7 @@ from torch import Tensor
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.records import Sample, TrainedRow
-from rlqual.evidence.witnessed import WitnessedRow, WitnessedUpdate
+from rlqual.evidence.replays import WitnessedRow, WitnessedUpdate
 from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
 from rlqual.reference.errors import NoReference

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlqual.errors import RlqualError, is_own_error
 from rlqual.evidence.records import Rollout, Sample
-from rlqual.evidence.witnessed import Rescored, WitnessedRewards
+from rlqual.evidence.replays import Rescored, WitnessedRewards
 from rlqual.redaction import redact
 from rlqual.rewards import Completion, Reward
 from rlqual.rewards.shaping import Shaping

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlqual.evidence.declaration import Declaration, DeclaredSampling
 from rlqual.evidence.records import Sample
-from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
+from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
 from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
 from rlqual.witness.plain import PlainModel, token_logprobs

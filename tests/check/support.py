@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from rlqual.capture.session import Options
 from rlqual.evidence import read_run
 from rlqual.gates.result import Judgement
 from rlqual.pipelines.check import Check, check
-from rlqual.recorder.session import Options
 from tests.support.runs import shared_key
 
 WARM_SERVER = str(Path(__file__).with_name("warm_server.py"))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlqual.recorder.session import Options
+from rlqual.capture.session import Options
 from tests.check.support import OFFLINE, check_in, check_script, warm, write_script
 from tests.support.runs import shared_key
 

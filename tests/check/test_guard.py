@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
+from rlqual.capture.session import Options
 from rlqual.cli.app import app
 from rlqual.pipelines import digests
-from rlqual.recorder.session import Options
 from tests.check.support import OFFLINE, check_in, model_folder, run_plainly, warm, write_script
 from tests.support.runs import shared_key
 

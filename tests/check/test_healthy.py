@@ -3,8 +3,8 @@
 import pytest
 from safetensors.torch import load_file
 
-from rlqual.recorder.digests import sha256s
-from rlqual.recorder.session import Options
+from rlqual.capture.digests import sha256s
+from rlqual.capture.session import Options
 from tests.check.support import check_script, run_plainly, warm
 
 LORA = """

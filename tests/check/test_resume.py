@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlqual.recorder.session import Options
+from rlqual.capture.session import Options
 from tests.check.support import check_script
 
 REAL_SIZE = 'rows = [{"prompt": f"Say a {n}", "letter": "a"} for n in range(3000)]'

@@ -79,7 +79,7 @@ def test_a_rate_that_moves_only_weights_of_zero(tmp_path):
 @pytest.mark.parametrize(
     ("code", "said"),
     [
-        ("import rlqual.recorder.recording as ours\nours.StepProbe = None", "rlqual's hooks raised TypeError"),
+        ("import rlqual.capture.door as ours\nours.StepProbe = None", "rlqual's hooks raised TypeError"),
         ("def reward(**_):\n    return {}['answer']", "the script raised KeyError in train.py"),
     ],
 )

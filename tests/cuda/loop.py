@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlqual import recorder
-from rlqual.recorder.readback import peak_memory
+from rlqual.capture.readback import peak_memory
 from tests.cuda.reward import even_share
 from tests.cuda.shapes import random_model, stop_tokens
 

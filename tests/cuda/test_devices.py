@@ -6,15 +6,15 @@ import textwrap
 import pytest
 import torch
 
+from rlqual.capture.door import Recorder
+from rlqual.capture.probes import StepProbe
 from rlqual.evidence.declaration import Declaration, DeclaredModel, DeclaredObjective
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Inputs, Sample
-from rlqual.gates.judging import judge_gate
+from rlqual.gates.judgement import judge_gate
 from rlqual.gates.names import GATE_NAMES
 from rlqual.models.loading import load_model
 from rlqual.models.tiny import tiny_folder
-from rlqual.recorder.probes import StepProbe
-from rlqual.recorder.recording import Recorder
 from rlqual.trainer.drawing import NextToken, SamplerSettings
 from rlqual.witness.plain import PlainModel
 from rlqual.workers.resources import given_gpu
@@ -165,5 +165,5 @@ def test_a_planted_index_on_another_gpu_is_found(tmp_path, monkeypatch):
 
 
 def test_a_planted_replay_from_the_cpus_generator_alone_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlqual.recorder.rows.devices_of", lambda model: [torch.device("cpu")])
+    monkeypatch.setattr("rlqual.capture.micro_batch.devices_of", lambda model: [torch.device("cpu")])
     assert judge_gate(record_a_split_model(tmp_path), "gradient-replay").status != "pass"

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from rlqual.capture.session import Options
 from rlqual.evidence import read_run
 from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.records import PHASES, Plan
@@ -18,7 +19,6 @@ from rlqual.pipelines import stages
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.check import Check, launch_phase, prepare_check
 from rlqual.recipe.schema import Arm, Recipe
-from rlqual.recorder.session import Options
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import load_policy
 from rlqual.workers import ForkLauncher

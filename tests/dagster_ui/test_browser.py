@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from rlqual.evidence import read_run
-from rlqual.gates.judging import judge
+from rlqual.gates.judgement import judge
 from rlqual.gates.names import GATE_NAMES
 from rlqual.report.files import write_reports
 from tests.dagster_ui.serving import PATIENCE, serving

@@ -12,7 +12,7 @@ from tests.dagster_ui.support import checks, failures, folder_of, made, qualify,
 
 def test_a_trl_script_gets_the_same_gate_results_as_from_rlqual_check(tmp_path, instance):
     pytest.importorskip("trl")
-    from rlqual.recorder.session import Options
+    from rlqual.capture.session import Options
     from tests.check.support import OFFLINE, check_in, warm, write_script
 
     check = f"version: 1\ncommand: {json.dumps(warm())}\nupdates: 3\nrequire: gradient-replay\n"

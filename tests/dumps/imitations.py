@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.adapters.dumps.reading import read_dumps
-from rlqual.gates.judging import judge
+from rlqual.gates.judgement import judge
 
 MIXED = [[1.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, 0.0], [0.25, 1.0, 0.0, 0.5]]
 FLAT = [[0.7] * 8, [0.3] * 8]  # float32 leaves these an advantage

@@ -10,7 +10,7 @@ import pytest
 
 from rlqual.evidence import read_run
 from rlqual.evidence.declaration import Declaration
-from rlqual.gates.judging import judge_arm
+from rlqual.gates.judgement import judge_arm
 from rlqual.gates.result import Status
 from tests.support.stored import stored_run
 

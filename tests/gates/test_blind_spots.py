@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from rlqual.capture.probes import StepProbe
 from rlqual.evidence import read_run
 from rlqual.evidence.records import SamplerReport
-from rlqual.gates import judging
 from rlqual.gates.case import Failed, Place
-from rlqual.gates.judging import judge, judge_arm, judge_gate
+from rlqual.gates.judgement import GATES, judge, judge_arm, judge_gate
 from rlqual.gates.result import Status
-from rlqual.recorder.probes import StepProbe
 from tests.gates.editing import declare, edit_record, edit_samples, edit_update
 from tests.support.stored import stored_run
 from tests.trainer.support import tiny_arm, train
@@ -408,14 +407,14 @@ def test_an_accepted_failure_does_not_hide_a_crash(healthy_folder, monkeypatch):
             raise Failed(Place(), "wrong", "")
         raise KeyError
 
-    monkeypatch.setitem(judging.GATES, "token-ledger", gate)
+    monkeypatch.setitem(GATES, "token-ledger", gate)
     run = read_run(healthy_folder)
     run.arms[0].plan.waivers.accept["token-ledger"] = "known"
     assert judge(run).verdict == "inconclusive"
 
 
 def test_a_crash_in_a_gate_is_ours_and_cannot_be_waived(healthy_folder, monkeypatch):
-    monkeypatch.setitem(judging.GATES, "token-ledger", lambda case: [][0])
+    monkeypatch.setitem(GATES, "token-ledger", lambda case: [][0])
     run = read_run(healthy_folder)
     run.arms[0].plan.waivers.allow_unmeasured.append("token-ledger")
     judgement = judge(run)

@@ -6,7 +6,7 @@ import pytest
 
 from rlqual.evidence.records import Heldout, Outcome
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, WorkerEvidence
-from rlqual.gates.judging import judge_arm, judge_gate
+from rlqual.gates.judgement import judge_arm, judge_gate
 from rlqual.gates.names import CHAIN
 from rlqual.gates.result import Status, Verdict
 from rlqual.packets import load_packet, locate_packet

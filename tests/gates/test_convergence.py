@@ -3,7 +3,7 @@ import pytest
 
 from rlqual.evidence.records import Evaluation, Outcome, Plan
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, WorkerEvidence
-from rlqual.gates.judging import judge_gate
+from rlqual.gates.judgement import judge_gate
 from rlqual.gates.result import Status, Verdict
 from tests.support.runs import ONE_ARM, result_of, run_tiny
 

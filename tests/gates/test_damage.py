@@ -14,7 +14,7 @@ from rlqual.errors import RlqualError
 from rlqual.evidence import read_run
 from rlqual.evidence.layout import RunFolder
 from rlqual.files import sha256_file
-from rlqual.gates.judging import judge, judge_gate
+from rlqual.gates.judgement import judge, judge_gate
 from rlqual.gates.result import Status, Verdict
 from rlqual.pipelines.auditing import audit_saved
 from tests.gates.editing import edit_samples, edit_update

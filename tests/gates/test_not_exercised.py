@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from rlqual.gates.judging import judge_gate
+from rlqual.gates.judgement import judge_gate
 from rlqual.gates.result import Status
 from rlqual.trainer.losses import micro_batch_loss
 from rlqual.trainer.parts import Parts

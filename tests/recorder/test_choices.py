@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlqual.recorder.matching import Line, assign
-from rlqual.recorder.prompts import name_of, variations
-from rlqual.recorder.splits import Kind, Schedule
+from rlqual.capture.ledger import Line, assign
+from rlqual.capture.prompts import name_of, variations
+from rlqual.capture.splits import Kind, Schedule
 
 
 @pytest.mark.parametrize(

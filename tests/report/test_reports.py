@@ -15,7 +15,7 @@ from rlqual.errors import OWN_BUG
 from rlqual.evidence import read_run
 from rlqual.evidence.records import Outcome, RunHeader
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
-from rlqual.gates.judging import judge
+from rlqual.gates.judgement import judge
 from rlqual.gates.names import GATE_NAMES
 from rlqual.gates.result import GateResult, Judgement, Status, Suspicion
 from rlqual.pipelines.attempts import interruption

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.reading import read_arm
+from rlqual.evidence.reader import read_arm
 from rlqual.evidence.records import PHASES, Outcome
 from rlqual.packets import load_packet, locate_packet
 from rlqual.recipe.schema import Arm, Model, Objective, Optimizer, Sampling, Training

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlqual.evidence.records import PHASES
-from rlqual.gates.judging import judge_gate
+from rlqual.gates.judgement import judge_gate
 from rlqual.gates.names import GATE_NAMES
 from rlqual.gates.result import Status
 from tests.trainer.support import assert_resumed_exactly, tiny_arm, train

@@ -179,7 +179,7 @@ def test_the_trainer_runs_on_a_host_with_only_torch_and_transformers(tmp_path):
     absent = ["ray", "dagster", "pydantic", "securesystemslib", "peft", "pyarrow", "psutil", "platformdirs"]
     code = (
         f"import pathlib, sys; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = {sys.path}\n"
-        "import rlqual.gates.judging; from tests.trainer.support import *\n"
+        "import rlqual.gates.judgement; from tests.trainer.support import *\n"
         f"assert_resumed_exactly(train(pathlib.Path({str(tmp_path)!r}), tiny_arm(training={{'replay': True}})))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)

@@ -17,7 +17,7 @@ from rlqual.evidence.records import Outcome, Plan, RunHeader
 from rlqual.evidence.views import PhaseEvidence, RunEvidence, Timeline
 from rlqual.gates.chain.signal import rows_of_mixed_groups
 from rlqual.gates.partial.saved import SavedArm, SavedCheckpoint
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 ARM = "dumps"
 

@@ -10,7 +10,7 @@ from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.errors import InputError
 from rlqual.gates.partial.saved import SavedSample
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 _FINISH = {"truncated": "length", "aborted": "abort", "failed": "abort", "pending": "abort"}
 

@@ -9,7 +9,7 @@ from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.context_parallel import Slice, reassemble
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import split_tokens
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
 
 PER_TOKEN = ("advantages", "log_probs", "rollout_log_probs", "ref_log_probs")
 _PER_SAMPLE = (*PER_TOKEN, "tokens", "response_lengths", "loss_masks", "rewards", "truncated", "rollout_ids", "values")

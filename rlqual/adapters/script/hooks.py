@@ -11,12 +11,12 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
+from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import OWN_BUG, RlqualError, is_own_error
 from rlqual.guard import stalls, watching
 from rlqual.guard.importing import after_import
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeping import Keeper
-from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
 
 HOOKED = "hooked"  # a file in the scratch folder
 UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
@@ -67,7 +67,7 @@ def _patch_trainer(module: ModuleType) -> None:
 def _stop_unobserved_training(module: ModuleType) -> None:
     def before_step(optimizer: Any, *_: Any) -> None:
         if RECORDING_VARIABLE not in os.environ:
-            from rlqual.recorder.session import give_up
+            from rlqual.capture.session import give_up
 
             kind = type(optimizer).__name__
             give_up(f"the script was stopped at its first step of {kind}, which nothing records. {UNOBSERVED}")
@@ -80,7 +80,7 @@ def _report_uncaught_errors() -> None:
 
     def report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         with suppress(Exception):
-            from rlqual.recorder.session import report_error
+            from rlqual.capture.session import report_error
 
             report_error(explain(error))
         previous(kind, error, trace)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from rlqual.recorder.run import SESSION_VARIABLE
+from rlqual.capture import SESSION_VARIABLE
 from rlqual.workers.supervisor import end_session
 
 

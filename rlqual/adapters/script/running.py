@@ -14,6 +14,8 @@ import psutil
 from rlqual.adapters.script.command import ignoring_flag, is_python, note_command
 from rlqual.adapters.script.hooks import HOOKED, UNOBSERVED
 from rlqual.adapters.script.processes import end_family, family
+from rlqual.capture import SESSION_VARIABLE
+from rlqual.capture.session import ERRORS, Session
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
@@ -21,8 +23,6 @@ from rlqual.guard import shims, stalls
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeping import Keeper
 from rlqual.receipts.keys import environment_without_key
-from rlqual.recorder.run import SESSION_VARIABLE
-from rlqual.recorder.session import ERRORS, Session
 from rlqual.redaction import redact
 from rlqual.workers import logs
 from rlqual.workers.supervisor import POLL_SECONDS, describe_exit

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlqual.adapters.trl.planning import ShortRun
-from rlqual.recorder.generating import token_list
+from rlqual.capture.generate_tap import token_list
 
 _EPOCH = (
     "After a resume past the first epoch, TRL's sampler shuffles as it did in epoch 1. Set `shuffle_dataset=False` "

@@ -10,8 +10,8 @@ from rlqual.adapters.trl.declaring import declare, live_settings, tokenizer_of
 from rlqual.adapters.trl.limits import is_single_turn, require_observable
 from rlqual.adapters.trl.planning import plan
 from rlqual.adapters.trl.rewards import Rewards
-from rlqual.recorder.checked import CheckedPhase, Data
-from rlqual.recorder.session import Session
+from rlqual.capture.script_phase import CheckedPhase, Data
+from rlqual.capture.session import Session
 
 _OWN_CHECKPOINT = "The script resumes from a checkpoint of its own; the check starts from the model as it is loaded."
 

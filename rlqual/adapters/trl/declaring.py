@@ -12,9 +12,9 @@ from rlqual.adapters.trl.advice import advice_for
 from rlqual.adapters.trl.limits import absent_gates
 from rlqual.adapters.trl.optimizing import declared_optimizer
 from rlqual.adapters.trl.planning import ShortRun, prompts_per_generation
+from rlqual.capture.generate_tap import other_filters, token_list
+from rlqual.capture.tensors import dtype_name
 from rlqual.evidence.declaration import Declaration, DeclaredData, DeclaredModel, DeclaredObjective, DeclaredSampling
-from rlqual.recorder.generating import other_filters, token_list
-from rlqual.recorder.tensors import dtype_name
 
 TESTED = {"TRL": "1.20", "transformers": "5.27"}
 AGGREGATIONS = {"dapo": "token_mean", "grpo": "sample_mean", "bnpo": "microbatch_token_mean", "dr_grpo": "constant"}

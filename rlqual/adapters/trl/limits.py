@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from rlqual.recorder.run import RecorderError
+from rlqual.errors import RecorderError
 
 _OBSERVED = (
     "_generate",

@@ -16,11 +16,10 @@ from rlqual.adapters.trl.beginning import begin
 from rlqual.adapters.trl.declaring import tokenizer_of
 from rlqual.adapters.trl.limits import is_single_turn
 from rlqual.adapters.trl.rewards import Rewards
-from rlqual.errors import theirs
-from rlqual.recorder.generating import Generated, watch_generate
-from rlqual.recorder.prompts import name_of
-from rlqual.recorder.run import RecorderError
-from rlqual.recorder.session import Session, give_up
+from rlqual.capture.generate_tap import Generated, watch_generate
+from rlqual.capture.prompts import name_of
+from rlqual.capture.session import Session, give_up
+from rlqual.errors import RecorderError, theirs
 
 
 def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint: Any) -> NoReturn:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import get_scheduler
 
+from rlqual.capture.tensors import stepped_tensors, unwrap_optimizer
 from rlqual.evidence.declaration import DeclaredOptimizer
-from rlqual.recorder.tensors import stepped_tensors, unwrap_optimizer
 
 _NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "sgd": "sgd"}
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}

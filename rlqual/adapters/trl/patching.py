@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.adapters.script.hooks import UNOBSERVED
+from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import theirs
 from rlqual.guard import watching
-from rlqual.recorder.run import RECORDING_VARIABLE, SESSION_VARIABLE
 
 _own_output: dict[int, str] = {}  # the real job's folder, by the id of its configuration
 
@@ -44,7 +44,7 @@ def patch(trainer_class: Any) -> None:
 
 
 def _require_grpo(trainer: Any) -> None:
-    from rlqual.recorder.session import give_up
+    from rlqual.capture.session import give_up
 
     grpo = sys.modules.get("trl.trainer.grpo_trainer")
     if grpo is None or not isinstance(trainer, grpo.GRPOTrainer):
@@ -55,7 +55,7 @@ def _require_checkpoint(wanted: Any, output: str) -> None:
     """The check does not load the checkpoint from which the real job resumes, and that job must."""
     from transformers.trainer_utils import get_last_checkpoint
 
-    from rlqual.recorder.session import give_up
+    from rlqual.capture.session import give_up
 
     if not wanted:
         return
@@ -74,7 +74,7 @@ def _require_trackers(config: Any) -> None:
     """A tracker's callback is made as the trainer would make it. It connects only when training begins."""
     from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
-    from rlqual.recorder.session import give_up
+    from rlqual.capture.session import give_up
 
     try:
         for callback in theirs(get_reporting_integration_callbacks, config.report_to):
@@ -85,7 +85,7 @@ def _require_trackers(config: Any) -> None:
 
 def _contain(config: Any) -> None:
     from rlqual.adapters.trl.arguments import save_without_secrets
-    from rlqual.recorder.session import Session
+    from rlqual.capture.session import Session
 
     session = Session.current()
     save_without_secrets()

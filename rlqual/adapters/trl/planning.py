@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from rlqual.adapters.trl.rows import Rows
-from rlqual.recorder import splits
-from rlqual.recorder.run import RecorderError
-from rlqual.recorder.session import Options
+from rlqual.capture import splits
+from rlqual.capture.session import Options
+from rlqual.errors import RecorderError
 
 _CUTS_TRIED = 4
 _ROLLOUTS_COMPARED = 6

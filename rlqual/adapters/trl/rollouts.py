@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from rlqual.adapters.trl.rewards import Rewards, total_rewards
+from rlqual.capture.generate_tap import Generated
+from rlqual.capture.ledger import Line, assign, lines_of
+from rlqual.capture.prompts import name_of
+from rlqual.capture.script_phase import CheckedPhase
+from rlqual.capture.tensors import from_every_rank
+from rlqual.errors import RecorderError
 from rlqual.evidence.records import Sample
-from rlqual.recorder.checked import CheckedPhase
-from rlqual.recorder.generating import Generated
-from rlqual.recorder.matching import Line, assign, lines_of
-from rlqual.recorder.prompts import name_of
-from rlqual.recorder.run import RecorderError
-from rlqual.recorder.tensors import from_every_rank
 
 
 @dataclass

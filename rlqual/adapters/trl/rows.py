@@ -8,8 +8,8 @@ from typing import Any
 
 from datasets import Dataset
 
+from rlqual.capture.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
 from rlqual.guard import watching
-from rlqual.recorder.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
 
 STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlqual.capture.digests import describe, fingerprint, fingerprints, sha256s
+from rlqual.capture.tensors import stepped_tensors
 from rlqual.errors import theirs
 from rlqual.evidence.records import State
-from rlqual.recorder.digests import describe, fingerprint, fingerprints, sha256s
-from rlqual.recorder.tensors import stepped_tensors
 from rlqual.witness.generators import devices_of, read_generators
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from rlqual.capture.probes import StepProbe
+from rlqual.capture.tensors import dtype_name, unwrap_model, whole
 from rlqual.evidence.arrays import RowGradients
 from rlqual.evidence.codec import write_arrays, write_record
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Decode, Export, Rollout
-from rlqual.recorder.probes import StepProbe
-from rlqual.recorder.tensors import dtype_name, unwrap_model, whole
 from rlqual.witness.attendance import SMALL_MODEL, Attendance
 from rlqual.witness.gradients import Subject, trainer_temperature, witness_rows
 from rlqual.witness.plain import PlainModel

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rlqual.capture.tensors import dtype_name, stepped_tensors, whole
 from rlqual.evidence.arrays import Floats, Integers, Probes
 from rlqual.evidence.records import TensorStep
-from rlqual.recorder.tensors import dtype_name, stepped_tensors, whole
 
 PROBES_PER_TENSOR = 256
 WITNESSED_PROBES = 8000  # over all tensors

@@ -11,19 +11,18 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from rlqual.capture import RECORDING_VARIABLE, prompts
+from rlqual.capture.door import Recorder
+from rlqual.capture.greedy import decode_greedily
+from rlqual.capture.ledger import Line, assign, lines_of
+from rlqual.capture.session import Session, leave
+from rlqual.capture.sources import script_sha256
+from rlqual.capture.tensors import from_every_rank, rank_and_world_size, unwrap_model
 from rlqual.evidence import records
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.guard import watching
-from rlqual.recorder import prompts
-from rlqual.recorder.greedy import decode_greedily
-from rlqual.recorder.matching import Line, assign, lines_of
-from rlqual.recorder.recording import Recorder
-from rlqual.recorder.run import RECORDING_VARIABLE
-from rlqual.recorder.session import Session, leave
-from rlqual.recorder.sources import script_sha256
-from rlqual.recorder.tensors import from_every_rank, rank_and_world_size, unwrap_model
 from rlqual.witness.rewards import Rescore
 
 _ADVICE = {

@@ -6,8 +6,8 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.records import Sample
+from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
 from rlqual.evidence.views import Batch, Step, Timeline
-from rlqual.evidence.witnessed import WitnessedRollout, WitnessedSample
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.replay.allowance import (
     FEWEST_TOKENS,

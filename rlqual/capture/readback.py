@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlqual.capture.tensors import dtype_name, stepped_tensors
 from rlqual.evidence.records import Process
 from rlqual.models.forward import loop_count
-from rlqual.recorder.tensors import dtype_name, stepped_tensors
 
 _IMPORTED = {os.getpid(): time.time_ns()}
 

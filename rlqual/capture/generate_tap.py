@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlqual.capture.ledger import Line, assign
+from rlqual.capture.sampler import watch_sampler
 from rlqual.errors import theirs
 from rlqual.evidence.records import Sample, SamplerReport
-from rlqual.recorder.matching import Line, assign
-from rlqual.recorder.sampler import watch_sampler
 
 # Settings that reshape the distribution in ways that have no reference, with the value that turns each off.
 _OTHER_FILTERS: dict[str, object] = {

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rlqual.capture import splits
+from rlqual.capture.session import Options
+from rlqual.errors import RecorderError
 from rlqual.evidence.codec import from_json
 from rlqual.evidence.declaration import NONE_MEANS_OFF, SECTIONS, Declaration, DeclaredData, settings_of
-from rlqual.recorder import splits
-from rlqual.recorder.run import RecorderError
-from rlqual.recorder.session import Options
 from rlqual.reference.advantages import BASELINES, DEVIATIONS
 from rlqual.reference.aggregation import AGGREGATIONS
 from rlqual.reference.token_loss import KL_ESTIMATORS

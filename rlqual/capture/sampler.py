@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from rlqual.capture.digests import fingerprint
+from rlqual.capture.tensors import computing_dtype, unwrap_model
 from rlqual.evidence.records import SamplerReport
-from rlqual.recorder.digests import fingerprint
-from rlqual.recorder.tensors import computing_dtype, unwrap_model
 
 
 @contextmanager

@@ -15,13 +15,13 @@ from rlqual.gates import convergence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.consequences import explained
-from rlqual.gates.inference import completed
+from rlqual.gates.inferred_settings import completed
 from rlqual.gates.names import CHAIN, GATE_NAMES
 from rlqual.gates.partial import PARTIAL_GATES, SavedArm
+from rlqual.gates.phrases import some
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import GateResult, Judgement, Status
 from rlqual.gates.waivers import QUICK, waiver_of
-from rlqual.gates.wording import some
 
 # In the order of the stages that they judge, so that the earliest failure is the likely root.
 GATES: dict[str, Callable[[Case], None]] = {

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rlqual.capture import SESSION_VARIABLE
 from rlqual.evidence.codec import read_record
-from rlqual.recorder.run import SESSION_VARIABLE
 from rlqual.redaction import redact
 
 PROGRESS = "progress.log"

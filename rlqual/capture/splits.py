@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from rlqual.recorder.run import RecorderError
-from rlqual.recorder.session import Options
+from rlqual.capture.session import Options
+from rlqual.errors import RecorderError
 
 DEFAULT_UPDATES = 4
 SHORT_EPOCH = 6  # updates; a check runs through an epoch of this length as it is

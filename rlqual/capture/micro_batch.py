@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlqual.capture.tensors import computing_dtype
 from rlqual.evidence.records import TrainedRow
-from rlqual.recorder.tensors import computing_dtype
 from rlqual.witness.generators import RandomState, devices_of, read_generators
 
 

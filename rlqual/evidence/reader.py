@@ -10,9 +10,9 @@ from rlqual.evidence import records
 from rlqual.evidence.arrays import Probes, RowGradients
 from rlqual.evidence.codec import DamagedEvidence, read_arrays, read_record
 from rlqual.evidence.layout import RunFolder, WorkerFolder
-from rlqual.evidence.lifting import lift
+from rlqual.evidence.replays import WitnessedRewards, WitnessedRollout, WitnessedUpdate
+from rlqual.evidence.version_1 import lift
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
-from rlqual.evidence.witnessed import WitnessedRewards, WitnessedRollout, WitnessedUpdate
 from rlqual.files import sha256_file
 
 Record = TypeVar("Record")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
-from rlqual.gates.probed import ProbedTensor
-from rlqual.gates.wording import some
+from rlqual.gates.phrases import some
+from rlqual.gates.probes import ProbedTensor
 from rlqual.reference.adamw import AdamSettings, adam_moments, adam_weight
 from rlqual.reference.tolerances import SMALLEST_NORMAL, epsilon
 

@@ -10,18 +10,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rlqual.capture import readback
+from rlqual.capture.digests import combine, fingerprints, sha256s
+from rlqual.capture.micro_batch import ForwardWatch, MicroBatch
+from rlqual.capture.probes import EMBEDDING_ROWS, StepProbe
+from rlqual.capture.state import LiveState
+from rlqual.capture.tensors import from_every_rank, rank_and_world_size, unwrap_model, unwrap_optimizer
+from rlqual.capture.witness import Witnessing
 from rlqual.evidence import records
 from rlqual.evidence.codec import write_arrays, write_record
 from rlqual.evidence.declaration import Declaration, with_inferred
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.files import sha256_file
-from rlqual.recorder import readback
-from rlqual.recorder.digests import combine, fingerprints, sha256s
-from rlqual.recorder.probes import EMBEDDING_ROWS, StepProbe
-from rlqual.recorder.rows import ForwardWatch, MicroBatch
-from rlqual.recorder.state import LiveState
-from rlqual.recorder.tensors import from_every_rank, rank_and_world_size, unwrap_model, unwrap_optimizer
-from rlqual.recorder.witnessing import Witnessing
 from rlqual.reference.slopes import advantage_of
 from rlqual.witness.generators import RandomState
 from rlqual.witness.gradients import DropoutDraw, Subject

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlqual.recorder.run import RecorderError
-from rlqual.recorder.tensors import dtype_name, unwrap_model, whole
+from rlqual.capture.tensors import dtype_name, unwrap_model, whole
+from rlqual.errors import RecorderError
 
 _SHOWN_IN_FULL = 120  # characters
 

@@ -1,0 +1,4 @@
+"""What runs inside a trainer, and writes its evidence. `rlqual.recorder` is its public face."""
+
+SESSION_VARIABLE = "RLQUAL_SESSION"
+RECORDING_VARIABLE = "RLQUAL_RECORDING"  # set once a process records, so that its children are left alone
