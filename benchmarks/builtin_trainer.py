@@ -11,7 +11,9 @@ from rlqual.packets import load_packet, locate_packet
 from rlqual.recipe.loading import load_recipe
 from rlqual.trainer.devices import computing_on
 from rlqual.trainer.job import Job
-from rlqual.trainer.planning import locate_model, plan_arm
+from rlqual.trainer.parts import load_parts
+from rlqual.trainer.phases import live_settings, start_worker
+from rlqual.trainer.plan import locate_model, plan_arm
 from rlqual.trainer.team import Team
 from rlqual.trainer.worker import Worker
 
@@ -29,8 +31,8 @@ def ready_worker(folder: Path, overrides: Sequence[str], device: str, parts: str
     assert declared is not None
     job = Job(arm, "continuous", run.phase("arm", "continuous"), run.checkpoints("arm"), packet, model, declared, parts)
     with computing_on(device, deterministic=True) as place:
-        worker = Worker(job, Team(0, 1), place, None)
-        worker.recorder.ready(reference=worker.reference, settings=worker.settings(), state=worker.state)
+        worker = start_worker(job, load_parts(parts), Team(0, 1), place)
+        worker.recorder.ready(reference=worker.reference, settings=live_settings(worker), state=worker.state)
         yield worker
 
 

@@ -37,7 +37,7 @@ def measure(keys: dict[str, int]) -> dict[str, float]:
     ):
         started = time.perf_counter()
         for _ in range(worker.arm.training.updates):
-            run_update(worker)
+            run_update(worker, never_stopping())
         return {
             "tokens": worker.tokens_trained,
             "seconds": time.perf_counter() - started,

@@ -33,6 +33,7 @@ def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
     from builtin_trainer import peak_bytes, ready_worker
 
     from rlqual.capture.sampler import watch_sampler
+    from rlqual.trainer.parts import Parts
     from rlqual.trainer.updates import run_update
 
     overrides = [
@@ -55,7 +56,7 @@ def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
         while wait_for_turn(turns):
             spent.clear()
             before, started = worker.tokens_trained, time.perf_counter()
-            run_update(worker)
+            run_update(worker, Parts())
             seconds, tokens = time.perf_counter() - started, worker.tokens_trained - before
             timed(watch, spent)()  # the step did this once, inside its sampler
             operations = 8 * parameters * (tokens + prompt_tokens)  # 2 to sample, 6 to train

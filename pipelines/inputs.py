@@ -52,7 +52,7 @@ def model_files(arm: Arm, folder: Path) -> dict[str, str]:
 def model_folder(arm: Arm) -> Path:
     """Downloads the model if need be, and tells the hub nothing else."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from rlqual.trainer.planning import locate_model
+    from rlqual.trainer.plan import locate_model
 
     return locate_model(arm)
 
@@ -70,6 +70,6 @@ def _check_rows(arm: Arm, packet: Packet) -> None:
 def _plan(name: str, arm: Arm, packet: Packet, progress: Callable[[str], None]) -> PlannedArm:
     progress(f"{name}: fetching and hashing {arm.model.name}")
     folder = model_folder(arm)
-    from rlqual.trainer.planning import plan_arm
+    from rlqual.trainer.plan import plan_arm
 
     return PlannedArm(packet, folder, plan_arm(arm, packet, folder))

@@ -57,7 +57,7 @@ def faults(
 
 def _try(entries: "list[Entry]", out: Path | None, model: str) -> "list[Trial]":
     from rlqual.cli.progress import ProgressDisplay
-    from rlqual.faults.running import Bench
+    from rlqual.faults.bench import Bench
     from rlqual.pipelines.folders import check_free
     from rlqual.pipelines.interrupts import Interrupts
     from rlqual.workers import ForkLauncher

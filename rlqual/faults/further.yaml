@@ -74,11 +74,11 @@
 - id: resume-drops-old-logprobs
   summary: A restart within a rollout loses its old log-probabilities, so the ratio is 1 again.
   recipe: off-policy
-  injection: saving
+  injection: checkpoints
   gates: [resume-recovery]
 
 - id: export-rounded-to-bf16
   summary: A float32 model is saved in bfloat16, which rounds its training away.
   recipe: low-rate
-  injection: saving
+  injection: checkpoints
   gates: [heldout-equality]

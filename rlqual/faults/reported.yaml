@@ -212,35 +212,35 @@
 - id: resume-drops-optimizer
   summary: After a restart, Adam has forgotten its moments and its step count.
   recipe: plain
-  injection: saving
+  injection: checkpoints
   gates: [resume-recovery]
   thread: https://github.com/thinking-machines-lab/tinker-feedback/issues/127
 
 - id: resume-moves-reference
   summary: After a restart, the KL penalty pulls towards the checkpoint and not the initial model.
   recipe: plain
-  injection: saving
+  injection: checkpoints
   gates: [resume-recovery]
   thread: https://github.com/NVIDIA-NeMo/RL/issues/2955
 
 - id: resume-reseeds-rng
   summary: Seeding runs after the restore, so the first rollout's random numbers come round again.
   recipe: plain
-  injection: saving
+  injection: checkpoints
   gates: [resume-recovery]
   thread: https://github.com/modelscope/ms-swift/pull/9935
 
 - id: resume-skips-epoch
   summary: A restart between epochs finds the new epoch already spent, and ends as if all were done.
   recipe: two-epochs
-  injection: saving
+  injection: checkpoints
   gates: [resume-recovery]
   thread: https://github.com/verl-project/verl/pull/5725
 
 - id: export-omits-adapter
   summary: The adapter is taken off for the export where it should be merged in.
   recipe: lora
-  injection: saving
+  injection: checkpoints
   gates: [heldout-equality]
   thread: https://github.com/verl-project/verl/issues/7285
 

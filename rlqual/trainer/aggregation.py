@@ -3,12 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rlqual.recipe.schema import Objective
-
-if TYPE_CHECKING:
-    from rlqual.trainer.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -20,10 +16,6 @@ class Count:
     worker: int
     micro_batch: int
     tokens: int
-
-
-def weigh_update(worker: "Worker", counts: Sequence[Count]) -> list[float]:
-    return token_weights(counts, worker.objective)
 
 
 def token_weights(counts: Sequence[Count], objective: Objective) -> list[float]:

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlqual.evidence.records import Sample
 from rlqual.models.decoding import positions_of
-
-if TYPE_CHECKING:
-    from rlqual.trainer.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -25,17 +22,6 @@ class MicroBatch:
     sampler_logprobs: Tensor  # [row, token]
     head_ids: Tensor | None = None  # [row, token, candidate]; -1 in unused slots
     head_logprobs: Tensor | None = None  # the sampler's; -inf in unused slots
-
-
-def collate(worker: "Worker", samples: Sequence[Sample]) -> MicroBatch:
-    prompts = [worker.task.prompt_tokens[sample.prompt_id] for sample in samples]
-    return pad_samples(
-        prompts,
-        samples,
-        pad=worker.task.pad_token,
-        mask_truncated=worker.objective.mask_truncated,
-        device=worker.device,
-    )
 
 
 def pad_samples(

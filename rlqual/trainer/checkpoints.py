@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -16,9 +16,7 @@ from rlqual.trainer import checkpoint_files
 from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.sharding import is_sharded, load_shards, save_shards
-
-if TYPE_CHECKING:
-    from rlqual.trainer.worker import Worker
+from rlqual.trainer.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,11 @@ class Progress:
     sharded: list[str]  # the tensors that lie in the distributed checkpoint
 
 
-def checkpoint_path(worker: "Worker") -> Path:
+def checkpoint_path(worker: Worker) -> Path:
     return worker.job.checkpoint_folder / f"update-{worker.arm.training.split_after}"
 
 
-def save(worker: "Worker", folder: Path) -> None:
+def save(worker: Worker, folder: Path) -> None:
     """Frozen tensors are left out: a resumed worker loads them from the model's folder."""
     rates = [group["lr"] for group in worker.optimizer.param_groups]
     tensors = {name: weight.detach() for name, weight in trainable(worker.model).items()} | _optimizer_tensors(worker)
@@ -56,7 +54,7 @@ def save(worker: "Worker", folder: Path) -> None:
             save_shards(sharded, partial / "shards")
 
 
-def restore(worker: "Worker", folder: Path) -> None:
+def restore(worker: Worker, folder: Path) -> None:
     checkpoint_files.check(folder, worker.team)
     try:
         progress = from_json(json.loads((folder / f"rank-{worker.team.rank}.json").read_bytes()), Progress)
@@ -73,7 +71,7 @@ def restore(worker: "Worker", folder: Path) -> None:
         raise checkpoint_files.damaged(folder, str(error)) from error
 
 
-def _restore_tensors(worker: "Worker", folder: Path, sharded: list[str]) -> None:
+def _restore_tensors(worker: Worker, folder: Path, sharded: list[str]) -> None:
     """A weight is saved under its name, and its optimizer state under `name:slot`."""
     live = trainable(worker.model)
     tensors = {key: torch.empty_like(live[key.partition(":")[0]]) for key in sharded}
@@ -89,7 +87,7 @@ def _restore_tensors(worker: "Worker", folder: Path, sharded: list[str]) -> None
     _set_optimizer_tensors(worker, tensors)
 
 
-def _optimizer_tensors(worker: "Worker") -> dict[str, Tensor]:
+def _optimizer_tensors(worker: Worker) -> dict[str, Tensor]:
     return {
         f"{name}:{slot}": value
         for name, weight in trainable(worker.model).items()
@@ -98,7 +96,7 @@ def _optimizer_tensors(worker: "Worker") -> dict[str, Tensor]:
     }
 
 
-def _set_optimizer_tensors(worker: "Worker", tensors: dict[str, Tensor]) -> None:
+def _set_optimizer_tensors(worker: Worker, tensors: dict[str, Tensor]) -> None:
     optimizer, weights = worker.optimizer, trainable(worker.model)
     stepped = (weight for group in optimizer.param_groups for weight in group["params"])
     numbers = {weight: number for number, weight in enumerate(stepped)}

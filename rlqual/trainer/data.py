@@ -1,14 +1,8 @@
-"""The order of prompts, and the seeds of the samples' random streams."""
+"""The order of prompts."""
 
 import functools
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-import torch
-
-if TYPE_CHECKING:
-    from rlqual.trainer.worker import Worker
 
 
 class DataOrder:
@@ -24,15 +18,13 @@ class DataOrder:
         """The next prompt ids, each with its epoch."""
         size = len(self.prompt_ids)
         taken = []
-        for epoch, place in (divmod(drawn, size) for drawn in range(self.cursor, self.cursor + count)):
-            taken.append((self.prompt_ids[_shuffled(size, self.seed, epoch)[place] if self.shuffle else place], epoch))
+        for drawn in range(self.cursor, self.cursor + count):
+            epoch, place = divmod(drawn, size)
+            if self.shuffle:
+                place = _shuffled(size, self.seed, epoch)[place]
+            taken.append((self.prompt_ids[place], epoch))
         self.cursor += count
         return taken
-
-
-def stream_seeds(worker: "Worker", count: int) -> list[int]:
-    """For a whole rollout, and the same on every worker, so a sample does not depend on who draws it."""
-    return torch.randint(2**53, (count,), generator=worker.generator).tolist()
 
 
 @functools.lru_cache(maxsize=2)

@@ -10,25 +10,26 @@ from safetensors import SafetensorError
 from rlqual.errors import RlqualError
 from rlqual.evidence.records import Decode
 from rlqual.trainer.devices import global_random_state, set_global_random_state
-from rlqual.trainer.drawing import SamplerSettings
+from rlqual.trainer.parts import Parts
+from rlqual.trainer.sampler import SamplerSettings
 from rlqual.trainer.task import sampler_settings
 from rlqual.trainer.team import share
 from rlqual.trainer.worker import Worker
 
 
-def decode_heldout(worker: Worker) -> list[Decode]:
+def decode_heldout(worker: Worker, parts: Parts) -> list[Decode]:
     task = worker.task
     ids = [task.packet.heldout[place].id for place in share(len(task.packet.heldout), worker.team)]
     greedy = SamplerSettings(
         worker.arm.sampling.max_new_tokens, task.stop_tokens, greedy=True, dtype=worker.arm.model.dtype
     )
     prompts = [task.prompt_tokens[prompt_id] for prompt_id in ids]
-    generations = worker.parts.generate_heldout(worker.whole_model(), prompts, [0] * len(ids), greedy)
+    generations = parts.generate_heldout(worker.whole_model(), prompts, [0] * len(ids), greedy)
     pairs = zip(ids, generations, strict=True)
     return worker.team.gather([Decode(name, done.prompt_tokens, done.tokens, done.logprobs) for name, done in pairs])
 
 
-def evaluate(worker: Worker) -> dict[str, list[float | None]]:
+def evaluate(worker: Worker, parts: Parts) -> dict[str, list[float | None]]:
     """This worker's share of the unshaped rewards. The streams are the same every time, and are not training's."""
     task, seeds = worker.task, random.Random(f"evaluation {worker.arm.training.seed}")
     repeats = range(worker.arm.evaluation.samples_per_prompt)
@@ -36,10 +37,10 @@ def evaluate(worker: Worker) -> dict[str, list[float | None]]:
     own = [draws[place] for place in share(len(draws), worker.team)]
     settings = dataclasses.replace(sampler_settings(task), candidates=None)
     prompts = [task.prompt_tokens[prompt_id] for prompt_id, _ in own]
-    generations = worker.parts.generate_heldout(worker.whole_model(), prompts, [stream for _, stream in own], settings)
+    generations = parts.generate_heldout(worker.whole_model(), prompts, [stream for _, stream in own], settings)
     completions = [task.completion(prompt_id, done) for (prompt_id, _), done in zip(own, generations, strict=True)]
     random_state = global_random_state(worker.device)
-    scores = worker.parts.score(task, completions)
+    scores = parts.score(task, completions)
     set_global_random_state(random_state, worker.device)  # a reward may draw, and the split phase does not evaluate
     rewards = defaultdict(list)
     for (prompt_id, _), reward in zip(own, scores, strict=True):
@@ -47,7 +48,7 @@ def evaluate(worker: Worker) -> dict[str, list[float | None]]:
     return dict(rewards)
 
 
-def check_export(worker: Worker) -> None:
+def check_export(worker: Worker, parts: Parts) -> None:
     """Exports the model and hands it, reloaded, to the recorder. The export is not kept."""
     model = worker.whole_model()
     if worker.team.rank != 0:
@@ -56,9 +57,9 @@ def check_export(worker: Worker) -> None:
     folder = worker.job.checkpoint_folder / "export"
     try:
         try:
-            worker.parts.export(model, folder)
+            parts.export(model, folder)
         except (OSError, SafetensorError) as error:
             raise RlqualError(f"{folder}: cannot write the export ({error}). It needs free space.") from error
-        worker.recorder.export(worker.parts.load_export(worker.arm, folder).to(worker.device))
+        worker.recorder.export(parts.load_export(worker.arm, folder).to(worker.device))
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,17 +16,16 @@ from rlqual.packets import Row
 from rlqual.recipe.schema import Arm, Objective
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping, parse_shaping
-from rlqual.trainer import aggregation, batches, checkpoints, data, generation, logprobs, losses, optimizing, policy
+from rlqual.trainer import aggregation, batches, checkpoints, data, logprobs, losses, policy, steps
 from rlqual.trainer.advantages import group_advantages
-from rlqual.trainer.drawing import SamplerSettings
+from rlqual.trainer.optimizer import build_optimizer, build_scheduler
 from rlqual.trainer.prompts import encode_prompt
+from rlqual.trainer.sampler import Generation, SamplerSettings, generate
 from rlqual.trainer.task import Task, sampler_settings, score
 from rlqual.trainer.team import Team, share
+from rlqual.trainer.worker import Worker
 
-if TYPE_CHECKING:
-    from rlqual.trainer.worker import Worker
-
-Generate = Callable[[nn.Module, Sequence[list[int]], Sequence[int], SamplerSettings], list[generation.Generation]]
+Generate = Callable[[nn.Module, Sequence[list[int]], Sequence[int], SamplerSettings], list[Generation]]
 
 
 @dataclass(frozen=True)
@@ -35,36 +34,36 @@ class Parts:
     encode_prompt: Callable[[Any, Row], list[int]] = encode_prompt
     load_policy: Callable[[Arm, Path], nn.Module] = policy.load_policy
     build_reference: Callable[[nn.Module], nn.Module] = policy.frozen_copy
-    build_optimizer: Callable[[nn.Module, Arm], Optimizer] = optimizing.build_optimizer
-    build_scheduler: Callable[[Optimizer, Arm], LRScheduler] = optimizing.build_scheduler
+    build_optimizer: Callable[[nn.Module, Arm], Optimizer] = build_optimizer
+    build_scheduler: Callable[[Optimizer, Arm], LRScheduler] = build_scheduler
     loss_settings: Callable[[Arm], Objective] = losses.loss_settings
     recorder: Callable[..., Recorder] = Recorder
 
     # A rollout
     data_order: Callable[[Sequence[str], bool, int], data.DataOrder] = data.DataOrder
-    stream_seeds: Callable[["Worker", int], list[int]] = data.stream_seeds
+    stream_seeds: Callable[[Worker, int], list[int]] = steps.stream_seeds
     share: Callable[[int, Team], Sequence[int]] = share
     sampler_settings: Callable[[Task], SamplerSettings] = sampler_settings
     sync_sampler: Callable[[nn.Module, Mapping[str, Tensor]], None] = policy.copy_weights
-    generate: Generate = generation.generate
+    generate: Generate = generate
     score: Callable[[Task, list[Completion]], list[float | None]] = score
     parse_shaping: Callable[[Mapping[str, Any]], Shaping] = parse_shaping
     advantages: Callable[[Sequence[float | None], Sequence[int], Objective], list[float]] = group_advantages
 
     # An update
-    collate: Callable[["Worker", Sequence[Sample]], batches.MicroBatch] = batches.collate
-    token_weights: Callable[["Worker", Sequence[aggregation.Count]], list[float]] = aggregation.weigh_update
+    collate: Callable[[Worker, Sequence[Sample]], batches.MicroBatch] = steps.collate
+    token_weights: Callable[[Worker, Sequence[aggregation.Count]], list[float]] = steps.weigh_update
     score_tokens: Callable[[nn.Module, batches.MicroBatch, logprobs.Scoring], logprobs.Scores] = logprobs.score_tokens
     loss: Callable[[losses.LossInputs, Tensor, Objective], Tensor] = losses.micro_batch_loss
-    accumulate: Callable[["Worker", Tensor], None] = optimizing.accumulate
-    reduce: Callable[["Worker"], None] = optimizing.reduce_gradients
-    clip: Callable[["Worker"], None] = optimizing.clip_gradients
-    step: Callable[["Worker"], None] = optimizing.step
+    accumulate: Callable[[Worker, Tensor], None] = steps.accumulate
+    reduce: Callable[[Worker], None] = steps.reduce_gradients
+    clip: Callable[[Worker], None] = steps.clip_gradients
+    step: Callable[[Worker], None] = steps.step
 
     # The end of a phase, and the start of the next
-    save: Callable[["Worker", Path], None] = checkpoints.save
-    restore: Callable[["Worker", Path], None] = checkpoints.restore
-    generate_heldout: Generate = generation.generate
+    save: Callable[[Worker, Path], None] = checkpoints.save
+    restore: Callable[[Worker, Path], None] = checkpoints.restore
+    generate_heldout: Generate = generate
     export: Callable[[nn.Module, Path], None] = policy.export
     load_export: Callable[[Arm, Path], nn.Module] = policy.load_export
 

@@ -14,9 +14,8 @@ from rlqual.models.locating import weight_files_sha256
 from rlqual.packets import Packet, Row
 from rlqual.recipe.schema import Arm
 from rlqual.rewards import Completion, load_reward
-from rlqual.trainer.drawing import SamplerSettings
-from rlqual.trainer.generation import Generation
 from rlqual.trainer.prompts import encode_prompt, stop_token_ids
+from rlqual.trainer.sampler import Generation, SamplerSettings
 
 
 class Task:

@@ -1,7 +1,6 @@
 """One optimizer step."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,39 +10,39 @@ from rlqual.models.forward import loop_mix
 from rlqual.trainer.aggregation import Count
 from rlqual.trainer.batches import MicroBatch, filler_batch
 from rlqual.trainer.losses import LossInputs
+from rlqual.trainer.orders import Batch
+from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import trainable
-from rlqual.trainer.rollouts import Batch, next_batch
+from rlqual.trainer.rollouts import next_batch
 from rlqual.trainer.sharding import own_part, release
-
-if TYPE_CHECKING:
-    from rlqual.trainer.worker import Worker
+from rlqual.trainer.worker import Worker
 
 
-def run_update(worker: "Worker") -> str:
+def run_update(worker: Worker, parts: Parts) -> str:
     """Returns a line about it, for progress."""
-    parts, per_rollout = worker.parts, worker.arm.training.updates_per_rollout
-    part = worker.updates_done % per_rollout
+    per_rollout = worker.arm.training.updates_per_rollout
+    place = worker.updates_done % per_rollout
     if worker.batch is None:
-        worker.batch = next_batch(worker)
-        _keep_old_logprobs(worker, worker.batch, range(1, per_rollout))
+        worker.batch = next_batch(worker, parts)
+        _keep_old_logprobs(worker, parts, worker.batch, range(1, per_rollout))
     rollout = worker.batch
-    batches = _micro_batches(worker, rollout, part)
+    batches = _micro_batches(worker, parts, rollout, place)
     fillers = _fillers(worker, batches)
     counts = worker.team.gather(_counts(batches, worker.team.rank))
     weights = dict(zip((count.sample for count in counts), parts.token_weights(worker, counts), strict=True))
     for batch in batches:
-        inputs = _loss_inputs(worker, rollout, batch)
+        inputs = _loss_inputs(worker, parts, rollout, batch)
         _record(worker, rollout, batch, inputs)
-        _backward(worker, inputs, [weights[sample.id] for sample in batch.samples])
+        _backward(worker, parts, inputs, [weights[sample.id] for sample in batch.samples])
     for filler in fillers:
-        _backward(worker, _loss_inputs(worker, rollout, filler), [0.0])
+        _backward(worker, parts, _loss_inputs(worker, parts, rollout, filler), [0.0])
     parts.reduce(worker)
     worker.recorder.gradient()
     parts.clip(worker)
     parts.step(worker)
     worker.updates_done += 1
     worker.tokens_trained += sum(count.tokens for count in counts)
-    if part == per_rollout - 1:
+    if place == per_rollout - 1:
         worker.batch = None
     worker.recorder.end_update()
     worker.model.zero_grad()
@@ -51,11 +50,11 @@ def run_update(worker: "Worker") -> str:
     return _summary(worker, batches)
 
 
-def _micro_batches(worker: "Worker", rollout: Batch, part: int) -> list[MicroBatch]:
+def _micro_batches(worker: Worker, parts: Parts, rollout: Batch, place: int) -> list[MicroBatch]:
     training = worker.arm.training
-    samples = [sample for sample in rollout.samples if sample.group // training.prompts_per_update == part]
+    samples = [sample for sample in rollout.samples if sample.group // training.prompts_per_update == place]
     size = training.micro_batch
-    return [worker.parts.collate(worker, samples[start : start + size]) for start in range(0, len(samples), size)]
+    return [parts.collate(worker, samples[start : start + size]) for start in range(0, len(samples), size)]
 
 
 def _counts(batches: list[MicroBatch], rank: int) -> list[Count]:
@@ -66,7 +65,7 @@ def _counts(batches: list[MicroBatch], rank: int) -> list[Count]:
     ]
 
 
-def _fillers(worker: "Worker", batches: list[MicroBatch]) -> list[MicroBatch]:
+def _fillers(worker: Worker, batches: list[MicroBatch]) -> list[MicroBatch]:
     """A sharded model needs as many passes on every worker, so one with fewer adds passes that train nothing."""
     if not worker.sharded:
         return []
@@ -74,28 +73,28 @@ def _fillers(worker: "Worker", batches: list[MicroBatch]) -> list[MicroBatch]:
 
 
 @torch.no_grad()
-def _constant_logprobs(worker: "Worker", model: nn.Module, batch: MicroBatch) -> Tensor:
+def _constant_logprobs(worker: Worker, parts: Parts, model: nn.Module, batch: MicroBatch) -> Tensor:
     scoring = dataclasses.replace(worker.scoring, every_loop=False, entropy=False)
-    scores = worker.parts.score_tokens(model, batch, scoring)
+    scores = parts.score_tokens(model, batch, scoring)
     release(model)
     return scores.last
 
 
-def _keep_old_logprobs(worker: "Worker", rollout: Batch, later_parts: range) -> None:
-    for part in later_parts:
-        batches = _micro_batches(worker, rollout, part)
+def _keep_old_logprobs(worker: Worker, parts: Parts, rollout: Batch, later_updates: range) -> None:
+    for place in later_updates:
+        batches = _micro_batches(worker, parts, rollout, place)
         for filler in _fillers(worker, batches):
-            _constant_logprobs(worker, worker.model, filler)
+            _constant_logprobs(worker, parts, worker.model, filler)
         for batch in batches:
-            rows = _constant_logprobs(worker, worker.model, batch).tolist()
+            rows = _constant_logprobs(worker, parts, worker.model, batch).tolist()
             rollout.old_logprobs |= {str(sample.id): row for sample, row in zip(batch.samples, rows, strict=True)}
 
 
-def _loss_inputs(worker: "Worker", rollout: Batch, batch: MicroBatch) -> LossInputs:
+def _loss_inputs(worker: Worker, parts: Parts, rollout: Batch, batch: MicroBatch) -> LossInputs:
     old = [rollout.old_logprobs.get(str(sample.id)) for sample in batch.samples]
     return LossInputs(
-        ref_logprobs=None if worker.reference is None else _constant_logprobs(worker, worker.reference, batch),
-        scores=worker.parts.score_tokens(worker.model, batch, worker.scoring),
+        ref_logprobs=None if worker.reference is None else _constant_logprobs(worker, parts, worker.reference, batch),
+        scores=parts.score_tokens(worker.model, batch, worker.scoring),
         mask=batch.loss_mask,
         advantages=batch.advantages,
         sampler_logprobs=batch.sampler_logprobs,
@@ -106,7 +105,7 @@ def _loss_inputs(worker: "Worker", rollout: Batch, batch: MicroBatch) -> LossInp
     )
 
 
-def _record(worker: "Worker", rollout: Batch, batch: MicroBatch, inputs: LossInputs) -> None:
+def _record(worker: Worker, rollout: Batch, batch: MicroBatch, inputs: LossInputs) -> None:
     worker.recorder.micro_batch(
         samples=[(rollout.index, sample.id) for sample in batch.samples],
         input_ids=batch.input_ids,
@@ -119,13 +118,13 @@ def _record(worker: "Worker", rollout: Batch, batch: MicroBatch, inputs: LossInp
     )
 
 
-def _backward(worker: "Worker", inputs: LossInputs, weights: list[float]) -> None:
-    loss = worker.parts.loss(inputs, torch.tensor(weights, device=worker.device), worker.objective)
-    worker.parts.accumulate(worker, loss)
+def _backward(worker: Worker, parts: Parts, inputs: LossInputs, weights: list[float]) -> None:
+    loss = parts.loss(inputs, torch.tensor(weights, device=worker.device), worker.objective)
+    parts.accumulate(worker, loss)
 
 
 @torch.no_grad()
-def _require_finite_weights(worker: "Worker") -> None:
+def _require_finite_weights(worker: Worker) -> None:
     weights = trainable(worker.model)
     finite = torch.stack([own_part(weight).sum() for weight in weights.values()]).isfinite().tolist() if weights else []
     if spoiled := worker.team.gather([name for name, fine in zip(weights, finite, strict=True) if not fine]):
@@ -135,7 +134,7 @@ def _require_finite_weights(worker: "Worker") -> None:
         )
 
 
-def _summary(worker: "Worker", batches: list[MicroBatch]) -> str:
+def _summary(worker: Worker, batches: list[MicroBatch]) -> str:
     rewards = worker.team.gather([s.reward for batch in batches for s in batch.samples if s.reward is not None])
     line = f"update {worker.updates_done}/{worker.arm.training.updates}"
     return f"{line}, mean reward {sum(rewards) / len(rewards):.3g}" if rewards else line

@@ -76,7 +76,7 @@ class Worker:
         )
 
     def generate(self, request: Any) -> Any:
-        from rlqual.trainer.lagged import SamplerService
+        from rlqual.trainer.sampler_service import SamplerService
 
         self.sampler = self.sampler or SamplerService(self.job, self.device)
         return self.sampler.generate(request)

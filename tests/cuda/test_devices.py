@@ -15,7 +15,7 @@ from rlqual.gates.judgement import judge_gate
 from rlqual.gates.names import GATE_NAMES
 from rlqual.models.loading import load_model
 from rlqual.models.tiny import tiny_folder
-from rlqual.trainer.drawing import NextToken, SamplerSettings
+from rlqual.trainer.sampler import NextToken, SamplerSettings
 from rlqual.witness.plain import PlainModel
 from rlqual.workers.resources import given_gpu
 from tests.cuda.pretend import DeviceMistake, pretended_gpus

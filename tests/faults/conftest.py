@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
+from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import catalogue
-from rlqual.faults.running import Bench
 from tests.support.runs import shared_launcher
 
 

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from rlqual.cli.app import app
 from rlqual.errors import InputError
 from rlqual.faults import table
+from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import catalogue
-from rlqual.faults.running import Bench
 from rlqual.faults.trials import Finding, Trial
 from rlqual.gates.names import GATE_NAMES
 

@@ -11,7 +11,7 @@ from rlqual.packets import load_packet, locate_packet
 from rlqual.recipe.schema import Arm, Model, Objective, Optimizer, Sampling, Training
 from rlqual.trainer.job import Job
 from rlqual.trainer.phases import run_phase
-from rlqual.trainer.planning import locate_model, plan_arm
+from rlqual.trainer.plan import locate_model, plan_arm
 
 TINY = Arm(
     model=Model(name="tiny"),

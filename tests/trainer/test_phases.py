@@ -13,9 +13,9 @@ import torch
 from rlqual.errors import RlqualError
 from rlqual.evidence.records import PHASES
 from rlqual.recipe.schema import Lora
-from rlqual.trainer.lagged import SamplerService
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.phases import run_phase
+from rlqual.trainer.sampler_service import SamplerService
 from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, tiny_arm, train
 
 LAGGED = {

@@ -8,9 +8,8 @@ import torch
 from rlqual.errors import RlqualError
 from rlqual.models.architectures import PLAIN_ATTENTION
 from rlqual.models.forward import forward_loops
-from rlqual.trainer import generation
-from rlqual.trainer.drawing import NextToken, SamplerSettings
-from rlqual.trainer.generation import generate
+from rlqual.trainer import sampler
+from rlqual.trainer.sampler import NextToken, SamplerSettings, generate
 from tests.models.zoo import loaded
 
 PROMPTS = [[0, 20, 21, 22, 23, 24, 25]] * 5 + [[0, 30]] * 4
@@ -47,7 +46,7 @@ def test_rows_that_part_late_outgrow_the_cache_and_still_agree():
 def test_a_sample_depends_on_its_own_stream_alone(monkeypatch):
     model, untouched = loaded("tiny"), torch.get_rng_state()
     together = [done.tokens for done in generate(model, PROMPTS, range(9), SETTINGS)]
-    monkeypatch.setattr(generation, "_MOST_ROWS", 2)
+    monkeypatch.setattr(sampler, "_MOST_ROWS", 2)
     apart = [done.tokens for done in generate(model, PROMPTS[::-1], range(8, -1, -1), SETTINGS)]
     assert together == apart[::-1]
     assert len(set(map(tuple, together))) > 5

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 
 from rlqual.evidence.records import Sample
-from rlqual.trainer.batches import MicroBatch, collate
+from rlqual.trainer.batches import MicroBatch
 from rlqual.trainer.data import DataOrder
 from rlqual.trainer.parts import Parts
+from rlqual.trainer.steps import collate
 from rlqual.trainer.worker import Worker
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from rlqual.models.forward import damped_loop
 from rlqual.trainer.batches import MicroBatch
-from rlqual.trainer.generation import Generation, generate
 from rlqual.trainer.logprobs import Scores, Scoring, score_tokens
 from rlqual.trainer.parts import Parts
+from rlqual.trainer.sampler import Generation, generate
 
 
 def trainer_ignores_temperature() -> Parts:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from rlqual.trainer.optimizing import accumulate
 from rlqual.trainer.parts import Parts
+from rlqual.trainer.steps import accumulate
 from rlqual.trainer.worker import Worker
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from rlqual.recipe.schema import Objective
-from rlqual.trainer.batches import collate
 from rlqual.trainer.parts import Parts
+from rlqual.trainer.steps import collate
 
 
 def flat_group_residue() -> Parts:

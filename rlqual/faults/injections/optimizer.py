@@ -11,9 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rlqual.models.loading import load_model
 from rlqual.recipe.schema import Arm
-from rlqual.trainer.optimizing import build_scheduler, step
+from rlqual.trainer.optimizer import build_scheduler
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import load_policy
+from rlqual.trainer.steps import step
 from rlqual.trainer.worker import Worker
 
 

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from rlqual.models.forward import forward_loops
-from rlqual.trainer.data import stream_seeds
-from rlqual.trainer.drawing import SamplerSettings
-from rlqual.trainer.generation import Generation, generate
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import copy_weights, trainable
+from rlqual.trainer.sampler import Generation, SamplerSettings, generate
+from rlqual.trainer.steps import stream_seeds
 from rlqual.trainer.task import Task, sampler_settings
 from rlqual.trainer.worker import Worker
 

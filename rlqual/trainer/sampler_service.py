@@ -1,57 +1,22 @@
 """The service that samples and scores a worker's share of a rollout, beside the learner or in a process of its own."""
 
 import json
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rlqual.capture.sampler import watch_sampler
-from rlqual.evidence.records import Sample, SamplerReport
+from rlqual.evidence.records import Sample
 from rlqual.models.locating import locate
 from rlqual.packets import load_packet
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping
 from rlqual.trainer.devices import computing_on
-from rlqual.trainer.drawing import SamplerSettings
-from rlqual.trainer.generation import Generation
 from rlqual.trainer.job import Job
-from rlqual.trainer.parts import load_parts
+from rlqual.trainer.orders import Draw, Reply, Request
+from rlqual.trainer.parts import Parts, load_parts
+from rlqual.trainer.sampler import Generation, SamplerSettings
 from rlqual.trainer.task import Task
-
-if TYPE_CHECKING:
-    from rlqual.trainer.parts import Parts
-
-
-@dataclass(frozen=True)
-class Draw:
-    """One sample to draw."""
-
-    id: int
-    group: int
-    prompt_id: str
-    epoch: int
-    stream: int
-
-
-@dataclass(frozen=True)
-class Request:
-    draws: list[Draw]
-    weights: dict[str, Tensor] | None  # the trained tensors; None for a sampler that shares the learner's
-
-
-@dataclass(frozen=True)
-class Reply:
-    samples: list[Sample]  # without advantages
-    report: SamplerReport
-
-
-class RemoteSampler(Protocol):
-    """Reaches a SamplerService that answers requests in the order they were submitted."""
-
-    def submit(self, request: Request) -> Any: ...
-
-    def result(self, handle: Any) -> Reply: ...
 
 
 class SamplerService:
@@ -113,7 +78,7 @@ class LocalSampler:
         return handle
 
 
-def load_task(job: Job, parts: "Parts") -> Task:
+def load_task(job: Job, parts: Parts) -> Task:
     """On a node that lacks the driver's model folder, the model is fetched by name; its digest shows if it differs."""
     model = job.arm.model
     folder = job.model_folder if job.model_folder.is_dir() else locate(model.name, model.revision)

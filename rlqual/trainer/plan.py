@@ -15,10 +15,10 @@ from rlqual.packets import Packet
 from rlqual.recipe.schema import Arm
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.candidates import validate_score_centering
-from rlqual.trainer.lagged import canonical
 from rlqual.trainer.losses import loss_settings
-from rlqual.trainer.optimizing import LOOP_MIX_RATE, is_loop_mix
+from rlqual.trainer.optimizer import LOOP_MIX_RATE, is_loop_mix
 from rlqual.trainer.policy import load_policy, trainable
+from rlqual.trainer.sampler_service import canonical
 from rlqual.trainer.task import Task
 
 
