@@ -90,6 +90,14 @@ class Case:
     def could_not_look(self, reason: str, needs: str = "") -> None:
         self.blind_spots.setdefault(reason, Unmeasured(reason, needs))
 
+    def held_in_part(self, unseen: str) -> None:
+        """The checks that could look found nothing wrong, which is less than a pass."""
+        self.measured["weaker_form_held"] = True
+        self.could_not_look(unseen)
+
+    def unrecorded(self, gate: str) -> Unmeasured:
+        return Unmeasured(self.declared.absent.get(gate, "the files do not show it"))
+
     def did_not_arise(self, situation: str) -> None:
         if situation not in self.not_exercised:
             self.not_exercised.append(situation)

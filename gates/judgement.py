@@ -17,7 +17,7 @@ from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.consequences import explained
 from rlqual.gates.inferred_settings import completed
 from rlqual.gates.names import CHAIN, GATE_NAMES
-from rlqual.gates.partial import PARTIAL_GATES, SavedArm
+from rlqual.gates.partial import PARTIAL_GATES
 from rlqual.gates.phrases import some
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import GateResult, Judgement, Status
@@ -64,8 +64,8 @@ def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
 
 
 def _with_contradictions(arm: ArmEvidence) -> ArmEvidence:
-    """Records that do not fit together are damage. In another trainer's files they may be its fault, for a gate."""
-    return arm if arm.damage or isinstance(arm, SavedArm) else dataclasses.replace(arm, damage=contradictions(arm))
+    """Records that do not fit together are damage."""
+    return arm if arm.damage else dataclasses.replace(arm, damage=contradictions(arm))
 
 
 def _judge_arm(arm: ArmEvidence) -> list[GateResult]:
@@ -127,7 +127,8 @@ def _run_gate(name: str, case: Case) -> None:
             raise Unmeasured("--quick launches once, so nothing was restarted", QUICK)
         GATES[name](case)
     except Unmeasured:
-        if not (isinstance(case.arm, SavedArm) and name in PARTIAL_GATES):
+        phase = case.arm.continuous
+        if name not in PARTIAL_GATES or not phase.finished or any(worker.start for worker in phase.workers):
             raise
         PARTIAL_GATES[name](case)
 
@@ -159,7 +160,7 @@ def _earliness(result: GateResult) -> tuple[int, ...]:
 
 
 def _never_trained(arm: ArmEvidence) -> bool:
-    return not (arm.damage or arm.continuous.finished or arm.continuous.steps or isinstance(arm, SavedArm))
+    return not (arm.damage or arm.continuous.finished or arm.continuous.steps)
 
 
 def _unfinished(arm: ArmEvidence) -> list[str]:
@@ -179,7 +180,9 @@ def _notes(arm: ArmEvidence) -> list[str]:
         f"Arm {arm.name} is declared nondeterministic: its resume is judged on exact restoration, data order and "
         "schedule, and its held-out check on the live model against its export."
     )
-    return arm.declared.notes + ([] if arm.declared.deterministic else [nondeterministic])
+    if arm.declared.deterministic or not any(worker.start for worker in arm.continuous.workers):
+        return arm.declared.notes
+    return [*arm.declared.notes, nondeterministic]
 
 
 def _sentence(text: str) -> str:

@@ -4,9 +4,6 @@ from collections.abc import Callable
 
 from rlqual.gates.case import Case
 from rlqual.gates.partial import adam, advantages, logprobs, resume, signal, tokens
-from rlqual.gates.partial.saved import SavedArm
-
-__all__ = ["PARTIAL_GATES", "SavedArm"]
 
 PARTIAL_GATES: dict[str, Callable[[Case], None]] = {
     "nonzero-masked-advantages": signal.nonzero_masked_advantages,

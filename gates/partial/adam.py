@@ -5,9 +5,9 @@ from itertools import pairwise
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
+from rlqual.evidence.checkpoints import CheckpointSummary, TensorSummary
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.adam import MOVED_SHARE
-from rlqual.gates.partial.saved import SavedCheckpoint, SavedTensor, held_as_far_as_shown, saved, unrecorded
 from rlqual.gates.phrases import some
 from rlqual.reference.tolerances import epsilon
 
@@ -15,14 +15,14 @@ _DECAY_ROUNDING = 64  # epsilons, gathered over the steps between two checkpoint
 
 
 def adam_state_change(case: Case) -> None:
-    by_phase = saved(case).checkpoints
+    by_phase = {phase.name: phase.checkpoints for phase in case.arm.phases}
     everything = [(phase, checkpoint) for phase, own in by_phase.items() for checkpoint in own]
     for phase, checkpoint in everything:
         _require_sound(phase, checkpoint)
     with_adam = {phase: [c for c in own if c.of_role("second")] for phase, own in by_phase.items()}
     case.measured.update(checkpoints=[checkpoint.name for _, checkpoint in everything])
     if not any(with_adam.values()):
-        raise unrecorded(case, "adam-state-change")
+        raise case.unrecorded("adam-state-change")
     for phase, own in with_adam.items():
         stepped = own and (not own[-1].steps or any(own[-1].steps.values()))
         if stepped and not any(tensor.nonzero for tensor in own[-1].of_role("first", "second").values()):
@@ -32,12 +32,10 @@ def adam_state_change(case: Case) -> None:
     if not phase:
         raise Unmeasured("one checkpoint holds Adam's state, and a change needs two; save after two updates")
     _require_change(case, phase, with_adam[phase])
-    held_as_far_as_shown(
-        case, "moments and weights change, but checkpoints do not show that the reward's gradient did that"
-    )
+    case.held_in_part("moments and weights change, but checkpoints do not show that the reward's gradient did that")
 
 
-def _require_sound(phase: str, checkpoint: SavedCheckpoint) -> None:
+def _require_sound(phase: str, checkpoint: CheckpointSummary) -> None:
     tensors = checkpoint.of_role("weight", "master", "first", "second")
     if bad := [name for name, tensor in tensors.items() if not tensor.finite]:
         cause = f"{len(bad)} tensors hold non-finite values ({some(bad, 2)})"
@@ -47,7 +45,7 @@ def _require_sound(phase: str, checkpoint: SavedCheckpoint) -> None:
         raise Failed(_place(phase, checkpoint), cause, "Use AdamW, as the real job will.")
 
 
-def _require_change(case: Case, phase: str, checkpoints: list[SavedCheckpoint]) -> None:
+def _require_change(case: Case, phase: str, checkpoints: list[CheckpointSummary]) -> None:
     pairs, last = list(pairwise(checkpoints)), _place(phase, checkpoints[-1])
     for before, after in pairs:
         earlier, later = (max(c.steps.values(), default=None) for c in (before, after))
@@ -83,7 +81,7 @@ def _require_change(case: Case, phase: str, checkpoints: list[SavedCheckpoint]) 
     raise Failed(last, cause, "Check that the learning rate is above 0, and that the optimizer holds these weights.")
 
 
-def _moved_share(before: SavedCheckpoint, after: SavedCheckpoint, role: str) -> float | None:
+def _moved_share(before: CheckpointSummary, after: CheckpointSummary, role: str) -> float | None:
     """Of the probes in the tensor where it is largest: an adapter's few tensors may be all that is trained."""
     shares = [
         float(_beyond_decay(old, new).mean())
@@ -93,7 +91,7 @@ def _moved_share(before: SavedCheckpoint, after: SavedCheckpoint, role: str) -> 
     return max(shares, default=None)
 
 
-def _beyond_decay(before: SavedTensor, after: SavedTensor) -> Floats:
+def _beyond_decay(before: TensorSummary, after: TensorSummary) -> Floats:
     """Decay shrinks all of a tensor by one factor, whatever the betas, the rate and the number of steps."""
     old, new = before.probes, after.probes
     held = old != 0
@@ -102,5 +100,5 @@ def _beyond_decay(before: SavedTensor, after: SavedTensor) -> Floats:
     return np.asarray((abs(new) > abs(old)) | uneven, dtype=float)
 
 
-def _place(phase: str, checkpoint: SavedCheckpoint) -> Place:
+def _place(phase: str, checkpoint: CheckpointSummary) -> Place:
     return Place(phase, checkpoint.after_update, f"checkpoint {checkpoint.name}")

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
+from rlqual.evidence.declaration import CRITIC, Estimator
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.partial.saved import Estimator, SavedArm, SavedSample, saved, unrecorded
 from rlqual.reference.advantages import centred_and_divisors
 from rlqual.reference.tolerances import epsilon
 
@@ -32,13 +32,13 @@ class Expected:
 def normalised(samples: list[Sample], groups: list[int], estimator: Estimator, by_episode: bool = False) -> Expected:
     """The tolerance covers what rounding leaves of equal rewards, once that is divided by little more than eps."""
     rewards = np.array([sample.reward or 0.0 for sample in samples])
-    if not estimator.centred:
+    if estimator.baseline == "none":
         return Expected(rewards, ROUNDING * abs(rewards))
-    episodes = [s.episode if by_episode and isinstance(s, SavedSample) else None for s in samples]
+    episodes = [s.episode if by_episode else None for s in samples]
     first: dict[tuple[int, int], int] = {}
     counted = [at if e is None else first.setdefault((groups[at], e), at) for at, e in enumerate(episodes)]
     once = [sample.reward if counted[at] == at else None for at, sample in enumerate(samples)]
-    std = "group_sample" if estimator.scaled else "none"
+    std = str(estimator.std)
     centred, divisors = (part[counted] for part in centred_and_divisors(once, groups, "group_mean", std, STD_EPS))
     largest = np.zeros(len(samples))
     group_of = np.unique(groups, return_inverse=True)[1]
@@ -48,10 +48,10 @@ def normalised(samples: list[Sample], groups: list[int], estimator: Estimator, b
 
 
 def advantage_replay(case: Case) -> None:
-    arm, doubt = saved(case), None
+    estimator, doubt = case.declared.estimator, None
     for timeline, step in case.all_steps():
         batch = timeline.batch(step.index)
-        if arm.estimator is None or batch is None or not step.rows:
+        if estimator.baseline in (None, CRITIC) or batch is None or not step.rows:
             continue
         complete = _complete(batch, step.rows)
         case.cover("trained batches", recorded=1, compared=complete)
@@ -59,13 +59,13 @@ def advantage_replay(case: Case) -> None:
             case.could_not_look("a trained batch lacks some of its rollout's rewards or advantages")
             continue
         try:
-            _check(case, arm, arm.estimator, batch, sorted(step.rows, key=lambda row: row.sample))
+            _check(case, estimator, batch, sorted(step.rows, key=lambda row: row.sample))
         except Unmeasured as reason:
             doubt = doubt or reason
     if doubt:
         raise doubt
     if not case.measured.get("samples"):
-        raise unrecorded(case, "advantage-replay")
+        raise case.unrecorded("advantage-replay")
     if not case.measured["nonzero"]:
         raise Unmeasured("every advantage is 0 but for rounding, which any estimator gives")
 
@@ -75,7 +75,7 @@ def _complete(batch: Batch, rows: list[TrainedRow]) -> bool:
     return known and len(rows) == len(batch.samples) and all(row.advantage is not None for row in rows if row.trained)
 
 
-def _check(case: Case, arm: SavedArm, estimator: Estimator, batch: Batch, rows: list[TrainedRow]) -> None:
+def _check(case: Case, estimator: Estimator, batch: Batch, rows: list[TrainedRow]) -> None:
     samples = batch.samples
     stored = np.array([sample.advantage for sample in samples], dtype=float)
     expected = _by_group(samples, estimator, stored)
@@ -87,12 +87,14 @@ def _check(case: Case, arm: SavedArm, estimator: Estimator, batch: Batch, rows: 
     if not problem:
         return
 
-    flags = next((name for name, other in arm.other_estimators.items() if not _first_miss(samples, rows, other)), "")
-    if flags and arm.estimator_declared:
+    flags = next(
+        (name for name, other in case.declared.estimator_flags.items() if not _first_miss(samples, rows, other)), ""
+    )
+    if flags and "estimator" not in case.declared.assumed:
         raise Failed(batch, f"{problem}; they are those of {flags}", "Check that the flags reach the trainer.")
     if flags:
         raise Unmeasured(f"the advantages are those of {flags}, which no file records. If that was meant, pass it here")
-    unseen = not all(isinstance(sample, SavedSample) and sample.from_sampler for sample in samples)
+    unseen = any(sample.second_hand for sample in samples)
     if unseen:
         raise Unmeasured(
             f"in rollout {batch.index} {problem}, but the trained batch may hold other rewards than those that were "
@@ -104,7 +106,7 @@ def _check(case: Case, arm: SavedArm, estimator: Estimator, batch: Batch, rows: 
         raise Failed(
             batch, problem, "Reorder advantages with their rows; for a hook, pass --advantage-estimator custom."
         )
-    if arm.estimator_declared:
+    if "estimator" not in case.declared.assumed:
         raise Failed(batch, f"{problem}; no known estimator reproduces them", "Compare the code with the formula.")
     raise Unmeasured(
         f"in rollout {batch.index} {problem}. No known flag explains that; a custom reward hook would. If the run "
@@ -161,8 +163,8 @@ def _known_faults(
         ("consecutive blocks of rows", [at // max(1, len(places) // count) for at in places]),
         (f"rows {count} apart", [at % count for at in places]),
     ):
-        for scaled in (estimator.scaled, not estimator.scaled):
-            if not normalised(samples, groups, dataclasses.replace(estimator, scaled=scaled)).misses(stored):
+        for std in ("group_sample", "none"):
+            if not normalised(samples, groups, dataclasses.replace(estimator, std=std)).misses(stored):
                 yield (
                     f"a baseline spans several prompts ({how})",
                     "Take each baseline by group id, or keep every group whole, in order and of the same size.",

@@ -5,7 +5,6 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.partial.saved import held_as_far_as_shown, saved, unrecorded
 from rlqual.reference.slopes import completion_offsets
 
 # Mean absolute gaps, in nats. Single tokens may be far apart in a healthy run, above all with routed experts.
@@ -19,9 +18,9 @@ _Pair = tuple[int, Floats, Floats]  # a sample, and the sampler's and the traine
 
 
 def logprob_agreement(case: Case) -> None:
-    arm, doubt = saved(case), ""
-    tolerance = AGREES if arm.logprob_tolerance is None else arm.logprob_tolerance
-    limit = DISAGREES if arm.logprob_tolerance is None else tolerance
+    doubt = ""
+    tolerance = AGREES if case.declared.logprob_tolerance is None else case.declared.logprob_tolerance
+    limit = DISAGREES if case.declared.logprob_tolerance is None else tolerance
     for timeline, step in case.all_steps():
         pairs = _pairs(timeline, step)
         if not pairs:
@@ -33,10 +32,14 @@ def logprob_agreement(case: Case) -> None:
         case.measured["mean_gap_tolerance"] = tolerance
         _require_aligned(step, pairs, tolerance)
         problem, certain = _disagreement(pairs, float(gaps.mean()), tolerance, limit)
-        if certain and step.index not in arm.drifting:
+        if certain and step.index not in getattr(case.arm, step.phase).drifting:
             raise Failed(step, problem, _ADVICE)
         if problem and not doubt:
-            why = "earlier steps on the same rollout" if step.index in arm.drifting else "a filter or stale weights"
+            why = (
+                "earlier steps on the same rollout"
+                if step.index in getattr(case.arm, step.phase).drifting
+                else "a filter or stale weights"
+            )
             doubt = (
                 f"in update {step.index} {problem}, which a fault may cause, or the engine's rounding with {why}. "
                 "If you know this stack's usual gap, give it as --logprob-tolerance"
@@ -44,10 +47,8 @@ def logprob_agreement(case: Case) -> None:
     if doubt:
         raise Unmeasured(doubt)
     if not case.measured.get("tokens"):
-        raise unrecorded(case, "logprob-agreement")
-    held_as_far_as_shown(
-        case, "sampler and trainer agree, but without a plain forward pass an error that they share is unseen"
-    )
+        raise case.unrecorded("logprob-agreement")
+    case.held_in_part("sampler and trainer agree, but without a plain forward pass an error that they share is unseen")
 
 
 def _pairs(timeline: Timeline, step: Step) -> list[_Pair]:

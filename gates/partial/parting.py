@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rlqual.evidence.checkpoints import CheckpointSummary
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.divergence import prompts_of
-from rlqual.gates.partial.saved import SavedCheckpoint
 from rlqual.gates.phrases import some
 
 BEYOND_KERNELS = 0.1  # relative; the order of a sum does not move a norm or a moment this far
@@ -65,7 +65,7 @@ def step_parting(one: Step, other: Step, same_samples: bool) -> Parting | None:
     return found
 
 
-def checkpoint_parting(one: SavedCheckpoint, other: SavedCheckpoint, same_samples: bool) -> Parting | None:
+def checkpoint_parting(one: CheckpointSummary, other: CheckpointSummary, same_samples: bool) -> Parting | None:
     for name in (name for name, count in one.steps.items() if other.steps.get(name, count) != count):
         return Parting("optimizer", f"Adam's step count is {other.steps[name]:g} for {one.steps[name]:g}", True)
     for name in (name for name, value in one.schedule.items() if other.schedule.get(name, value) != value):
@@ -93,11 +93,11 @@ def checkpoint_parting(one: SavedCheckpoint, other: SavedCheckpoint, same_sample
     )
 
 
-def shared_tensors(one: SavedCheckpoint, other: SavedCheckpoint) -> list[str]:
+def shared_tensors(one: CheckpointSummary, other: CheckpointSummary) -> list[str]:
     return [name for name in one.tensors if name in other.tensors]
 
 
-def _gap(one: SavedCheckpoint, other: SavedCheckpoint, names: list[str]) -> float:
+def _gap(one: CheckpointSummary, other: CheckpointSummary, names: list[str]) -> float:
     """Relative, in the median tensor."""
     pairs = [(one.tensors[name].probes, other.tensors[name].probes) for name in names]
     gaps = [np.linalg.norm(a - b) / np.linalg.norm(a) for a, b in pairs if len(a) == len(b) and a.any()]

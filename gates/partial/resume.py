@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlqual.evidence.views import PhaseEvidence
+from rlqual.evidence.checkpoints import CheckpointSummary
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.partial.parting import Parting, batch_parting, checkpoint_parting, shared_tensors, step_parting
-from rlqual.gates.partial.saved import SavedArm, SavedCheckpoint, held_as_far_as_shown, saved, unrecorded
 
 _ADVICE = {
     "prompts": "Save the data source's position with the checkpoint, and load both from the same folder.",
@@ -25,23 +25,21 @@ class _Compared:
 
 
 def resume_recovery(case: Case) -> None:
-    arm = saved(case)
+    arm = case.arm
     if not arm.resume.finished:
-        raise unrecorded(case, "resume-recovery")
+        raise case.unrecorded("resume-recovery")
     compared, restart = list(_comparisons(case, arm)), _restart(arm)
     after = [item for item in compared if restart is None or item.update >= restart]
     case.measured.update(resumed_at=restart, compared=sorted({item.what for item in after}))
     case.measured["updates_compared"] = len({item.update for item in after})
     if parted := [item for item in compared if item.parting]:
-        raise _explain(arm, compared, parted, restart)
+        raise _explain(case, compared, parted, restart)
     if not after or (restart is None and after[-1].update < _last_update(case, arm)):
         raise Unmeasured(
             "the two runs share nothing that is known to follow the restart. Let both save the same updates to the "
             "end, or name the first rollout after the restart with --resumed-at"
         )
-    held_as_far_as_shown(
-        case, "the runs agree, but the files do not show what the new processes loaded, or that they are new"
-    )
+    case.held_in_part("the runs agree, but the files do not show what the new processes loaded, or that they are new")
     pairs = [pair for pair in _paired_checkpoints(arm) if restart is None or _update_of(pair[0]) >= restart]
     if not any(one.of_role("second") and other.of_role("second") for one, other in pairs):
         case.could_not_look("the runs share no checkpoint with Adam's state from after the restart")
@@ -49,14 +47,14 @@ def resume_recovery(case: Case) -> None:
         case.could_not_look("the runs share no rollout from after the restart, to show the order of prompts")
 
 
-def _explain(arm: SavedArm, compared: list[_Compared], parted: list[_Compared], restart: int | None) -> Exception:
-    first = parted[0]
+def _explain(case: Case, compared: list[_Compared], parted: list[_Compared], restart: int | None) -> Exception:
+    arm, declared, first = case.arm, case.declared, parted[0]
     alike = compared[: compared.index(first)]
     before_restart = restart is not None and first.update < restart
     # Two equal updates show that the stack repeats itself, its training included.
     repeats = len({item.update for item in alike if item.update < first.update}) > 1
     repeats |= any(item.what == "checkpoints" for item in alike)
-    exact = (repeats if arm.deterministic is None else arm.deterministic) and not before_restart
+    exact = (repeats if "deterministic" in declared.assumed else declared.deterministic) and not before_restart
     unlike_from_start = {i.parting.topic for i in parted if i.parting and _precedes(i, restart, compared, arm)}
     for item in parted:
         if item.parting and item.parting.topic not in unlike_from_start and (exact or item.parting.certain):
@@ -75,7 +73,7 @@ def _explain(arm: SavedArm, compared: list[_Compared], parted: list[_Compared], 
     )
 
 
-def _precedes(item: _Compared, restart: int | None, compared: list[_Compared], arm: SavedArm) -> bool:
+def _precedes(item: _Compared, restart: int | None, compared: list[_Compared], arm: ArmEvidence) -> bool:
     """A run's very first update lies before its restart, wherever that is."""
     if restart is not None:
         return item.update < restart
@@ -84,7 +82,7 @@ def _precedes(item: _Compared, restart: int | None, compared: list[_Compared], a
     )
 
 
-def _comparisons(case: Case, arm: SavedArm) -> Iterator[_Compared]:
+def _comparisons(case: Case, arm: ArmEvidence) -> Iterator[_Compared]:
     one, other = case.continuous, case.restarted
     steps, other_steps = ({step.index: step for step in timeline.steps} for timeline in (one, other))
     checkpoints = {_update_of(pair[0]): pair for pair in _paired_checkpoints(arm)}
@@ -106,8 +104,8 @@ def _comparisons(case: Case, arm: SavedArm) -> Iterator[_Compared]:
             yield _Compared(update, "checkpoints", parting, f"checkpoint {checkpoints[update][1].name}")
 
 
-def _paired_checkpoints(arm: SavedArm) -> list[tuple[SavedCheckpoint, SavedCheckpoint]]:
-    ours, theirs = arm.checkpoints.get("continuous", []), arm.checkpoints.get("resume", [])
+def _paired_checkpoints(arm: ArmEvidence) -> list[tuple[CheckpointSummary, CheckpointSummary]]:
+    ours, theirs = arm.continuous.checkpoints, arm.resume.checkpoints
     pairs = [(a, b) for a in ours for b in theirs if a.after_update is not None and a.after_update == b.after_update]
     if len(ours) == len(theirs) == 1 and None in (ours[0].after_update, theirs[0].after_update):
         pairs = [(ours[0], theirs[0])]
@@ -117,15 +115,15 @@ def _paired_checkpoints(arm: SavedArm) -> list[tuple[SavedCheckpoint, SavedCheck
     return [pair for pair in pairs if shared_tensors(*pair)]
 
 
-def _update_of(checkpoint: SavedCheckpoint) -> int:
+def _update_of(checkpoint: CheckpointSummary) -> int:
     if checkpoint.after_update is not None:
         return checkpoint.after_update
     return int(max(checkpoint.steps.values(), default=0))
 
 
-def _restart(arm: SavedArm) -> int | None:
-    if arm.resumed_at is not None:
-        return arm.resumed_at
+def _restart(arm: ArmEvidence) -> int | None:
+    if arm.declared and arm.declared.resumed_at is not None:
+        return arm.declared.resumed_at
     ours, theirs = _first_update(arm.continuous), _first_update(arm.resume)
     return theirs if ours is not None and theirs is not None and theirs > ours else None
 
@@ -134,15 +132,15 @@ def _first_update(phase: PhaseEvidence) -> int | None:
     return min((index for worker in phase.workers for index in (*worker.rollouts, *worker.updates)), default=None)
 
 
-def _last_update(case: Case, arm: SavedArm) -> int:
+def _last_update(case: Case, arm: ArmEvidence) -> int:
     """Of the continuous run, in a kind of file that the resumed one saves too."""
     ours, theirs = case.continuous, case.restarted
     kinds = [
         ([batch.index for batch in ours.batches], theirs.batches),
         ([step.index for step in ours.steps], theirs.steps),
         (
-            [_update_of(checkpoint) for checkpoint in arm.checkpoints.get("continuous", [])],
-            arm.checkpoints.get("resume"),
+            [_update_of(checkpoint) for checkpoint in arm.continuous.checkpoints],
+            arm.resume.checkpoints,
         ),
     ]
     return max((update for updates, shared in kinds if shared for update in updates), default=0)

@@ -4,27 +4,24 @@ import math
 
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.signal import is_mixed, signal_rows
-from rlqual.gates.partial.saved import held_as_far_as_shown, kept_offsets, saved
 from rlqual.gates.phrases import some
 
 
 def nonzero_masked_advantages(case: Case) -> None:
-    arm, timeline = saved(case), case.continuous
+    timeline = case.continuous
     rows = [row for step in timeline.steps for row in step.rows if row.advantage is not None]
     tokens = sum(len(row.trained) for row in rows if row.advantage and math.isfinite(row.advantage))
-    if rows and not arm.grouped:
+    if rows and not case.declared.grouped:
         case.measured.update(tokens=tokens, tokens_required=1)
         if not tokens:
             raise case.never_seen(
                 f"none of the {len(rows)} trained rows has a nonzero advantage on a token that the loss keeps",
                 "Check the loss mask and the advantage estimator.",
             )
-        held_as_far_as_shown(
-            case, "advantages are kept, but not relative to a group, so they may not come from the reward"
-        )
+        case.held_in_part("advantages are kept, but not relative to a group, so they may not come from the reward")
         return
     mixed = [s for batch in timeline.batches for group in batch.groups.values() if is_mixed(group) for s in group]
-    if arm.grouped and any(sample.tokens for sample in mixed) and not any(map(kept_offsets, mixed)):
+    if case.declared.grouped and any(sample.tokens for sample in mixed) and not any(s.kept_offsets for s in mixed):
         raise case.never_seen(
             f"no unmasked token can have an advantage: all {len(mixed)} samples of mixed groups are masked whole",
             "Check what masks or removes samples before training.",
@@ -34,7 +31,7 @@ def nonzero_masked_advantages(case: Case) -> None:
 
 def finite_gradients(case: Case) -> None:
     """Reached once every reward and norm is known to be finite."""
-    arm, timeline, objective = saved(case), case.continuous, case.declared.objective
+    timeline, objective = case.continuous, case.declared.objective
     steps = [step for step in timeline.steps if step.gradient_norm is not None]
     if not steps:
         raise Unmeasured(
@@ -56,7 +53,11 @@ def finite_gradients(case: Case) -> None:
     taught = [
         step.index
         for step in moving
-        if (signal_rows(timeline, step) if arm.grouped else any(row.trained and row.advantage for row in step.rows))
+        if (
+            signal_rows(timeline, step)
+            if case.declared.grouped
+            else any(row.trained and row.advantage for row in step.rows)
+        )
     ]
     found = f"the gradient is finite, and nonzero in {len(moving)} of {len(steps)} updates"
     if not taught:

@@ -1,40 +1,29 @@
 """token-ledger, where the rollout itself says which tokens to train on, as it does around a tool's output."""
 
 from rlqual.evidence.records import Sample, TrainedRow
-from rlqual.evidence.views import Batch, Step
+from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Place
-from rlqual.gates.partial.saved import SavedSample, held_as_far_as_shown, kept_offsets, saved, unrecorded
 from rlqual.gates.phrases import some, token_difference
 
 _ALIGN = "Give every response token one mask entry and one log-probability, a tool's tokens too."
 
 
 def token_ledger(case: Case) -> None:
-    for _, batch in case.all_batches():
-        for sample in batch.samples:
-            _check_lengths(batch, sample)
-    for phase, update, problem in saved(case).misaligned:
-        raise Failed(Place(phase, update, f"update {update}"), problem, _ALIGN)
+    for phase in case.arm.phases:
+        for update, problem in phase.misaligned.items():
+            raise Failed(Place(phase.name, update, f"update {update}"), problem, _ALIGN)
     for timeline, step in case.all_steps():
         for row in step.rows:
             drawn = timeline.sample_of(row)
-            case.cover("rows", recorded=1, compared=isinstance(drawn, SavedSample) and drawn.from_sampler)
-            if isinstance(drawn, SavedSample) and drawn.from_sampler:
+            case.cover("rows", recorded=1, compared=drawn is not None and not drawn.second_hand)
+            if drawn is not None and not drawn.second_hand:
                 _check_row(case, step, row, drawn)
     if not case.measured.get("trained_tokens"):
-        raise unrecorded(case, "token-ledger")
-    held_as_far_as_shown(case, "tokens and masks agree, but the files hold no stop tokens, to show where responses end")
+        raise case.unrecorded("token-ledger")
+    case.held_in_part("tokens and masks agree, but the files hold no stop tokens, to show where responses end")
 
 
-def _check_lengths(batch: Batch, sample: Sample) -> None:
-    mask = sample.mask if isinstance(sample, SavedSample) else None
-    for what, values in (("mask entries", mask), ("log-probabilities", sample.logprobs)):
-        if values is not None and len(values) != len(sample.tokens):
-            cause = f"sample {sample.id} has {len(values)} {what} for {len(sample.tokens)} response tokens"
-            raise Failed(batch, cause, _ALIGN)
-
-
-def _check_row(case: Case, step: Step, row: TrainedRow, sample: SavedSample) -> None:
+def _check_row(case: Case, step: Step, row: TrainedRow, sample: Sample) -> None:
     sampled = sample.prompt_tokens + sample.tokens
     if row.tokens != sampled:
         difference = token_difference(row.tokens, sampled)
@@ -43,7 +32,7 @@ def _check_row(case: Case, step: Step, row: TrainedRow, sample: SavedSample) -> 
             f"the trained ids differ from the sampled ids in sample {sample.id}, {difference}",
             "Train on the sampled ids themselves; decoding and encoding again need not give them back.",
         )
-    meant, kept = kept_offsets(sample), [position - len(sample.prompt_tokens) for position in row.trained]
+    meant, kept = sample.kept_offsets, [position - len(sample.prompt_tokens) for position in row.trained]
     case.count("rows")
     case.count("trained_tokens", len(kept))
     if kept == meant:

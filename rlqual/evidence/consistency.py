@@ -30,7 +30,7 @@ def _of_rollouts(worker: WorkerEvidence) -> Iterator[str]:
     for index, rollout in worker.rollouts.items():
         if rollout.index != index:
             yield f"rollout {index} calls itself {rollout.index}"
-        if not all(_follow(sample.tokens, sample.logprobs) for sample in rollout.samples):
+        if not all(_follow(sample.tokens, sample.logprobs, sample.mask) for sample in rollout.samples):
             yield f"rollout {index} has other counts of tokens and log-probabilities"
     for index, witnessed in worker.witnessed_rollouts.items():
         drawn = worker.rollouts[index].samples if index in worker.rollouts else []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 LOOP = "a PyTorch loop"
+CRITIC = "critic"  # as a baseline: the advantages are not relative to a group
 # A loop's evidence lacks what these bring only if the loop does not pass them.
 CALL_KEYWORDS = ("sampling()", "logprobs=", "advantages=", "old_logprobs=", "ref_logprobs=", "state=", "declared=")
 SECTIONS = ("model", "data", "sampling", "reward", "objective", "optimizer")
@@ -108,6 +109,13 @@ class DeclaredOptimizer:
 
 
 @dataclass(frozen=True)
+class Estimator:
+    baseline: str | None = "group_mean"  # `none` leaves the rewards as they are
+    std: str | None = "group_sample"
+    whitened: bool = False  # afterwards, over the batch's kept tokens
+
+
+@dataclass(frozen=True)
 class Declaration:
     updates: int
     split_after: int
@@ -125,6 +133,20 @@ class Declaration:
     # Keys and recorder keywords that the user did not give. A key here holds a default, or what the run showed.
     left_out: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)  # keys that hold what the run showed
+    # For files that a trainer saved by itself, which leave these to the user's flags.
+    resumed_at: int | None = None  # the first update after the restart; the resume phase may hold earlier ones too
+    logprob_tolerance: float | None = None  # the largest healthy mean gap between sampler and trainer, in nats
+    whitened: bool = False
+    estimator_flags: dict[str, Estimator] = field(default_factory=dict)  # the trainer's, fewest first
+    assumed: list[str] = field(default_factory=list)  # of `estimator` and `deterministic`, those that no flag gave
+
+    @property
+    def estimator(self) -> Estimator:
+        return Estimator(self.objective.baseline, self.objective.std, self.whitened)
+
+    @property
+    def grouped(self) -> bool:
+        return self.objective.baseline != CRITIC
 
     def omits(self, name: str) -> bool:
         return name in self.left_out or (self.trainer == LOOP and name in CALL_KEYWORDS)

@@ -111,6 +111,12 @@ class Sample:
     candidate_ids: list[list[int]] | None = None  # [token][candidate], for score centering
     candidate_logprobs: list[list[float]] | None = None
     second_hand: bool = False  # the draw itself was not seen, so the tokens are the trainer's own copy
+    mask: list[bool] | None = None  # by token: the policy drew it, and it is meant to be trained; None is all
+    episode: int | None = None  # samples that share one are parts of a single attempt
+
+    @property
+    def kept_offsets(self) -> list[int]:
+        return [at for at in range(len(self.tokens)) if self.mask is None or self.mask[at]]
 
 
 @dataclass(frozen=True)

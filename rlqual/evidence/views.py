@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from rlqual.evidence.arrays import Probes, RowGradients
+from rlqual.evidence.checkpoints import CheckpointSummary
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.records import (
     Checkpoint,
@@ -94,6 +95,9 @@ class PhaseEvidence:
     name: str
     workers: list[WorkerEvidence] = field(default_factory=list)
     outcome: Outcome | None = None  # None: it has not run, or its driver died
+    checkpoints: list[CheckpointSummary] = field(default_factory=list)  # oldest first
+    misaligned: dict[int, str] = field(default_factory=dict)  # by update: a per-token list that was too long or short
+    drifting: set[int] = field(default_factory=set)  # updates whose log-probabilities may follow an optimizer step
 
     @property
     def finished(self) -> bool:

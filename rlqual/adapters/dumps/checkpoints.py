@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.checkpoint_index import Entry, read_index
 from rlqual.adapters.dumps.loading import Unreadable
-from rlqual.gates.partial.saved import SavedCheckpoint, SavedTensor
+from rlqual.evidence.checkpoints import CheckpointSummary, TensorSummary
 
 PROBES = 1024  # a tensor
 PARTS = ("model", "optimizer", "optim", "lr_scheduler")  # a checkpoint may keep each in a folder of its own
@@ -45,8 +45,8 @@ class CheckpointFolder:
         return int(found[1]) - (found[0].startswith("iter_") and self.parts != [self.path])
 
 
-def read_checkpoint(folder: CheckpointFolder) -> SavedCheckpoint:
-    checkpoint = SavedCheckpoint(folder.path.resolve().name, folder.after_update, {}, {}, {})
+def read_checkpoint(folder: CheckpointFolder) -> CheckpointSummary:
+    checkpoint = CheckpointSummary(folder.path.resolve().name, folder.after_update, {}, {}, {})
     for part in folder.parts:
         for key, entry in read_index(part).items():
             name = key if part == folder.path else f"{part.name}/{key}"
@@ -58,7 +58,7 @@ def read_checkpoint(folder: CheckpointFolder) -> SavedCheckpoint:
     return checkpoint
 
 
-def _read_entry(checkpoint: SavedCheckpoint, name: str, role: str, entry: Entry) -> None:
+def _read_entry(checkpoint: CheckpointSummary, name: str, role: str, entry: Entry) -> None:
     if role == "other" or (entry.shape is not None and not math.prod(entry.shape)):
         return
     if not entry.pieces:
@@ -73,7 +73,7 @@ def _read_entry(checkpoint: SavedCheckpoint, name: str, role: str, entry: Entry)
         checkpoint.tensors[name] = _summarise(name, role, entry, entry.shape or (1,))
 
 
-def _summarise(name: str, role: str, entry: Entry, shape: tuple[int, ...]) -> SavedTensor:
+def _summarise(name: str, role: str, entry: Entry, shape: tuple[int, ...]) -> TensorSummary:
     size = math.prod(shape)
     if size >= 2**62:
         raise Unreadable("the size is impossible. Copy the checkpoint again")
@@ -100,7 +100,7 @@ def _summarise(name: str, role: str, entry: Entry, shape: tuple[int, ...]) -> Sa
             checksum += _checksum(block, [at + number * rows * (a == axis) for a, at in enumerate(offsets)])
             largest = float(block.to(torch.float64 if block.itemsize == 8 else torch.float32).abs().max())
             nonzero, finite = nonzero or largest != 0, finite and math.isfinite(largest)
-    return SavedTensor(role, dtype, checksum % 2**64, nonzero, finite, probes)
+    return TensorSummary(role, dtype, checksum % 2**64, nonzero, finite, probes)
 
 
 def _checksum(block: torch.Tensor, offsets: list[int]) -> int:

@@ -3,7 +3,7 @@
 from itertools import product
 
 from rlqual.adapters.dumps.options import DumpOptions
-from rlqual.gates.partial.saved import Estimator
+from rlqual.evidence.declaration import Estimator
 
 _CHECK = "`rlqual check` measures it, on a script that uses TRL or rlqual.recorder"
 _TRAIN = "launch with --save-debug-train-data PATH, or --dump-details DIR"
@@ -57,9 +57,9 @@ _FLAGS = ("--disable-rewards-normalization", "--disable-grpo-std-normalization",
 
 def estimator_of(options: DumpOptions) -> Estimator:
     baseline_only = options.estimator == "reinforce_plus_plus_baseline"
-    return Estimator(
-        centred=not options.disable_rewards_normalization,
-        scaled=not (options.disable_std_normalization or baseline_only),
+    return _estimator(
+        raw=options.disable_rewards_normalization,
+        unscaled=options.disable_std_normalization or baseline_only,
         whitened=options.normalize_advantages or baseline_only,
     )
 
@@ -73,5 +73,9 @@ def estimators_by_flags() -> dict[str, Estimator]:
     estimators = {}
     for raw, unscaled, whitened in sorted(product((False, True), repeat=3), key=sum):
         flags = " ".join(flag for flag, given in zip(_FLAGS, (raw, unscaled, whitened), strict=True) if given)
-        estimators[flags or "GRPO's defaults"] = Estimator(not raw, not unscaled, whitened)
+        estimators[flags or "GRPO's defaults"] = _estimator(raw, unscaled, whitened)
     return estimators
+
+
+def _estimator(raw: bool, unscaled: bool, whitened: bool) -> Estimator:
+    return Estimator("none" if raw else "group_mean", "none" if raw or unscaled else "group_sample", whitened)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,18 +12,16 @@ from rlqual.adapters.dumps.finding import Found
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
 from rlqual.adapters.dumps.training import TrainedRollout, TrainedSample, merge_ranks, require_count
+from rlqual.evidence.declaration import Estimator
 from rlqual.evidence.records import Outcome, Rollout, Sample, TensorStep, TrainedRow, Update
 from rlqual.evidence.views import PhaseEvidence, WorkerEvidence
 from rlqual.gates.partial.advantages import normalised
-from rlqual.gates.partial.saved import Estimator, SavedSample
 
 
 @dataclass
 class Joined:
     phase: PhaseEvidence
     damage: list[str] = field(default_factory=list)
-    misaligned: list[tuple[str, int, str]] = field(default_factory=list)
-    drifting: set[int] = field(default_factory=set)
     unjoined: set[str] = field(default_factory=set)
     repeats: int = 0
     groups_known: bool = True
@@ -35,7 +34,7 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
     tensors = _norms(found)
     for index in sorted(found.rollouts.keys() | {rollout for rollout, _ in found.train_files} | tensors.keys()):
         dump, rows = found.rollouts.get(index), list[TrainedRow]()
-        samples = dump.samples if dump else []
+        samples = [_aligned(joined, index, sample) for sample in dump.samples] if dump else []
         joined.groups_known &= dump is None or dump.groups_known
         if files := [file for (rollout, _), file in found.train_files.items() if rollout == index]:
             try:
@@ -52,12 +51,24 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
             joined.repeats += trained.repeats
             joined.unjoined |= trained.unjoined
             if any(file.version == 2 and (file.several_steps or len(tensors.get(index, [])) > 1) for file in files):
-                joined.drifting.add(index)
+                joined.phase.drifting.add(index)
         if samples:
             worker.rollouts[index] = Rollout(index, index - 1, index - 1, list(samples))
         if rows or index in tensors:
             worker.updates[index] = Update(index, rows, tensors.get(index, []))
     return joined
+
+
+def _aligned(joined: Joined, rollout: int, sample: Sample) -> Sample:
+    """A per-token list of the wrong length is the trainer's fault, for a gate to name, and no damage."""
+    for key, what in (("mask", "mask entries"), ("logprobs", "log-probabilities")):
+        values = getattr(sample, key)
+        if values is not None and len(values) != len(sample.tokens):
+            problem = f"sample {sample.id} has {len(values)} {what} for {len(sample.tokens)} response tokens"
+            joined.phase.misaligned.setdefault(rollout, problem)
+            blank: dict[str, Any] = {key: None}
+            sample = dataclasses.replace(sample, **blank)
+    return sample
 
 
 def _norms(found: Found) -> dict[int, list[TensorStep]]:
@@ -93,11 +104,11 @@ def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) ->
 
 def _samples_from_training(
     joined: Joined, ordered: list[TrainedSample], trained: TrainedRollout, size: int | None
-) -> list[SavedSample]:
+) -> list[Sample]:
     placed = all(sample.position is not None or sample.index is not None for sample in ordered)
     rewards = trained.raw_rewards if trained.raw_rewards and placed else [None] * len(ordered)
     samples = [
-        SavedSample(
+        Sample(
             id=at,
             group=0,
             prompt_id=prompt_id(own.prompt),
@@ -105,9 +116,9 @@ def _samples_from_training(
             tokens=own.response,
             finish="length" if own.truncated else "stop",
             reward=rewards[at] if own.raw_reward is None else own.raw_reward,
-            mask=own.mask,
+            mask=own.mask if len(own.mask) == len(own.response) else None,
             episode=own.episode,
-            from_sampler=False,
+            second_hand=True,
         )
         for at, own in enumerate(ordered)
     ]
@@ -130,7 +141,7 @@ def _group_size(samples: list[Sample], stored: np.ndarray) -> int | None:
     run = math.gcd(len(samples), *(s.id for s in samples[1:] if s.prompt_id != samples[s.id - 1].prompt_id))
     for size in (size for size in range(run, 1, -1) if run % size == 0):
         groups = [sample.id // size for sample in samples]
-        if any(not normalised(samples, groups, Estimator(scaled=scaled)).misses(stored) for scaled in (True, False)):
+        if any(not normalised(samples, groups, Estimator(std=std)).misses(stored) for std in ("group_sample", "none")):
             return size
     return None
 
@@ -141,7 +152,7 @@ def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Traine
     for key, values in aligned.items():
         if len(values) != length:
             problem = f"sample {at} has {len(values)} items of `{key}` for {length} response tokens"
-            joined.misaligned.append((joined.phase.name, rollout, problem))
+            joined.phase.misaligned.setdefault(rollout, problem)
             sample.per_token.pop(key, None)
     kept = [offset for offset, keep in enumerate(sample.mask[:length]) if keep]
     on_kept = {key: [values[offset] for offset in kept] for key, values in sample.per_token.items()}
@@ -161,10 +172,11 @@ def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Traine
     )
 
 
-def _completed(sample: SavedSample, trained: TrainedSample, row: TrainedRow) -> SavedSample:
+def _completed(sample: Sample, trained: TrainedSample, row: TrainedRow) -> Sample:
     broken = row.advantage is None or not math.isfinite(row.advantage)
+    if sample.logprobs is None and len(trained.response) == len(sample.tokens):
+        sample = dataclasses.replace(sample, logprobs=trained.per_token.get("rollout_log_probs"))
     return dataclasses.replace(
         sample,
         advantage=row.advantage if broken or trained.normalised is None else trained.normalised,
-        logprobs=sample.logprobs or trained.per_token.get("rollout_log_probs"),
     )

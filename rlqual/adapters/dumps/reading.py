@@ -12,11 +12,11 @@ from rlqual.adapters.dumps.joining import Joined, join
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.options import GROUP_ESTIMATORS, DumpOptions
 from rlqual.errors import InputError
-from rlqual.evidence.declaration import Declaration, DeclaredObjective
+from rlqual.evidence.checkpoints import CheckpointSummary
+from rlqual.evidence.declaration import CRITIC, Declaration, DeclaredObjective, Estimator
 from rlqual.evidence.records import Outcome, Plan, RunHeader
-from rlqual.evidence.views import PhaseEvidence, RunEvidence, Timeline
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, Timeline
 from rlqual.gates.chain.signal import rows_of_mixed_groups
-from rlqual.gates.partial.saved import SavedArm, SavedCheckpoint
 from rlqual.gates.phrases import some
 
 ARM = "dumps"
@@ -28,40 +28,41 @@ def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None]
     roots = {"continuous": (root, options.resumed)} | ({"resume": (options.resumed, root)} if options.resumed else {})
     found = {phase: _find(own, options, other) for phase, (own, other) in roots.items() if own}
     joined = {phase: join(phase, own, options.samples_per_prompt) for phase, own in found.items()}
-    checkpoints = {phase: _read_checkpoints(own, list(found.values()), progress) for phase, own in found.items()}
+    for phase, own in found.items():
+        joined[phase].phase.checkpoints = _read_checkpoints(own, list(found.values()), progress)
 
-    first, parts = joined["continuous"], joined.values()
-    critic = any(file.critic for file in found["continuous"].train_files.values())
-    grouped = options.estimator in (*GROUP_ESTIMATORS, "custom") or not (options.estimator or critic)
-    singles = not options.estimator and _look_like_a_critic_s(first)
-    replayable = grouped and not singles and options.estimator != "custom"
-    arm = SavedArm(
+    first = joined["continuous"]
+    arm = ArmEvidence(
         ARM,
         continuous=first.phase,
         split=PhaseEvidence("split", outcome=Outcome("skipped")),
         resume=joined["resume"].phase if "resume" in joined else PhaseEvidence("resume", outcome=Outcome("skipped")),
         damage=[problem for phase in found for problem in found[phase].damage + joined[phase].damage],
-        checkpoints=checkpoints,
-        misaligned=[problem for part in parts for problem in part.misaligned],
-        drifting={update for part in parts for update in part.drifting},
-        grouped=grouped and not singles,
-        estimator_declared=declaring.declares_estimator(options),
-        other_estimators=declaring.estimators_by_flags(),
-        resumed_at=options.resumed_at,
-        deterministic=options.deterministic,
-        logprob_tolerance=options.logprob_tolerance,
     )
-    if replayable and not any(part.per_token_advantages for part in parts):
-        arm.estimator = declaring.estimator_of(options)
+    critic = any(file.critic for file in found["continuous"].train_files.values())
+    singles = not options.estimator and _look_like_a_critic_s(first)
+    grouped = options.estimator in (*GROUP_ESTIMATORS, "custom") or not (options.estimator or critic or singles)
+    estimator = declaring.estimator_of(options)
+    if not grouped:
+        estimator = Estimator(CRITIC, None)
+    elif options.estimator == "custom" or any(part.per_token_advantages for part in joined.values()):
+        estimator = Estimator(None, None)
+    given = {"estimator": declaring.declares_estimator(options), "deterministic": options.deterministic is not None}
     texts_only = found["continuous"].texts_only
     declared = Declaration(
-        updates=len(first.phase.steps),
-        split_after=0,
+        updates=max(1, len(first.phase.steps)),
+        split_after=1,
         trainer="verl" if texts_only else "slime, Miles or vime",
-        objective=_objective(first, options),
-        notes=[note for phase in found for note in _notes(found[phase], joined[phase], checkpoints[phase])],
-        absent=_reasons(arm, first, texts_only, singles),
+        deterministic=options.deterministic is not False,
+        objective=dataclasses.replace(_objective(first, options), baseline=estimator.baseline, std=estimator.std),
+        notes=[note for phase in found for note in _notes(found[phase], joined[phase])],
+        absent=_reasons(estimator, first, texts_only, singles),
         advice={"finite-gradients:record": declaring.RECORD_VERL_NORMS if texts_only else declaring.RECORD_NORMS},
+        resumed_at=options.resumed_at,
+        logprob_tolerance=options.logprob_tolerance,
+        whitened=estimator.whitened,
+        estimator_flags=declaring.estimators_by_flags(),
+        assumed=[key for key, known in given.items() if not known],
     )
     arm.plan = Plan(declared=declared)
     return RunEvidence(RunHeader(root.name, [ARM], started=""), [arm])
@@ -84,7 +85,7 @@ def _find(root: Path, options: DumpOptions, apart: Path | None) -> Found:
     return found
 
 
-def _read_checkpoints(found: Found, runs: list[Found], progress: Callable[[str], None]) -> list[SavedCheckpoint]:
+def _read_checkpoints(found: Found, runs: list[Found], progress: Callable[[str], None]) -> list[CheckpointSummary]:
     checkpoints = []
     for folder in _worth_reading(found, runs):
         progress(f"reading the checkpoint {folder.path}")
@@ -130,31 +131,31 @@ def _objective(joined: Joined, options: DumpOptions) -> DeclaredObjective:
     return dataclasses.replace(objective, kl_beta=None) if options.entropy_coef is None else objective
 
 
-def _reasons(arm: SavedArm, joined: Joined, texts_only: bool, singles: bool) -> dict[str, str]:
-    timeline = Timeline([arm.continuous])
+def _reasons(estimator: Estimator, joined: Joined, texts_only: bool, singles: bool) -> dict[str, str]:
+    timeline, grouped = Timeline([joined.phase]), estimator.baseline != CRITIC
     reasons = dict(declaring.VERL_REASONS if texts_only else declaring.SLIME_REASONS)
     if not timeline.batches:
         reasons["mixed-reward-groups"] = declaring.NO_ROLLOUT
-    elif not arm.grouped:
+    elif not grouped:
         reasons["mixed-reward-groups"] = declaring.SINGLES if singles else declaring.NOT_GROUPED
     elif not joined.groups_known:
         reasons["mixed-reward-groups"] = declaring.NO_VERL_GROUPS if texts_only else declaring.NO_GROUPS
     rows = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
     trained = any(step.rows for step in timeline.steps)
-    if not arm.grouped or all(row.advantage is None for row in rows):
+    if not grouped or all(row.advantage is None for row in rows):
         reason = declaring.NO_ADVANTAGE if joined.groups_known else declaring.NO_GROUPS
         reasons.setdefault("nonzero-masked-advantages", reason)
-    if arm.estimator is None and trained:
+    if estimator.baseline in (None, CRITIC) and trained:
         reasons["advantage-replay"] = declaring.NO_ESTIMATOR
     return reasons
 
 
-def _notes(found: Found, joined: Joined, checkpoints: list[SavedCheckpoint]) -> list[str]:
+def _notes(found: Found, joined: Joined) -> list[str]:
     counts = {
         "rollouts": len(found.rollouts),
         "train dumps": len(found.train_files),
         "gradient norms": len(found.norms),
-        f"checkpoints, of {len(found.checkpoints)}": len(checkpoints),
+        f"checkpoints, of {len(found.checkpoints)}": len(joined.phase.checkpoints),
     }
     read = "; ".join(f"{what}: {count}" for what, count in counts.items() if count) or "nothing"
     notes = [f"Read from {found.root}: {read}. Rollouts and updates carry the files' own rollout numbers."]

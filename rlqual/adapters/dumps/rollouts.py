@@ -9,7 +9,7 @@ from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.errors import InputError
-from rlqual.gates.partial.saved import SavedSample
+from rlqual.evidence.records import Sample
 from rlqual.gates.phrases import some
 
 _FINISH = {"truncated": "length", "aborted": "abort", "failed": "abort", "pending": "abort"}
@@ -18,7 +18,7 @@ _FINISH = {"truncated": "length", "aborted": "abort", "failed": "abort", "pendin
 @dataclass(frozen=True)
 class RolloutDump:
     rollout: int
-    samples: list[SavedSample]  # each numbered by its place in the file
+    samples: list[Sample]  # each numbered by its place in the file
     indices: list[int | None]  # the trainer's own numbers for them
     groups_known: bool = True
 
@@ -44,7 +44,7 @@ def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -
         if logprobs is not None:
             logprobs = loading.numbers(logprobs, "rollout_log_probs") or None
         samples.append(
-            SavedSample(
+            Sample(
                 id=at,
                 group=groups[at],
                 prompt_id=prompt_of_group.setdefault(groups[at], prompts[at]),  # later turns have longer prompts

@@ -12,7 +12,7 @@ from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
 from rlqual.decoding import UNICODE, detect
-from rlqual.gates.partial.saved import SavedSample
+from rlqual.evidence.records import Sample
 
 LONGEST_LINE = 2**26  # characters
 _KEYS = {"input", "output", "score"}
@@ -74,7 +74,7 @@ def _rollout(step: int, responses: list[_Response], size: int | None) -> Rollout
     groups = sorted((sorted(group, key=_order) for group in groups), key=lambda g: (g[0].prompt, list(map(_order, g))))
     placed = [(number, response) for number, group in enumerate(groups) for response in group]
     samples = [
-        SavedSample(at, number, response.prompt, [], [], reward=response.score, text=response.text)
+        Sample(at, number, response.prompt, [], [], reward=response.score, text=response.text)
         for at, (number, response) in enumerate(placed)
     ]
     # One text for a whole batch is what images leave, and may be any number of groups.
