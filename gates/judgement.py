@@ -20,7 +20,7 @@ from rlqual.gates.names import CHAIN, GATE_NAMES
 from rlqual.gates.partial import PARTIAL_GATES
 from rlqual.gates.phrases import some
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
-from rlqual.gates.result import GateResult, Judgement, Status
+from rlqual.gates.result import Breakage, GateResult, Judgement, Status
 from rlqual.gates.waivers import QUICK, waiver_of
 
 # In the order of the stages that they judge, so that the earliest failure is the likely root.
@@ -49,10 +49,10 @@ def judge(run: RunEvidence) -> Judgement:
     arms = [_with_contradictions(arm) for arm in run.arms]
     results = [result for arm in arms for result in _judge_arm(arm)]
     failures = sorted((result for result in results if result.rejects), key=_earliness)
-    broke_off = [f"Arm {arm.name}: {problem}" for arm in arms for problem in _unfinished(arm)]
-    broke_off += [f"Arm {result.arm}, {result.gate}: {result.cause}" for result in results if result.own_error]
+    breakages = [breakage for arm in arms for breakage in _breakages(arm)]
+    breakages += [Breakage(f"Arm {r.arm}, {r.gate}: {r.cause}", "own bug") for r in results if r.own_error]
     notes = list(dict.fromkeys(note for arm in arms for note in _notes(arm)))
-    return Judgement(results, failures, broke_off, notes, [arm.name for arm in arms if _never_trained(arm)])
+    return Judgement(results, failures, breakages, notes, [arm.name for arm in arms if _never_trained(arm)])
 
 
 def judge_arm(arm: ArmEvidence) -> list[GateResult]:
@@ -163,14 +163,15 @@ def _never_trained(arm: ArmEvidence) -> bool:
     return not (arm.damage or arm.continuous.finished or arm.continuous.steps)
 
 
-def _unfinished(arm: ArmEvidence) -> list[str]:
-    problems = [f"damaged evidence: {problem}" for problem in arm.damage]
+def _breakages(arm: ArmEvidence) -> list[Breakage]:
+    found = [Breakage(f"Arm {arm.name}: damaged evidence: {problem}", "damage") for problem in arm.damage]
     for phase in arm.phases:
+        subject = f"Arm {arm.name}: the {phase.name} phase"
         if phase.outcome is None:
-            problems.append(f"the {phase.name} phase {'never ended' if phase.workers else 'never ran'}")
+            found.append(Breakage(f"{subject} {'never ended' if phase.workers else 'never ran'}"))
         elif phase.outcome.status not in ("finished", "skipped"):
-            problems.append(f"the {phase.name} phase broke off: {phase.outcome.reason}")
-    return problems
+            found.append(Breakage(f"{subject} broke off: {phase.outcome.reason}", phase.outcome.kind))
+    return found
 
 
 def _notes(arm: ArmEvidence) -> list[str]:

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from rlqual.evidence.records import BreakKind
+
 
 class Status(StrEnum):
     PASS = "pass"
@@ -69,10 +71,18 @@ class GateResult:
 
 
 @dataclass(frozen=True)
+class Breakage:
+    """Something that did not finish, or is damaged."""
+
+    text: str
+    kind: BreakKind = "error"
+
+
+@dataclass(frozen=True)
 class Judgement:
     results: list[GateResult]  # arm by arm, each in the order of `rlqual.gates.names.GATE_NAMES`
     failures: list[GateResult]  # those that are not accepted, the likely root first
-    broke_off: list[str]  # what did not finish, or is damaged
+    breakages: list[Breakage]
     notes: list[str]
     untrained: list[str] = field(default_factory=list)  # arms that ended before their first update
 
@@ -83,6 +93,10 @@ class Judgement:
         hollow = not any(result.status is Status.PASS for result in self.results)
         lacking = any(result.withholds for result in self.results)
         return Verdict.INCONCLUSIVE if hollow or lacking or self.broke_off else Verdict.QUALIFIED
+
+    @property
+    def broke_off(self) -> list[str]:
+        return [breakage.text for breakage in self.breakages]
 
     @property
     def waived(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from rlqual.errors import InputError
+from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.reader import read_arm
@@ -18,9 +18,13 @@ from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import RECEIPT, SUMS
 from rlqual.redaction import redact
 from rlqual.report.files import REPORTS
-from rlqual.workers.worker import DISK_FULL, explain
+from rlqual.workers.worker import DISK_FULL, explain, kind_of
 
 _NEARLY_FULL_BYTES = 2**20
+
+
+class DiskFull(RlqualError):
+    """A phase has filled the disk, so no other is tried."""
 
 
 def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Outcome]) -> Outcome:
@@ -44,15 +48,22 @@ def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Out
             driver_notes.mark_unfinished(folder)
             outcome = run()
         except Exception as error:
-            outcome = Outcome("broken", explain(error), time.monotonic() - started)
+            outcome = broken_by(error, time.monotonic() - started)
         except KeyboardInterrupt as interrupt:
-            save_outcome(folder, arm, phase, Outcome("broken", interruption(interrupt), time.monotonic() - started))
+            save_outcome(folder, arm, phase, broken_by(interrupt, time.monotonic() - started))
             raise
         return save_outcome(folder, arm, phase, outcome)
 
 
-def interruption(interrupt: KeyboardInterrupt) -> str:
-    return f"interrupted by {str(interrupt) or 'Ctrl-C'}."
+def broken_by(error: BaseException, seconds: float = 0.0) -> Outcome:
+    if isinstance(error, KeyboardInterrupt):
+        return Outcome("broken", f"interrupted by {str(error) or 'Ctrl-C'}.", seconds, "interrupt")
+    return Outcome("broken", explain(error), seconds, "full disk" if isinstance(error, DiskFull) else kind_of(error))
+
+
+def stop_if_disk_full(outcome: Outcome) -> None:
+    if outcome.kind == "full disk":
+        raise DiskFull(f"{DISK_FULL}.")
 
 
 def saved_outcome(folder: RunFolder, arm: str, phase: str) -> Outcome | None:
@@ -63,9 +74,9 @@ def saved_outcome(folder: RunFolder, arm: str, phase: str) -> Outcome | None:
 
 def save_outcome(folder: RunFolder, arm: str, phase: str, outcome: Outcome) -> Outcome:
     outcome = replace(outcome, reason=redact(outcome.reason))
-    if outcome.status == "broken" and DISK_FULL not in outcome.reason and _nearly_full(folder):
-        outcome = replace(outcome, reason=f"{DISK_FULL}, and then {outcome.reason}")
-    if DISK_FULL in outcome.reason or _nearly_full(folder):
+    if outcome.status == "broken" and outcome.kind != "full disk" and _nearly_full(folder):
+        outcome = replace(outcome, reason=f"{DISK_FULL}, and then {outcome.reason}", kind="full disk")
+    if outcome.kind == "full disk" or _nearly_full(folder):
         driver_notes.release_reserve(folder)
     write_record(folder.outcome(arm, phase), outcome)
     return outcome

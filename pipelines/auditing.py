@@ -28,7 +28,7 @@ def audit_saved(folder: RunFolder, waivers: Waivers | None = None) -> Judgement:
     run = with_waivers(read_run(folder.path), waivers or Waivers())
     if unfinished:
         judgement = judge(run)
-        return replace(judgement, broke_off=[unfinished, *judgement.broke_off])
+        return replace(judgement, breakages=[unfinished, *judgement.breakages])
     for arm in run.arms:
         arm.damage = arm.damage or list(_changed_since_signing(folder, arm.name))
     judgement = judge(run)

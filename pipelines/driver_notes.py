@@ -14,6 +14,7 @@ import psutil
 from rlqual.errors import InputError
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
+from rlqual.gates.result import Breakage
 from rlqual.receipts import RECEIPT
 
 _RESERVE_BYTES = 8 * 2**20
@@ -49,20 +50,20 @@ def mark_finished(folder: RunFolder) -> None:
     _marker(folder).unlink(missing_ok=True)
 
 
-def why_unfinished(folder: RunFolder) -> str | None:
+def why_unfinished(folder: RunFolder) -> Breakage | None:
     """None for a run that got its receipt."""
     if (folder.path / RECEIPT).exists() or not _marker(folder).exists():
         return None
     try:
         driver = read_record(_marker(folder), Driver)
     except DamagedEvidence:
-        return "the run did not finish, and has no receipt"
+        return Breakage("the run did not finish, and has no receipt")
     who = f"its driver (process {driver.pid} on {driver.host})"
     if driver.host != socket.gethostname():
-        return f"the run has no receipt: {who} died, or is still running there"
+        return Breakage(f"the run has no receipt: {who} died, or is still running there", "still running")
     if is_running(driver.pid, driver.started):
-        return f"the run has not finished: {who} is still running"
-    return f"the run has no receipt: {who} died before the end"
+        return Breakage(f"the run has not finished: {who} is still running", "still running")
+    return Breakage(f"the run has no receipt: {who} died before the end")
 
 
 @contextmanager

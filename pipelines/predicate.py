@@ -71,6 +71,7 @@ def _checkpoint_digests(folder: RunFolder, arms: list[str]) -> dict[str, str]:
 
 def _phase(phase: PhaseEvidence) -> dict[str, Any]:
     outcome = to_json(phase.outcome) if phase.outcome else {"status": "missing"}
+    outcome.pop("kind", None)
     return {**outcome, "workers": [_worker(worker) for worker in phase.workers]}
 
 

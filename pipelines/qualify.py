@@ -8,16 +8,15 @@ from rlqual.errors import OWN_BUG, RlqualError
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, Outcome, RunHeader
-from rlqual.gates.result import Judgement
+from rlqual.gates.result import Breakage, Judgement
 from rlqual.pipelines import driver_notes, stages
-from rlqual.pipelines.attempts import interruption, save_outcome, saved_outcome
+from rlqual.pipelines.attempts import broken_by, save_outcome, saved_outcome, stop_if_disk_full
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact
 from rlqual.workers import Launcher
-from rlqual.workers.worker import DISK_FULL, explain
 
 
 class Interrupted(KeyboardInterrupt):
@@ -57,33 +56,28 @@ def conduct(
 ) -> Judgement:
     """Takes a prepared folder, a recipe's or a script's, through `run_phase(arm, phase)` to its receipt."""
     schedule = [(arm, phase) for arm in read_record(folder.header, RunHeader).arms for phase in PHASES]
-    stopped, interrupted = "", False
+    stop = None
     with Interrupts() as interrupts:
         try:
             for arm, phase in schedule:
-                if DISK_FULL in run_phase(arm, phase).reason:
-                    stopped = f"{DISK_FULL}."
-                    break
+                stop_if_disk_full(run_phase(arm, phase))
             interrupts.hold()
-        except KeyboardInterrupt as interrupt:
+        except (Exception, KeyboardInterrupt) as error:
             interrupts.hold()
-            stopped, interrupted = interruption(interrupt), True
-        except Exception as error:
-            interrupts.hold()
-            if not isinstance(error, RlqualError | OSError):
+            if not isinstance(error, RlqualError | OSError | KeyboardInterrupt):
                 logging.getLogger(__name__).exception("The run in %s stopped.", folder.path)
-            stopped = explain(error)
+            stop = broken_by(error)
         driver_notes.release_reserve(folder)
         try:
-            if stopped:
-                _close_remaining(folder, schedule, stopped)
+            if stop:
+                _close_remaining(folder, schedule, stop)
             progress("judging the evidence")
             judgement = _judge(folder)
             progress("signing the receipt")
             stages.sign(folder, judgement, key)
         except OSError as error:
             raise RlqualError(f"{folder.path}: no receipt could be written: {error.strerror}.") from error
-    if interrupted or interrupts.received:
+    if interrupts.received or (stop and stop.kind == "interrupt"):
         raise Interrupted(folder, judgement)
     return judgement
 
@@ -93,15 +87,15 @@ def _judge(folder: RunFolder) -> Judgement:
         return stages.audit(folder)
     except Exception as error:  # the evidence is still worth signing, and can be audited again
         logging.getLogger(__name__).exception("The gates could not be evaluated on %s.", folder.path)
-        return Judgement([], [], [redact(f"The gates could not be evaluated: {error!r}. {OWN_BUG}")], [])
+        crash = Breakage(redact(f"The gates could not be evaluated: {error!r}. {OWN_BUG}"), "own bug")
+        return Judgement([], [], [crash], [])
 
 
-def _close_remaining(folder: RunFolder, schedule: list[tuple[str, str]], reason: str) -> None:
+def _close_remaining(folder: RunFolder, schedule: list[tuple[str, str]], stop: Outcome) -> None:
     """One phase carries the reason for stopping, and those after it are skipped."""
     outcomes = {slot: saved_outcome(folder, *slot) for slot in schedule}
-    told = any(outcome and reason.rstrip(".") in outcome.reason for outcome in outcomes.values())
+    told = stop.kind != "error" and any(outcome and outcome.kind == stop.kind for outcome in outcomes.values())
     for (arm, phase), outcome in outcomes.items():
         if outcome is None:
-            closing = Outcome("skipped", f"the run stopped: {reason}") if told else Outcome("broken", reason)
-            save_outcome(folder, arm, phase, closing)
+            save_outcome(folder, arm, phase, Outcome("skipped", f"the run stopped: {stop.reason}") if told else stop)
             told = True

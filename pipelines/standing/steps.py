@@ -15,7 +15,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, Outcome, RunHeader
 from rlqual.gates.result import Judgement
 from rlqual.pipelines import stages
-from rlqual.pipelines.attempts import saved_outcome
+from rlqual.pipelines.attempts import saved_outcome, stop_if_disk_full
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.qualify import Interrupted, conduct
 from rlqual.pipelines.standing import ledger, metadata, pruning
@@ -27,7 +27,7 @@ from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact, redact_command
 from rlqual.report.wording import line
 from rlqual.workers import Launcher
-from rlqual.workers.worker import DISK_FULL, explain
+from rlqual.workers.worker import explain
 
 PACKET, SIGNED, QUALIFIED = (dg.AssetKey(["rlqual", name]) for name in ("packet", "receipt", "qualified"))
 _TERMINATE = "a request to terminate the Dagster run"  # Dagster delivers it as SIGINT
@@ -108,9 +108,9 @@ class Steps:
             with Interrupts(sigint=_TERMINATE):
                 for arm in arms:
                     outcome = self._run_arm(context, folder, arm, phase)
-                    if DISK_FULL in outcome.reason:
-                        raise RlqualError(f"{DISK_FULL}.")
-                    broken += [line(f"Arm {arm}: {outcome.reason}")] if outcome.status == "broken" else []
+                    stop_if_disk_full(outcome)
+                    if outcome.status == "broken":
+                        broken.append(line(f"Arm {arm}: {outcome.reason}"))
         except KeyboardInterrupt as interrupt:
             self.sign_off(folder, interrupt)
             raise dg.DagsterExecutionInterruptedError from None

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rlqual.capture import SESSION_VARIABLE
-from rlqual.evidence.codec import read_record
+from rlqual.evidence.codec import read_record, write_record
+from rlqual.evidence.records import BreakKind, Outcome
 from rlqual.redaction import redact
 
 PROGRESS = "progress.log"
-ERRORS = "error-*.txt"  # in the scratch folder; the first by name is the earliest
+ERRORS = "error-*.json"  # outcomes in the scratch folder; the first by name is the earliest
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,14 @@ class Session:
             file.write(f"{text}\n")
 
 
-def report_error(text: str) -> None:
-    scratch = Path(os.environ[SESSION_VARIABLE]).parent
+def report_error(text: str, kind: BreakKind) -> None:
+    file = Path(os.environ[SESSION_VARIABLE]).with_name(ERRORS.replace("*", f"{time.time_ns()}-{os.getpid()}"))
     with suppress(OSError):
-        (scratch / ERRORS.replace("*", f"{time.time_ns()}-{os.getpid()}")).write_text(redact(text), "utf-8", "replace")
+        write_record(file, Outcome("broken", redact(text).encode(errors="replace").decode(), kind=kind))
 
 
-def give_up(reason: str) -> NoReturn:
-    report_error(reason)
+def give_up(reason: str, kind: BreakKind = "error") -> NoReturn:
+    report_error(reason, kind)
     leave(1)
 
 

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rlqual.evidence.declaration import Declaration
 
 PHASES = ("continuous", "split", "resume")
+BreakKind = Literal["error", "interrupt", "full disk", "own bug", "damage", "still running"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Outcome:
     status: str  # finished, broken or skipped
     reason: str = ""
     seconds: float = 0.0
+    kind: BreakKind = "error"  # of a phase that is broken
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rlqual.errors import OWN_BUG
+from rlqual.evidence.records import BreakKind
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.figures import figure
 from rlqual.report.wording import LONGEST_TEXT, capped, counted, line, listed
 
 _MOST_ENTRIES = 40
 _MEND = "Mend what broke off, and run again. Each phase's log is in `evidence/ARM/PHASE/`."
-_STEPS = {  # by words in the reason why a run broke off
-    "interrupted by": "Run it again. In Dagster, Re-execute keeps the phases that finished.",
-    "damaged evidence": "Restore the damaged files from a copy, or run again.",
-    "is still running": "Wait for the run to end, and audit it again.",
-    OWN_BUG: "Keep the run folder: `rlqual audit` judges it again once the bug is mended.",
+_STEPS: dict[BreakKind, str] = {
+    "interrupt": "Run it again. In Dagster, Re-execute keeps the phases that finished.",
+    "damage": "Restore the damaged files from a copy, or run again.",
+    "still running": "Wait for the run to end, and audit it again.",
+    "own bug": "Keep the run folder: `rlqual audit` judges it again once the bug is mended.",
 }
 
 
@@ -108,8 +108,7 @@ def _headline(judgement: Judgement, results: list[GateResult]) -> str:
 
 def _next_steps(judgement: Judgement) -> list[str]:
     if judgement.broke_off:
-        found = (next((step for sign, step in _STEPS.items() if sign in why), _MEND) for why in judgement.broke_off)
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(_STEPS.get(breakage.kind, _MEND) for breakage in judgement.breakages))
     lacking = [line(gate, 64) for gate in dict.fromkeys(r.gate for r in judgement.results if r.withholds)]
     if not lacking:
         return ["No gate has passed, so nothing was shown. Record at least one update, and run again."]
@@ -135,7 +134,9 @@ def _partly_compared(results: list[GateResult]) -> Iterator[tuple[GateResult, st
 def _cell(result: GateResult | None) -> Cell:
     if result is None:
         return Cell("", "")
-    return Cell(result.status.value, "waived" if result.waiver else "accepted" if result.accepted else figure(result))
+    if result.waiver:
+        return Cell(result.status.value, "waived")
+    return Cell(result.status.value, "accepted" if result.accepted else figure(result))
 
 
 def _rows(results: list[GateResult], arms: list[str]) -> list[Row]:

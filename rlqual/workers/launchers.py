@@ -56,7 +56,9 @@ class _SupervisedLauncher:
             started = time.monotonic()
             failure = self._run(job, logs.ProgressReader(job.phase_folder, progress))
             seconds = round(time.monotonic() - started, 3)
-        return Outcome("broken", redact(failure.reason), seconds) if failure else Outcome("finished", "", seconds)
+        if failure:
+            return Outcome("broken", redact(failure.reason), seconds, failure.kind)
+        return Outcome("finished", "", seconds)
 
     def _run(self, job: Job, progress: logs.ProgressReader) -> Failure | None:
         supervisor = self._supervisor = self._supervisor or self._start(job.arm)

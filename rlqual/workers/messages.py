@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlqual.evidence.records import BreakKind
 from rlqual.recipe.schema import Arm
 from rlqual.trainer.job import Job
 
@@ -43,6 +44,7 @@ class Failure:
     detail: str = ""  # a traceback, for the log
     secondary: bool = False  # what a worker sees when another one has gone
     fatal: bool = False  # the supervisor can run no more phases
+    kind: BreakKind = "error"
 
 
 def root_cause(failures: list[Failure]) -> Failure:

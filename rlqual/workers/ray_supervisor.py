@@ -15,7 +15,7 @@ from rlqual.workers.messages import PEER_GRACE_SECONDS, Assignment, Failure, Ray
 from rlqual.workers.ray_actors import describe_loss
 from rlqual.workers.ray_hosts import Cluster, Embedded
 from rlqual.workers.supervisor import POLL_SECONDS, abandon, supervising
-from rlqual.workers.worker import explain
+from rlqual.workers.worker import explain, kind_of
 
 _SHORTEST_JOIN_SECONDS = 20.0
 
@@ -56,7 +56,7 @@ def _answer(host: Embedded | Cluster, request: Assignment | Reservation, driver:
     except RlqualError as error:
         return Failure(str(error))
     except ray.exceptions.RayError as error:
-        return Failure(f"Ray failed: {explain(error)}", traceback.format_exc(), fatal=True)
+        return Failure(f"Ray failed: {explain(error)}", traceback.format_exc(), fatal=True, kind=kind_of(error))
     return None
 
 

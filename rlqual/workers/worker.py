@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from rlqual.errors import RlqualError
+from rlqual.evidence.records import BreakKind
 from rlqual.guard import stalls, watching
 from rlqual.guard.journal import Journal
 from rlqual.trainer.job import Job
@@ -118,7 +119,7 @@ def attempt(who: str, work: Callable[[], None]) -> Failure | None:
         work()
     except (Exception, SystemExit) as error:
         gone = not isinstance(error, RlqualError) and bool(_PEER_GONE.search(str(error)))
-        return Failure(f"{who}: {explain(error)}", traceback.format_exc(), secondary=gone)
+        return Failure(f"{who}: {explain(error)}", traceback.format_exc(), secondary=gone, kind=kind_of(error))
     finally:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -126,9 +127,15 @@ def attempt(who: str, work: Callable[[], None]) -> Failure | None:
     return None
 
 
+def kind_of(error: BaseException) -> BreakKind:
+    """Native code tells of a full disk in the system's words alone, with no errno."""
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _NO_SPACE.search(str(error))
+    return "full disk" if is_full else "error"
+
+
 def explain(error: BaseException) -> str:
     text = str(error).strip()
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _NO_SPACE.search(text):
+    if kind_of(error) == "full disk":
         return f"{DISK_FULL} ({text}). Free some space, or choose another `--out`; `--plan` shows how much is needed."
     if isinstance(error, RlqualError):
         return text

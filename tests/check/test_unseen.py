@@ -88,3 +88,4 @@ def test_an_error_is_told_as_whose_it_is(tmp_path, code, said):
     assert (checked.verdict, checked.judgement.untrained) == ("inconclusive", ["script"])
     assert said in checked.broke_off
     assert ("a bug in rlqual" in checked.broke_off) == ("rlqual" in said)
+    assert checked.judgement.breakages[0].kind == ("own bug" if "rlqual" in said else "error")

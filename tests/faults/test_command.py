@@ -13,6 +13,7 @@ from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import catalogue
 from rlqual.faults.trials import Finding, Trial
 from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.result import Breakage
 
 
 def invoke(*arguments):
@@ -59,7 +60,7 @@ def test_the_widest_table_fits_80_columns(trial):
 
 def test_only_a_listed_gate_beside_a_qualified_twin_counts(trial, given):
     tried = trial("kl-detached")
-    unfinished = dataclasses.replace(tried.twin.judgement, broke_off=["the split phase broke off"])
+    unfinished = dataclasses.replace(tried.twin.judgement, breakages=[Breakage("the split phase broke off")])
     wrong = {
         Finding.MISSED: Trial(dataclasses.replace(tried.entry, gates=["data-ledger"]), tried.run, tried.twin),
         Finding.NO_EFFECT: Trial(tried.entry, tried.twin, tried.twin),

@@ -17,8 +17,8 @@ from rlqual.evidence.records import Outcome, RunHeader
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
 from rlqual.gates.judgement import judge
 from rlqual.gates.names import GATE_NAMES
-from rlqual.gates.result import GateResult, Judgement, Status, Suspicion
-from rlqual.pipelines.attempts import interruption
+from rlqual.gates.result import Breakage, GateResult, Judgement, Status, Suspicion
+from rlqual.pipelines.attempts import broken_by
 from rlqual.receipts import verify
 from rlqual.report.figures import figure
 from rlqual.report.markdown import escape
@@ -139,7 +139,7 @@ def test_junit_is_green_only_for_a_qualified_run(tmp_path, run, judgement):
     required = [replace(result, required=True) for result in judgement.results]
     assert counts(judgement) == (0, 0, 2)
     assert counts(replace(judgement, results=required)) == (0, 2, 0)
-    assert counts(replace(judgement, broke_off=["the driver died"])) == (0, 1, 2)
+    assert counts(replace(judgement, breakages=[Breakage("the driver died")])) == (0, 1, 2)
     assert counts(Judgement([], [], [], [])) == (0, 1, 0)
 
 
@@ -173,16 +173,16 @@ def test_what_a_pass_went_without_is_in_every_report(tmp_path, run, judgement):
 
 
 def test_an_inconclusive_report_says_what_to_do_next(tmp_path, run, judgement):
-    def broken(reason):
-        arm = replace(run.arms[0], resume=replace(run.arms[0].resume, outcome=Outcome("broken", reason)))
+    def broken(outcome):
+        arm = replace(run.arms[0], resume=replace(run.arms[0].resume, outcome=outcome))
         return judge(replace(run, arms=[arm]))
 
     waived = [replace(result, status=Status.UNMEASURED, waiver="my word") for result in judgement.results]
     for inconclusive, step in [
         (changed(judgement, "reward-replay", status=Status.UNMEASURED), "--allow-unmeasured reward-replay"),
-        (broken(interruption(KeyboardInterrupt())), "Run it again. In Dagster, Re-execute"),
-        (broken("out of memory"), "Mend what broke off"),
-        (broken(OWN_BUG), "Keep the run folder"),
+        (broken(broken_by(KeyboardInterrupt())), "Run it again. In Dagster, Re-execute"),
+        (broken(Outcome("broken", "the judge was interrupted by a timeout")), "Mend what broke off"),
+        (broken(Outcome("broken", OWN_BUG, kind="own bug")), "Keep the run folder"),
         (judge(replace(run, arms=[replace(run.arms[0], damage=["plan.json: cut"])])), "Restore the damaged files"),
         (replace(judgement, results=waived), "Record at least one update"),
     ]:
@@ -198,7 +198,7 @@ def test_hostile_text_stays_text_everywhere(tmp_path, run, judgement):
     run.header = replace(run.header, name=HOSTILE, started=HOSTILE, recipe={"arms": {"grpo": {HOSTILE: HOSTILE}}})
     root = GateResult(HOSTILE, HOSTILE, Status.FAIL, True, HOSTILE, HOSTILE, {HOSTILE: [HOSTILE]}, [HOSTILE])
     unmeasured = replace(root, arm="grpo", status=Status.UNMEASURED)
-    judgement = Judgement([root, unmeasured, *judgement.results], [root], [HOSTILE], [HOSTILE])
+    judgement = Judgement([root, unmeasured, *judgement.results], [root], [Breakage(HOSTILE)], [HOSTILE])
     page, junit, summary = reports(tmp_path, run, judgement)
     shown = terminal(judgement, tmp_path / "\x1b[2J", width=4000)
 

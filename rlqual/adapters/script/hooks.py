@@ -9,7 +9,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import OWN_BUG, RlqualError, is_own_error
@@ -82,14 +82,14 @@ def _report_uncaught_errors() -> None:
         with suppress(Exception):
             from rlqual.capture.session import report_error
 
-            report_error(explain(error))
+            report_error(*explain(error))
         previous(kind, error, trace)
 
     sys.excepthook = report
 
 
-def explain(error: BaseException) -> str:
-    """The error, at the last line of the user's own code that led to it."""
+def explain(error: BaseException) -> tuple[str, Literal["error", "own bug"]]:
+    """The error, at the last line of the user's own code that led to it, and its kind."""
     from rlqual.redaction import redact
 
     frames = traceback.extract_tb(error.__traceback__)
@@ -97,7 +97,8 @@ def explain(error: BaseException) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(libraries) and "-packages" not in frame.filename]
     where = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in own[-1:])
     if isinstance(error, RlqualError):
-        return f"the check stopped{where}: {error}"
+        return f"the check stopped{where}: {error}", "error"
+    text = redact(str(error)).strip()[:1000]
     if is_own_error(error):
-        return f"rlqual's hooks raised {type(error).__name__}: {redact(str(error)).strip()[:1000]}. {OWN_BUG}"
-    return f"the script raised {type(error).__name__}{where}: {redact(str(error)).strip()[:1000]}"
+        return f"rlqual's hooks raised {type(error).__name__}: {text}. {OWN_BUG}", "own bug"
+    return f"the script raised {type(error).__name__}{where}: {text}", "error"

@@ -84,9 +84,10 @@ def run_command(
     lines = [line for line in printed.replace("\r", "\n").splitlines() if line.strip()]
     if lines and (stopped or process.returncode):
         progress("\n".join(["the script's output ends:", *(f"    {line[:400]}" for line in lines[-_SHOWN_LINES:])]))
-    reason = stopped or _why_ended(session, process.returncode, lines)
+    ended = Outcome("broken", stopped) if stopped else _why_ended(session, process.returncode, lines)
+    reason = ended.reason if ended.reason.endswith("?") else f"{ended.reason.rstrip('.')}."
     where = f" Its output is in {session.phase}/{logs.OUTPUT}." if lines or stacks else ""
-    return Outcome("broken", redact(reason.rstrip(".") + "." * (not reason.endswith("?")) + where, command), seconds)
+    return Outcome("broken", redact(reason + where, command), seconds, ended.kind)
 
 
 def _environment(session_file: Path) -> dict[str, str]:
@@ -164,17 +165,19 @@ def _how_far(session: Session) -> str:
     return f"after {done} of {start.declared.updates} updates"
 
 
-def _why_ended(session: Session, status: int, lines: list[str]) -> str:
+def _why_ended(session: Session, status: int, lines: list[str]) -> Outcome:
     # The earliest of the last errors: one worker's crash brings down the others, and then their launcher.
     errors = sorted(Path(session.scratch).glob(ERRORS))
     errors = [error for error in errors if errors[-1].stat().st_mtime - error.stat().st_mtime < _AFTERMATH_SECONDS]
     if errors and (status or _start(session)):
-        return errors[0].read_text(encoding="utf-8", errors="replace")
+        return read_record(errors[0], Outcome)
     if status:
-        return f"the script {describe_exit(status)} {_how_far(session)}" + (f": {lines[-1][:400]}" if lines else "")
-    if _start(session) is None:
-        return f"the script ended, and never trained under observation. {UNOBSERVED}"
-    return f"the script ended by itself {_how_far(session)}. If its job is that short, say so with --updates"
+        how = f"{describe_exit(status)} {_how_far(session)}" + (f": {lines[-1][:400]}" if lines else "")
+    elif _start(session) is None:
+        how = f"ended, and never trained under observation. {UNOBSERVED}"
+    else:
+        how = f"ended by itself {_how_far(session)}. If its job is that short, say so with --updates"
+    return Outcome("broken", f"the script {how}")
 
 
 def _tail(file: IO[bytes]) -> str:

@@ -34,7 +34,7 @@ def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint:
         give_up(str(error))
     except Exception as error:  # not raised further, as the script's own handlers may save or upload
         sys.excepthook(type(error), error, error.__traceback__)
-        give_up(explain(error))
+        give_up(*explain(error))
 
 
 class _Observer(TrainerCallback):
