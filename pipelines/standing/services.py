@@ -58,11 +58,12 @@ class Services(ExitStack):
 
     def _start(self, name: str, *words: object, descriptors: tuple[int, ...] = ()) -> None:
         """In a session of its own, so that Ctrl-C reaches `rlqual ui` alone, which ends the runs first."""
+        tether = [sys.executable, "-P", "-m", f"{__package__}.tether", str(os.getpid()), str(self._private)]
         with self.log.open("ab") as output:
             self._processes[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.tether", self._private, *map(str, words)],
+                [*tether, *map(str, words)],
                 env=self._environment,
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 pass_fds=descriptors,
@@ -76,4 +77,4 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
     with suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)
     end_session(process.pid)
-    process.communicate()
+    process.wait()

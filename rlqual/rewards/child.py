@@ -7,8 +7,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import threading
-import time
 import weakref
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -16,6 +14,7 @@ from pathlib import Path
 
 from rlqual.errors import RlqualError
 from rlqual.rewards.completion import Completion
+from rlqual.watchdog import on_death
 
 _START_SECONDS = 300
 _SERVE = "import sys; sys.path[:] = sys.argv[2:]; from rlqual.rewards.child import serve; serve(int(sys.argv[1]))"
@@ -72,7 +71,7 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
 def serve(descriptor: int) -> None:
     from rlqual.rewards.loading import load_reward
 
-    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+    on_death(os.getppid(), lambda: os._exit(1))
     connection = Connection(descriptor)
     reward = None
     try:
@@ -88,9 +87,3 @@ def serve(descriptor: int) -> None:
                 connection.send(error)
     except (EOFError, ConnectionError, KeyboardInterrupt):
         return
-
-
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)

@@ -3,12 +3,11 @@
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
+from rlqual.watchdog import on_death
 from rlqual.workers import worker
 from rlqual.workers.messages import PEER_GRACE_SECONDS, Assignment, Failure, root_cause
 from rlqual.workers.supervisor import describe_exit, supervising
@@ -94,18 +93,11 @@ def _work(assignment: Assignment, rank: int, answer: Connection, server: int) ->
 
     try:
         os.setpgid(0, 0)
-        watcher = threading.Thread(target=_end_with, args=[server], daemon=True)
-        watcher.start()
+        watcher = on_death(server, lambda: os.killpg(0, signal.SIGKILL))
         answer.send(worker.attempt(f"worker {rank}", train))
         watcher.join()  # to leave now would break the connections of workers that have not finished
     finally:
         os._exit(1)
-
-
-def _end_with(server: int) -> None:
-    while os.getppid() == server:
-        time.sleep(0.2)
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

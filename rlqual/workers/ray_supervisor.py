@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import ray
 
 from rlqual.errors import RlqualError
+from rlqual.watchdog import on_death
 from rlqual.workers.messages import PEER_GRACE_SECONDS, Assignment, Failure, RaySettings, Reservation, root_cause
 from rlqual.workers.ray_actors import describe_loss
 from rlqual.workers.ray_hosts import Cluster, Embedded
@@ -24,27 +26,42 @@ def main() -> None:
     parent = os.getppid()
     with supervising() as (driver, scratch):
         settings: RaySettings = driver.recv()
-        started = threading.Event()
-        threading.Thread(target=_watch, args=[parent, driver, scratch, settings, started], daemon=True).start()
+        host: Embedded | Cluster | None = None
+
+        def leave() -> None:
+            if isinstance(host, Cluster):
+                time.sleep(10)  # for the main thread to dismiss the actors
+            abandon(scratch)
+
+        on_death(parent, leave)  # Ray's own calls can block for many minutes
         try:
-            host = (
-                Cluster(settings, scratch, lambda: _check(driver)) if settings.address else Embedded(settings, scratch)
-            )
+            host = _join(settings, scratch, driver) if settings.address else Embedded(settings, scratch)
         except Exception as error:
-            started.set()
             reason = _unreachable(settings) if settings.address else "Ray did not start."
-            driver.send(
-                Failure(f"{reason} Ray says: {' '.join(str(error).split())[:600]}", traceback.format_exc(), fatal=True)
-            )
+            said = " ".join(str(error).split())[:600]
+            driver.send(Failure(f"{reason} Ray says: {said}", traceback.format_exc(), fatal=True))
             while True:
                 driver.recv()
-        started.set()
         try:
             while True:
                 driver.send(_answer(host, driver.recv(), driver))
         finally:
             if settings.address:
                 ray.shutdown()
+
+
+def _join(settings: RaySettings, scratch: Path, driver: Connection) -> Cluster:
+    def give_up() -> None:
+        with suppress(OSError):
+            driver.send(Failure(_unreachable(settings), fatal=True))
+        abandon(None)
+
+    limit = threading.Timer(min(max(settings.wait_seconds, _SHORTEST_JOIN_SECONDS), threading.TIMEOUT_MAX), give_up)
+    limit.start()
+    try:
+        return Cluster(settings, scratch, lambda: _check(driver))
+    finally:
+        limit.cancel()
 
 
 def _answer(host: Embedded | Cluster, request: Assignment | Reservation, driver: Connection) -> Failure | None:
@@ -100,18 +117,6 @@ def _check(driver: Connection) -> None:
     """The driver sends nothing while it waits, so anything to read is its hanging up."""
     if driver.poll():
         raise EOFError
-
-
-def _watch(parent: int, driver: Connection, scratch: Path, settings: RaySettings, started: threading.Event) -> None:
-    """Ray's own calls can block for many minutes, so the time limit on joining and the driver's life are kept here."""
-    deadline = time.monotonic() + max(settings.wait_seconds, _SHORTEST_JOIN_SECONDS)
-    while os.getppid() == parent:
-        if settings.address and not started.is_set() and time.monotonic() > deadline:
-            driver.send(Failure(_unreachable(settings), fatal=True))
-            abandon(None)
-        time.sleep(0.2)
-    time.sleep(10 if settings.address and started.is_set() else 0)  # for the main thread to dismiss the actors
-    abandon(scratch)
 
 
 def _unreachable(settings: RaySettings) -> str:

@@ -3,8 +3,6 @@
 import json
 import os
 import sys
-import threading
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +15,7 @@ from rlqual.guard import stalls, watching
 from rlqual.guard.importing import after_import
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeping import Keeper
+from rlqual.watchdog import on_death
 
 HOOKED = "hooked"  # a file in the scratch folder
 UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
@@ -42,11 +41,7 @@ def install() -> None:
 def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
     """A driver that is killed must not leave the script training, or the user's files set aside."""
 
-    def watch() -> None:
-        with suppress(ProcessLookupError):
-            while True:
-                os.kill(pid, 0)
-                time.sleep(1)
+    def leave() -> None:
         try:
             watching.finally_do(keeper.restore)
         finally:
@@ -55,7 +50,7 @@ def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
     with suppress(OSError):  # from a container or another node, the driver cannot be seen
         if os.uname().nodename == host:
             os.kill(pid, 0)
-            threading.Thread(target=watch, daemon=True).start()
+            on_death(pid, leave)
 
 
 def _patch_trainer(module: ModuleType) -> None:
