@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.adapters.script.command import check_command
-from rlqual.adapters.script.running import run_command
+from rlqual.adapters.script.launch import run_command
 from rlqual.capture.session import Options, Session
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
@@ -19,9 +19,9 @@ from rlqual.guard.stalls import STALL_SECONDS
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
-from rlqual.pipelines.check_pins import ARM, write_pins
-from rlqual.pipelines.pinning import journal_of
+from rlqual.pipelines.pins import journal_of
 from rlqual.pipelines.qualify import conduct
+from rlqual.pipelines.script_pins import ARM, write_pins
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.redaction import redact_command

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlqual.pipelines import digests, hub, installed
-from rlqual.pipelines.pinning import ABSENT, EDITED, IN_HUB, PINS_VERSION, Pins, matching
+from rlqual.pipelines.pins import ABSENT, EDITED, IN_HUB, PINS_VERSION, Pins, matching
 from rlqual.redaction import Match
 
 ELSEWHERE = "which was sealed with another key"

@@ -16,10 +16,10 @@ from rlqual.gates.result import Judgement
 from rlqual.packets.packet import MANIFEST, SPLITS
 from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
-from rlqual.pipelines.auditing import audit
+from rlqual.pipelines.audit import audit
 from rlqual.pipelines.inputs import ModelFiles, model_files, model_folder, plan_recipe
-from rlqual.pipelines.pins import write_reward_pins
 from rlqual.pipelines.predicate import build_predicate
+from rlqual.pipelines.recipe_pins import write_reward_pins
 from rlqual.receipts import RECEIPT, SigningKey, seal
 from rlqual.recipe.schema import Recipe
 from rlqual.recipe.stored import recipe_from_json

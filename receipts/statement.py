@@ -5,7 +5,8 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 RECEIPT = "receipt.dsse.json"
@@ -13,6 +14,7 @@ SUMS = "SHA256SUMS"
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 PREDICATE_TYPES = {"qualification": "urn:rlqual:qualification:v1", "comparison": "urn:rlqual:comparison:v1"}
 _STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
+_CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,33 @@ def _strict(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return _strict(value.tolist())
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+@dataclass
+class Listing:
+    files: set[str] = field(default_factory=set)
+    refused: dict[str, str] = field(default_factory=dict)
+    """Entries that cannot be evidence, each with the reason."""
+
+
+def list_evidence(folder: Path) -> Listing:
+    """Everything in the folder but the receipt, its sums and the checkpoints. No link is followed."""
+    listing = Listing()
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        try:
+            with os.scandir(folder / prefix) as entries:
+                for entry in entries:
+                    name = prefix + entry.name
+                    if entry.is_symlink():
+                        listing.refused[name] = "is a link, and links are not followed"
+                    elif entry.is_dir():
+                        pending += [] if name == _CHECKPOINTS else [f"{name}/"]
+                    elif not entry.is_file():
+                        listing.refused[name] = "is not a regular file"
+                    elif name not in (RECEIPT, SUMS):
+                        listing.files.add(name)
+        except OSError as error:
+            listing.refused[prefix or "."] = f"cannot be listed: {error.strerror}"
+    return listing

@@ -7,7 +7,7 @@ import pytest
 from rlqual.evidence.layout import RunFolder
 from rlqual.packets import load_packet
 from rlqual.pipelines import folders, stages
-from rlqual.pipelines.auditing import audit_saved
+from rlqual.pipelines.audit import audit_saved
 from rlqual.receipts import verify
 from rlqual.trainer import checkpoint_files
 from rlqual.trainer.team import Team

@@ -14,7 +14,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES, RunHeader
 from rlqual.guard.places import cache_home
 from rlqual.pipelines.differences import Differences, compare
-from rlqual.pipelines.pinning import Pins, pins_record
+from rlqual.pipelines.pins import Pins, pins_record
 from rlqual.pipelines.standing import ledger
 from rlqual.pipelines.standing.fingerprints import Fingerprint, digest
 

@@ -22,10 +22,10 @@ from rlqual.errors import InputError, RlqualError
 from rlqual.files import write_atomically
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.standing import ledger
-from rlqual.pipelines.standing.login import take_token
-from rlqual.pipelines.standing.partitions import own_partitions
 from rlqual.pipelines.standing.services import STOP_SECONDS, Services
 from rlqual.pipelines.standing.settings import Settings
+from rlqual.pipelines.standing.subjects import own_partitions
+from rlqual.pipelines.standing.web import take_token
 from rlqual.report.wording import line
 
 HOST = "127.0.0.1"

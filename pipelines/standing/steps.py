@@ -18,7 +18,7 @@ from rlqual.pipelines import stages
 from rlqual.pipelines.attempts import saved_outcome, stop_if_disk_full
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.qualify import Interrupted, conduct
-from rlqual.pipelines.standing import ledger, metadata, pruning
+from rlqual.pipelines.standing import ledger, metadata, retention
 from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, changed, digest
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import Subject
@@ -125,7 +125,7 @@ class Steps:
         in_use = ledger.folders_in_use(context.instance, but_for=context.run.run_id)
         in_use |= {folder.path} if judgement.broke_off else set()  # its retry needs the checkpoint
         try:
-            for path in pruning.prune_checkpoints(folder.path.parent, self.settings.keep_checkpoints, in_use):
+            for path in retention.prune_checkpoints(folder.path.parent, self.settings.keep_checkpoints, in_use):
                 context.log.info(line(f"Deleted the checkpoints of {path}."))
         except OSError as error:
             context.log.warning(line(f"Old checkpoints could not be deleted: {error}"))
@@ -192,14 +192,14 @@ class Steps:
         if not origin or origin.dagster_run == context.run.run_id or all(o and o.status != "broken" for o in outcomes):
             return
         stale = [f"{part} changed" for part in self.changes_since(origin.partition, origin, origin.overrides)]
-        stale += ["checkpoints pruned"] if pruning.was_pruned(folder) else []
+        stale += ["checkpoints pruned"] if retention.was_pruned(folder) else []
         if stale:
             raise InputError(f"{folder.path} cannot go on ({', '.join(stale)}). Re-execute all steps for a new run.")
 
 
 def _can_go_on(context: dg.AssetExecutionContext, folder: RunFolder, fingerprint: Fingerprint) -> bool:
     origin = ledger.origin_of(folder)
-    if origin is None or origin.fingerprint != fingerprint or pruning.was_pruned(folder):
+    if origin is None or origin.fingerprint != fingerprint or retention.was_pruned(folder):
         return False
     if folder.path in ledger.folders_in_use(context.instance, but_for=context.run.run_id):
         return False

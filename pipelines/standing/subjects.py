@@ -1,21 +1,45 @@
-"""What a partition qualifies."""
+"""What can be qualified, as partitions: the shipped recipes, and each recipe and check in a folder."""
 
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import chdir
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from rlqual.adapters.script.command import check_command
+from rlqual.capture.session import Options
+from rlqual.errors import InputError
+from rlqual.evidence.codec import read_record, to_json
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import Outcome
+from rlqual.evidence.records import Outcome, RunHeader
+from rlqual.guard.commands import OUTPUT_NAME, values
+from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import stages
+from rlqual.pipelines.attempts import attempt_phase
+from rlqual.pipelines.check import Check, heldout_prompts, launch_phase, prepare_check
 from rlqual.pipelines.stages import Progress
 from rlqual.pipelines.standing import last_pins
-from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, recipe_fingerprint
-from rlqual.recipe.loading import load_recipe
-from rlqual.recipe.schema import Recipe
+from rlqual.pipelines.standing.check_file import read_check_file
+from rlqual.pipelines.standing.fingerprints import (
+    Fingerprint,
+    Hasher,
+    digest,
+    installation,
+    python_file,
+    recipe_fingerprint,
+)
+from rlqual.recipe.document import read_file
+from rlqual.recipe.loading import load_recipe, shipped_recipes
+from rlqual.recipe.schema import Arm, Recipe
+from rlqual.redaction import redact_command, seal
+from rlqual.text import printable
 from rlqual.workers import Launcher
 
 Launchers = Callable[[Recipe], Launcher]
+_CONFIGURATION = (".sh", ".yaml", ".yml", ".toml")  # any other file that a command names may be its output
+_MOST_WATCHED = 10_000
+_OUR_KEYS = {*Arm.__dataclass_fields__, "arms"}
 
 
 class Subject(Protocol):
@@ -43,3 +67,106 @@ class RecipeSubject:
         outcome = stages.run_phase(folder, arm, phase, launchers(stages.saved_recipe(folder)), progress=progress)
         last_pins.remember(self.name_or_path, folder, phase)
         return outcome
+
+
+@dataclass(frozen=True)
+class CheckSubject:
+    path: Path
+    _begun: dict[Path, Check] = field(default_factory=dict, compare=False)  # by run folder
+
+    def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint:
+        if overrides:
+            raise InputError(f"{self.path}: a check takes no overrides. Edit the file, or a copy of it.")
+        wanted, home = read_check_file(self.path), self.path.parent
+        named = [
+            home / value for option, value in values(wanted.command) if value and not OUTPUT_NAME.fullmatch(option)
+        ]
+        models = [path for path in named if os.path.isfile(path / "config.json")]  # noqa: PTH113 (any word may be here)
+        files = [path for path in named if os.path.isfile(path)]  # noqa: PTH113
+        watched = [file for name in wanted.watch for file in self._files_under(home / Path(name).expanduser())]
+        return {
+            "check": digest(to_json(wanted) | {"command": _comparable(wanted.command)}),
+            "script": digest([python_file(path) for path in files if path.suffix == ".py"]),
+            "configuration": hasher.files((path for path in files if path.suffix in _CONFIGURATION), home),
+            "weights": hasher.files((file for model in models for file in model.iterdir() if file.is_file()), home),
+            "packet": load_packet(locate_packet(wanted.heldout, home)).sha256 if wanted.heldout else "",
+            "watched files": hasher.files(watched, home),
+            **installation(),
+            **last_pins.fingerprint(str(self.path)),
+        }
+
+    def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
+        wanted = self._begin(out)
+        return prepare_check(wanted, out, self.path.stem)
+
+    def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
+        outcome = attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
+        last_pins.remember(str(self.path), folder, phase)
+        return outcome
+
+    def _begin(self, out: Path) -> Check:
+        if out not in self._begun:
+            file, home = read_check_file(self.path), self.path.parent
+            prompts = heldout_prompts(file.heldout or None, home)
+            options = Options(file.updates, file.split_after, not file.nondeterministic, file.random_reward, prompts)
+            with chdir(home):
+                try:
+                    check_command(file.command)
+                except InputError as error:
+                    raise InputError(f"{self.path}: {error}") from None
+            self._begun[out] = Check(
+                file.command, options, file.require, file.timeout, file.waivers, file.stall_seconds
+            )
+        return self._begun[out]
+
+    def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
+        wanted = self._begin(folder.path)
+        if redact_command(wanted.command) != read_record(folder.header, RunHeader).command:
+            return Outcome("broken", f"the command in {self.path.name} changed since the run began.")
+        with chdir(self.path.parent):
+            return launch_phase(wanted, folder, phase, progress)
+
+    def _files_under(self, path: Path) -> list[Path]:
+        """Hidden files and Python's caches change by themselves, and so do run folders."""
+        found = [path] if path.is_file() else []
+        for folder, inner, names in os.walk(path):
+            inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__"]
+            inner[:] = [name for name in inner if not Path(folder, name, "run.json").exists()]
+            found += [file for name in names if name[0] != "." and (file := Path(folder, name)).is_file()]
+            if len(found) > _MOST_WATCHED:
+                raise InputError(f"{self.path}: `watch`: {path} holds over {_MOST_WATCHED:,} files. Name fewer.")
+        return found
+
+
+def _comparable(command: list[str]) -> object:
+    return command if redact_command(command) == command else seal(repr(command))
+
+
+def own_partitions(folder: Path) -> dict[str, Subject]:
+    """By file name, suffix and all, so that none takes a shipped recipe's place."""
+    files = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in (".yaml", ".yml"))
+    subjects = {_key(path): _subject(path) for path in files if not path.name.startswith(".") and path.is_file()}
+    return {key: subject for key, subject in subjects.items() if subject}
+
+
+def all_partitions(folder: Path) -> dict[str, Subject]:
+    return {name: RecipeSubject(name) for name in shipped_recipes()} | own_partitions(folder)
+
+
+def _subject(path: Path) -> Subject | None:
+    """None for another program's file. One that cannot be read counts, so that its run says what is wrong."""
+    try:
+        content = read_file(path, path.name, ()).value
+    except InputError:
+        return RecipeSubject(str(path))
+    if isinstance(content, list):
+        return None
+    keys = {key.lower() for key in content} - {"version"} if isinstance(content, dict) else set()
+    if "command" in keys:
+        return CheckSubject(path)
+    return RecipeSubject(str(path)) if not keys or keys & _OUR_KEYS else None
+
+
+def _key(path: Path) -> str:
+    """Dagster reads `...` as a range, and refuses control characters."""
+    return printable(path.name).replace("\n", "\\n").replace("\t", "\\t").replace("...", "…")

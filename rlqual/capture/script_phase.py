@@ -22,7 +22,7 @@ from rlqual.evidence import records
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
-from rlqual.guard import watching
+from rlqual.guard import tracer
 from rlqual.witness.rewards import Rescore
 
 _ADVICE = {
@@ -79,7 +79,7 @@ class CheckedPhase:
         if session.phase == "resume":
             self._take_over()
 
-        watching.note_imports()
+        tracer.note_imports()
         hashes = {"script": script_sha256()} | ({"data": data.sha256} if data.sha256 else {})
         self.recorder = Recorder(
             session.folder(),
@@ -157,7 +157,7 @@ class CheckedPhase:
         if self.session.phase == "resume" and self._export:
             self.say("exporting and reloading the model")
             self.recorder.export(self._export(Path(self.session.scratch, "export")))
-        watching.note_imports()
+        tracer.note_imports()
         self.recorder.finish()
         # The driver ends the command. To leave first would break the connections of the processes still at work,
         # and let a wrapper script go on to its next line.

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from rlqual.guard import watching
+from rlqual.guard import tracer
 from rlqual.redaction import redact_command, without_secrets
 
 
@@ -15,5 +15,5 @@ def script_sha256() -> str:
     if not (isinstance(name, str) and Path(name).is_file()):  # as under `python -c`
         return hashlib.sha256(repr(redact_command(sys.orig_argv)).encode()).hexdigest()
     for kind in ("script", "read"):
-        watching.note(kind, os.path.abspath(name))  # noqa: PTH100 (a link may be pointed elsewhere)
+        tracer.note(kind, os.path.abspath(name))  # noqa: PTH100 (a link may be pointed elsewhere)
     return hashlib.sha256(without_secrets(name, Path(name).read_bytes())).hexdigest()

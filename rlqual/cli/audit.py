@@ -41,7 +41,7 @@ def audit(
     from rlqual.adapters.dumps.options import DumpOptions
     from rlqual.evidence.layout import RunFolder
     from rlqual.gates.judgement import judge
-    from rlqual.pipelines.auditing import audit_saved, with_waivers
+    from rlqual.pipelines.audit import audit_saved, with_waivers
 
     options = DumpOptions(
         resumed=resumed,

@@ -18,7 +18,7 @@ def keygen(
 ) -> None:
     """Make a key pair for signing receipts."""
     from rlqual.receipts import generate_keys
-    from rlqual.receipts.key_files import ask_passphrase
+    from rlqual.receipts.keys import ask_passphrase
 
     key = generate_keys(out, ask_passphrase("the new key", confirm=True) if encrypt else None)
     if as_json:

@@ -1,10 +1,17 @@
-"""Exit statuses and JSON output, shared by the commands."""
+"""Exit statuses and output, shared by the commands."""
 
 import json
 import math
-from typing import Annotated, Any
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from rlqual.text import printable
+
+if TYPE_CHECKING:
+    from rlqual.receipts import SigningKey
 
 EXIT_REJECTED = 1
 EXIT_BAD_INPUT = 2
@@ -26,3 +33,13 @@ def _strict(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
     return value
+
+
+def announced_key(file: Path | None) -> "SigningKey":
+    """Says where it is, if it had to be made."""
+    from rlqual.receipts import signing_key
+
+    key = signing_key(file)
+    if key.created:
+        print(printable(f"Made a signing key: {key.path}. Verify with {key.public_path}."), file=sys.stderr)
+    return key

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlqual.cli.audit import conclude
-from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, print_json
-from rlqual.cli.signing import announced_key
+from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, announced_key, print_json
 from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
 from rlqual.text import printable
 

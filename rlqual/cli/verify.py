@@ -61,13 +61,13 @@ def verify(
 
         found = Differences(ignore or ())
         if recipe is not None:
-            from rlqual.pipelines import pins
+            from rlqual.pipelines import recipe_pins
 
-            pins.compare_recipe(folder, result.predicate, recipe, overrides or [], found)
+            recipe_pins.compare_recipe(folder, result.predicate, recipe, overrides or [], found)
         if command or script:
-            from rlqual.pipelines import check_pins
+            from rlqual.pipelines import script_pins
 
-            check_pins.compare_launch(folder, result.predicate, command or [], script, found)
+            script_pins.compare_launch(folder, result.predicate, command or [], script, found)
         result = replace(result, problems=result.problems + list(dict.fromkeys(found.changes)))
         not_compared = list(dict.fromkeys(found.not_compared))
     elif result.accepted:

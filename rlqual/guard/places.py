@@ -1,12 +1,14 @@
-"""Whose a file is: the user's, an installed package's, or a cache's."""
+"""Whose a file or a stack frame is: the user's, an installed package's, or a cache's."""
 # A job's words need be no valid paths, and its links must not be followed.
 # ruff: noqa: PTH111
 
 import functools
 import os
 import re
+import sys
 import sysconfig
 from pathlib import Path
+from types import FrameType
 
 import rlqual
 
@@ -20,6 +22,7 @@ _CACHED_IN = {
 }
 _CACHED = re.compile(r"/(\.git|\.cache|__pycache__|torchinductor_\w+|(models|datasets)--[^/]+)/|/cache-\w+\.arrow$")
 HUB_FILE = re.compile(r"(?P<cache>.*)/(?P<repo>(?:models|datasets)--[^/]+)/(?P<part>snapshots|refs)/(?P<rest>.+)")
+_GO_BETWEENS = {"os", "posixpath", "pathlib", "glob", "codecs", "gzip", "collections", "_collections_abc"}
 
 
 def is_installed(path: str) -> bool:
@@ -45,3 +48,26 @@ def _installation() -> tuple[str, ...]:
     package = Path(rlqual.__file__).parent
     folders = [Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("scripts")), package, *package.iterdir()]
     return tuple({f"{each}/" for folder in folders for each in (folder, folder.resolve())})
+
+
+def caller(past: str = "") -> FrameType:
+    """The nearest frame that is neither the guard's nor that of a thin wrapper in the standard library."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in (past, *_GO_BETWEENS) and not module.startswith("rlqual.guard."):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return frame.f_globals.get("__name__") == "__main__" if file.startswith("<") else not is_installed(file)
+
+
+def user_is_on_stack() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame):
+        frame = frame.f_back
+    return frame is not None

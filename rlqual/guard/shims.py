@@ -10,7 +10,7 @@ from pathlib import Path
 from rlqual.errors import RlqualError
 from rlqual.guard.commands import pairs, rewritten, targets
 from rlqual.guard.journal import Journal
-from rlqual.guard.keeping import Keeper
+from rlqual.guard.keeper import Keeper
 
 
 def write_shims(folder: Path, journal: str, run: str) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.errors import theirs
-from rlqual.guard.callers import caller, is_users
 from rlqual.guard.journal import Kind
+from rlqual.guard.places import caller, is_users
 
 _SETTING = re.compile(
     r"(?!.*(CACHE|HOME|DIR|PATH|LOG|VERBOS|DEBUG|TRACE|WARN|PROGRESS|OFFLINE|ALLOC|NCCL|PORT$|HOST|IS_CI|SILENCE))"

@@ -24,7 +24,7 @@ from rlqual.capture.session import Session
 from rlqual.capture.tensors import from_every_rank, unwrap_model, unwrap_optimizer
 from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.records import Sample
-from rlqual.guard import watching
+from rlqual.guard import tracer
 from rlqual.recorder import arguments
 from rlqual.recorder.declaration import declare
 from rlqual.recorder.run import Own, Run
@@ -80,7 +80,7 @@ class RecordedRun(Run):
         self._asked_where = True
         if own and isinstance(own, str | Path):  # the check does not load it, and the real job must
             _require(Path(own).exists(), f"the real job could not start: there is no checkpoint {own}")
-            watching.note("named", str(Path(own).absolute()))
+            tracer.note("named", str(Path(own).absolute()))
         session = self._phase.session
         return Path(session.checkpoints) if session.phase == "resume" else None
 

@@ -1,7 +1,9 @@
 """The driver's side of running a phase."""
 
 import math
+import secrets
 import shutil
+import site
 import sys
 import tempfile
 import threading
@@ -17,7 +19,7 @@ from rlqual.receipts.keys import environment_without_key
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import redact
 from rlqual.trainer.job import Job
-from rlqual.workers import logs, ray_environment, worker
+from rlqual.workers import logs, worker
 from rlqual.workers.messages import Assignment, Failure, RaySettings, Reservation
 from rlqual.workers.resources import local_device, process_count, threads_per_worker
 from rlqual.workers.supervisor import Supervisor
@@ -143,7 +145,7 @@ class RayLauncher(_SupervisedLauncher):
         expected = [process_count(each) for each in self._arms for _ in PHASES]
         rewards = sorted({each.reward for each in (arm, *self._arms)})
         settings = RaySettings(workers.address, workers.wait_seconds, expected, rewards)
-        environment = ray_environment.for_supervisor(_environment(), embedded=workers.address is None)
+        environment = _ray_environment(_environment(), embedded=workers.address is None)
         # A cluster's actors are out of this machine's reach, so the supervisor gets time to have them killed.
         return Supervisor("rlqual.workers.ray_supervisor", settings, environment, 15 if workers.address else 0)
 
@@ -163,3 +165,20 @@ def _assignment(job: Job, scratch: Path) -> Assignment:
 
 def _environment() -> dict[str, str]:
     return {**worker.SETTINGS, **environment_without_key()}
+
+
+def _ray_environment(environment: dict[str, str], *, embedded: bool) -> dict[str, str]:
+    """Keeps Ray to itself. Ray reads it when imported."""
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    if not embedded:
+        return {**environment, **quiet}
+    return {
+        **{name: value for name, value in environment.items() if not name.startswith("RAY_")},
+        **quiet,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: bind to loopback, and look for no other address
+        "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback too
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # rank N takes GPU N
+        "RAY_worker_niceness": "0",  # Ray lowers their priority, which starves them on a busy machine
+        "PYTHONUSERBASE": site.getuserbase(),  # Ray starts under another HOME
+    }

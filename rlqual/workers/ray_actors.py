@@ -8,7 +8,7 @@ import ray
 
 from rlqual.errors import RlqualError
 from rlqual.trainer.job import Job
-from rlqual.workers import shipping, worker
+from rlqual.workers import bundle, worker
 from rlqual.workers.messages import Assignment, Failure
 from rlqual.workers.resources import given_gpu
 
@@ -50,7 +50,7 @@ class Worker:
             worker.use_threads(assignment.threads, self.device)
 
         def on_a_cluster() -> None:
-            self.job = shipping.arrive(assignment.job, ray.util.get_node_ip_address())
+            self.job = bundle.arrive(assignment.job, ray.util.get_node_ip_address())
             self.device = "cpu" if assignment.device == "cpu" else given_gpu(ray.get_gpu_ids())
             if interface := worker.interface_of(ray.util.get_node_ip_address()):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

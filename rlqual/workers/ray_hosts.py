@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlqual.errors import RlqualError
 from rlqual.recipe.schema import Arm, Workers
-from rlqual.workers import shipping
+from rlqual.workers import bundle
 from rlqual.workers.messages import Assignment, RaySettings
 from rlqual.workers.ray_actors import Worker
 from rlqual.workers.resources import process_count
@@ -68,7 +68,7 @@ class Embedded:
 
 class Cluster:
     def __init__(self, settings: RaySettings, scratch: Path, check_driver: Callable[[], None]) -> None:
-        code = shipping.pack(scratch / "code", settings.rewards)
+        code = bundle.pack(scratch / "code", settings.rewards)
         ray.init(address=settings.address, log_to_driver=False, runtime_env={"working_dir": str(code)})
         self._check_driver = check_driver
         self._last_nodes: set[str] = set()

@@ -20,7 +20,7 @@ import psutil
 
 from rlqual.errors import RlqualError
 from rlqual.evidence.records import BreakKind
-from rlqual.guard import stalls, watching
+from rlqual.guard import stalls, tracer
 from rlqual.guard.journal import Journal
 from rlqual.trainer.job import Job
 from rlqual.workers.logs import OUTPUT, note_progress
@@ -95,7 +95,7 @@ def train(job: Job, rank: int, device: str, store: Callable[[], Any], remote_sam
     workers = job.arm.workers
     stalls.offer_stack(stacks_folder(job), remote=workers.address is not None)
     if ":" in job.arm.reward:  # the user's own
-        watching.watch(Journal.beside(job.checkpoint_folder))
+        tracer.watch(Journal.beside(job.checkpoint_folder))
     ours = set(sys.modules)
     if workers.count > 1 or workers.sharding != "none":
         torch.distributed.init_process_group(
@@ -107,7 +107,7 @@ def train(job: Job, rank: int, device: str, store: Callable[[], Any], remote_sam
         )
     progress = partial(note_progress, job.phase_folder) if rank == 0 else lambda text: None
     run_phase(job, rank=rank, device=device, progress=progress, remote_sampler=remote_sampler)
-    watching.note_imports(but=ours)
+    tracer.note_imports(but=ours)
 
 
 def stacks_folder(job: Job) -> Path:

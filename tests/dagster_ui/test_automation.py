@@ -12,8 +12,7 @@ from rlqual.errors import InputError
 from rlqual.models.tiny import tiny_folder
 from rlqual.packets import locate_packet
 from rlqual.pipelines.standing import Settings, definitions, fingerprints
-from rlqual.pipelines.standing.check_subject import CheckSubject
-from rlqual.pipelines.standing.partitions import all_partitions, own_partitions
+from rlqual.pipelines.standing.subjects import CheckSubject, all_partitions, own_partitions
 from rlqual.recipe.loading import shipped_recipes
 from tests.dagster_ui.support import FAULTY, JOB, RECIPE, Sensor, qualify, settings_in
 

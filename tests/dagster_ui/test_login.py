@@ -14,7 +14,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from rlqual.errors import InputError
-from rlqual.pipelines.standing import login, web
+from rlqual.pipelines.standing import web
 
 TOKEN = "t0k+en/="
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -96,11 +96,11 @@ def test_a_report_is_served_under_its_run_and_can_run_no_script(port, lasting_in
 
 def test_the_token_is_random_unless_set_and_leaves_the_environment(monkeypatch):
     monkeypatch.setenv("RLQUAL_UI_TOKEN", "chosen")
-    assert login.take_token() == "chosen"
+    assert web.take_token() == "chosen"
     assert "RLQUAL_UI_TOKEN" not in os.environ
     monkeypatch.setenv("RLQUAL_UI_TOKEN", " ")
-    assert len(login.take_token()) == 48
-    assert login.take_token() != login.take_token()
+    assert len(web.take_token()) == 48
+    assert web.take_token() != web.take_token()
     monkeypatch.setenv("RLQUAL_UI_TOKEN", "two words")
     with pytest.raises(InputError, match="RLQUAL_UI_TOKEN"):
-        login.take_token()
+        web.take_token()

@@ -16,7 +16,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.files import sha256_file
 from rlqual.gates.judgement import judge, judge_gate
 from rlqual.gates.result import Status, Verdict
-from rlqual.pipelines.auditing import audit_saved
+from rlqual.pipelines.audit import audit_saved
 from tests.gates.editing import edit_samples, edit_update
 
 NAN = float("nan")

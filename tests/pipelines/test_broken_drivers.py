@@ -9,7 +9,7 @@ import pytest
 from rlqual.evidence import read_run
 from rlqual.evidence.layout import RunFolder
 from rlqual.gates.result import Verdict
-from rlqual.pipelines.auditing import audit_saved
+from rlqual.pipelines.audit import audit_saved
 from rlqual.receipts import RECEIPT, verify
 from tests.pipelines.mishaps import STALL, assert_signed_inconclusive, reward_that
 from tests.support.processes import driving

@@ -7,8 +7,8 @@ import pytest
 from rlqual.models.locating import locate
 from rlqual.packets import freeze
 from rlqual.pipelines.differences import Differences
-from rlqual.pipelines.pins import compare_recipe
 from rlqual.pipelines.qualify import qualify
+from rlqual.pipelines.recipe_pins import compare_recipe
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
 from rlqual.rewards import load_reward

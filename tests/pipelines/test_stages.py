@@ -14,7 +14,7 @@ from rlqual.files import sha256_file
 from rlqual.gates.result import Status, Verdict
 from rlqual.packets import load_packet
 from rlqual.pipelines import driver_notes, folders, stages
-from rlqual.pipelines.auditing import audit_saved
+from rlqual.pipelines.audit import audit_saved
 from rlqual.pipelines.qualify import Interrupted, qualify
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe

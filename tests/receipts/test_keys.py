@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from rlqual.errors import InputError
 from rlqual.receipts import generate_keys, signing_key
-from rlqual.receipts.key_files import load_public_key
+from rlqual.receipts.keys import load_public_key
 
 
 def test_a_new_key_is_private_and_never_replaced(key):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from rlqual.cli.app import app
 from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.codec import write_record
-from rlqual.pipelines.pinning import Pins
+from rlqual.pipelines.pins import Pins
 from rlqual.receipts import RECEIPT, SUMS, generate_keys, seal, verify
 from rlqual.receipts.statement import PAYLOAD_TYPE, PREDICATE_TYPES, Statement
 
@@ -266,7 +266,7 @@ def test_a_change_since_the_receipt_refuses_it(run, key, monkeypatch):
     def compare_recipe(folder, predicate, recipe, overrides, found):
         found.changes += [f"{recipe} was {predicate['verdict']} without {each}" for each in overrides]
 
-    monkeypatch.setattr("rlqual.pipelines.pins.compare_recipe", compare_recipe)
+    monkeypatch.setattr("rlqual.pipelines.recipe_pins.compare_recipe", compare_recipe)
     assert cli(run, "--key", key.public_path, "--recipe", "tiny").exit_code == 0
     refused = cli(run, "--key", key.public_path, "--recipe", "tiny", "--set", "optimizer.lr=1")
     assert refused.exit_code == 1

@@ -10,7 +10,7 @@ from rlqual.errors import RlqualError
 from rlqual.evidence.declaration import Declaration
 from rlqual.recipe.schema import Arm
 from rlqual.trainer.job import Job
-from rlqual.workers import shipping
+from rlqual.workers import bundle
 from tests.support.processes import COMMANDS, loopback_only
 from tests.support.runs import ONE_ARM, shared_key
 
@@ -79,13 +79,13 @@ def test_a_node_takes_the_shipped_reward_unless_it_sees_the_same_file(tmp_path, 
     for name in ("score.py", "helper.py", "secrets.env"):
         (project / name).write_text(f"# {name}")
     job = Job(Arm(reward=f"{project}/score.py:f"), "split", tmp_path, tmp_path, tmp_path, tmp_path, Declaration(3, 2))
-    monkeypatch.chdir(shipping.pack(tmp_path / "code", [job.arm.reward, "math"]))
+    monkeypatch.chdir(bundle.pack(tmp_path / "code", [job.arm.reward, "math"]))
     assert Path("rlqual/gates/names.py").is_file()
-    assert shipping.arrive(job, "node") == job
+    assert bundle.arrive(job, "node") == job
 
     (project / "score.py").write_text("# an older copy")
-    shipped = Path(shipping.arrive(job, "node").arm.reward.removesuffix(":f"))
+    shipped = Path(bundle.arrive(job, "node").arm.reward.removesuffix(":f"))
     assert shipped.read_text() == "# score.py"
     assert sorted(path.name for path in shipped.parent.iterdir()) == ["helper.py", "score.py"]
     with pytest.raises(RlqualError, match="every node mounts"):
-        shipping.arrive(replace(job, packet_folder=tmp_path / "unshared"), "node")
+        bundle.arrive(replace(job, packet_folder=tmp_path / "unshared"), "node")

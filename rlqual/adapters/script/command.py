@@ -11,7 +11,7 @@ from pathlib import Path
 from rlqual.errors import InputError
 from rlqual.guard.commands import expanded, names_input, shell_sources, shell_targets, values, variables_in
 from rlqual.guard.journal import Journal
-from rlqual.guard.keeping import Keeper
+from rlqual.guard.keeper import Keeper
 from rlqual.redaction import redact
 
 EXAMPLE = "rlqual check -- python train.py"

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import OWN_BUG, RlqualError, is_own_error
-from rlqual.guard import stalls, watching
-from rlqual.guard.importing import after_import
+from rlqual.guard import stalls, tracer
+from rlqual.guard.import_hook import after_import
 from rlqual.guard.journal import Journal
-from rlqual.guard.keeping import Keeper
+from rlqual.guard.keeper import Keeper
 from rlqual.watchdog import on_death
 
 HOOKED = "hooked"  # a file in the scratch folder
@@ -35,7 +35,7 @@ def install() -> None:
         _report_uncaught_errors()
         after_import("transformers.trainer", _patch_trainer)
         after_import("torch.optim.optimizer", _stop_unobserved_training)
-    watching.watch(journal, keeper, lambda: RECORDING_VARIABLE in os.environ)
+    tracer.watch(journal, keeper, lambda: RECORDING_VARIABLE in os.environ)
 
 
 def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
@@ -43,7 +43,7 @@ def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
 
     def leave() -> None:
         try:
-            watching.finally_do(keeper.restore)
+            tracer.finally_do(keeper.restore)
         finally:
             os._exit(1)
 

@@ -10,7 +10,7 @@ from typing import Any
 from rlqual.adapters.script.hooks import UNOBSERVED
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import theirs
-from rlqual.guard import watching
+from rlqual.guard import tracer
 
 _own_output: dict[int, str] = {}  # the real job's folder, by the id of its configuration
 
@@ -65,9 +65,9 @@ def _require_checkpoint(wanted: Any, output: str) -> None:
             f"the real job could not start: it resumes from {folder or output}, where there is no whole checkpoint."
         )
     if Path(folder).absolute().is_relative_to(output):
-        watching.note("unseen", "the checkpoint in its own output folder from which the job resumes")
+        tracer.note("unseen", "the checkpoint in its own output folder from which the job resumes")
     else:
-        watching.note("named", str(Path(folder).absolute()))
+        tracer.note("named", str(Path(folder).absolute()))
 
 
 def _require_trackers(config: Any) -> None:
@@ -90,7 +90,7 @@ def _contain(config: Any) -> None:
     session = Session.current()
     save_without_secrets()
     _require_trackers(config)
-    watching.note("output", _own_output.setdefault(id(config), str(Path(config.output_dir).absolute())))
+    tracer.note("output", _own_output.setdefault(id(config), str(Path(config.output_dir).absolute())))
     output = Path(session.scratch, "output") if session.phase == "continuous" else Path(session.checkpoints)
     output.mkdir(parents=True, exist_ok=True)
     if getattr(config, "log_completions", False):

@@ -9,7 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from rlqual.capture.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
-from rlqual.guard import watching
+from rlqual.guard import tracer
 
 STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
 
@@ -29,7 +29,7 @@ def read_rows(dataset: Any) -> Rows:
     prompts = [row.get("prompt") for row in first]
     if not isinstance(dataset, Dataset):
         if len(first) == STREAM_ROWS:
-            watching.note("unseen", f"the rows of a stream past the first {STREAM_ROWS}, unless pinned files hold them")
+            tracer.note("unseen", f"the rows of a stream past the first {STREAM_ROWS}, unless pinned files hold them")
         digest.update(canonical(first))
         return Rows(digest.hexdigest(), None, None, prompts)
     for batch in dataset.with_format("arrow").iter(1024):

@@ -6,9 +6,9 @@ import dagster as dg
 
 from rlqual.pipelines.standing import alerts, automation
 from rlqual.pipelines.standing.assets import qualification_assets
-from rlqual.pipelines.standing.partitions import all_partitions
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.steps import Steps
+from rlqual.pipelines.standing.subjects import all_partitions
 from rlqual.recipe.loading import shipped_recipes
 
 _DEFAULT_RECIPE = "smoke"

@@ -14,7 +14,7 @@ from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.guard.commands import OUTPUT_NAME, values
 from rlqual.pipelines.differences import ELSEWHERE, Differences, compare
-from rlqual.pipelines.pinning import Pins, collect, journal_of, pins_record, read_journal
+from rlqual.pipelines.pins import Pins, collect, journal_of, pins_record, read_journal
 from rlqual.redaction import Match, match_command, match_seal, redact_command, seal
 
 ARM = "script"

@@ -10,7 +10,7 @@ import pytest
 
 from rlqual.errors import RlqualError
 from rlqual.guard.commands import rewritten
-from rlqual.guard.keeping import Keeper
+from rlqual.guard.keeper import Keeper
 from rlqual.guard.places import is_cache
 from rlqual.guard.shims import write_shims
 from tests.check.support import check_in, warm

@@ -17,12 +17,11 @@ from typing import Any
 
 from rlqual.errors import theirs
 from rlqual.guard import variables
-from rlqual.guard.callers import caller, is_users, user_is_on_stack
 from rlqual.guard.commands import names_input, shell_targets, values
-from rlqual.guard.importing import after_import
+from rlqual.guard.import_hook import after_import
 from rlqual.guard.journal import Journal, Kind
-from rlqual.guard.keeping import Keeper
-from rlqual.guard.places import HUB_FILE, is_cache, is_installed
+from rlqual.guard.keeper import Keeper
+from rlqual.guard.places import HUB_FILE, caller, is_cache, is_installed, is_users, user_is_on_stack
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 # Module, function, the path's position and keyword, and what is done with it.

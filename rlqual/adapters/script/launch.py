@@ -1,6 +1,7 @@
 """The driver's side of one phase: starts the command, follows it, and leaves none of its processes behind."""
 
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -13,7 +14,6 @@ import psutil
 
 from rlqual.adapters.script.command import ignoring_flag, is_python, note_command
 from rlqual.adapters.script.hooks import HOOKED, UNOBSERVED
-from rlqual.adapters.script.processes import end_family, family
 from rlqual.capture import SESSION_VARIABLE
 from rlqual.capture.session import ERRORS, Session
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
@@ -21,11 +21,11 @@ from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
 from rlqual.guard import shims, stalls
 from rlqual.guard.journal import Journal
-from rlqual.guard.keeping import Keeper
+from rlqual.guard.keeper import Keeper
 from rlqual.receipts.keys import environment_without_key
 from rlqual.redaction import redact
 from rlqual.workers import logs
-from rlqual.workers.supervisor import POLL_SECONDS, describe_exit
+from rlqual.workers.supervisor import POLL_SECONDS, describe_exit, end_session
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _NO_TRACKERS = {
@@ -184,3 +184,35 @@ def _tail(file: IO[bytes]) -> str:
     start = file.seek(max(0, file.seek(0, os.SEEK_END) - _READ_BYTES))
     text = file.read().decode(errors="replace")
     return text.partition("\n")[2] if start else text
+
+
+def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    try:
+        parent = psutil.Process(process.pid)
+        return [parent, *parent.children(recursive=True)] if process.returncode is None else []
+    except psutil.Error:
+        return []
+
+
+def end_family(process: subprocess.Popen[bytes], session_file: str) -> None:
+    """torchrun gives each worker a session of its own. One that outlives it is known by this phase's variable."""
+    members = family(process)
+    for other in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if other.environ().get(SESSION_VARIABLE) == session_file:
+                members.append(other)
+    for member in members:
+        with suppress(psutil.Error):
+            member.send_signal(signal.SIGKILL)
+    end_session(process.pid)
+    process.wait()
+    deadline = time.monotonic() + 30  # the next phase needs their ports and GPU memory
+    while any(map(_is_alive, members)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
