@@ -1,6 +1,6 @@
 """Packets: frozen samples of prompts, chosen without looking at any reward or model."""
 
-from rlqual.packets.freezing import freeze
+from rlqual.packets.new_packet import freeze
 from rlqual.packets.packet import Packet, load_packet, locate_packet
 from rlqual.packets.rows import Row, prompt_id
 

@@ -5,7 +5,7 @@ import reprlib
 from typing import Any
 
 from rlqual.packets.columns import Columns, find_key, look_up
-from rlqual.packets.prompts import as_prompt, with_system
+from rlqual.packets.rows import as_prompt, with_system
 from rlqual.packets.selection import Candidate
 from rlqual.packets.values import BadRow, DoubtfulRow, plain
 

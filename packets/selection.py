@@ -1,13 +1,13 @@
-"""Choosing rows: the first few distinct prompts in an order that a hash decides."""
+"""The chosen rows: the first few distinct prompts in an order that a hash decides."""
 
 import hashlib
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from rlqual.packets.cells import as_text, from_text, neutral
 from rlqual.packets.columns import fold
-from rlqual.packets.rows import Prompt, normalise, prompt_id
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, to_json
+from rlqual.packets.rows import Prompt, normalise, prompt_id, prompt_key
+from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, as_text, from_text, neutral, to_json
 
 
 @dataclass(frozen=True)
@@ -66,3 +66,25 @@ class Selection:
 
     def _leaders(self) -> list[tuple[str, tuple[bytes, Candidate]]]:
         return sorted(self._best.items(), key=lambda item: item[1][0])[: self._size]
+
+
+class Repeats:
+    """Finds the prompts that a source gives several answers, in 16 bytes a row."""
+
+    def __init__(self) -> None:
+        self._prompts, self._answers = array("q"), array("q")
+
+    def add(self, candidate: Candidate) -> None:
+        self._prompts.append(prompt_hash(candidate))
+        self._answers.append(hash(untyped(candidate.answer)))
+
+    def disputed(self) -> set[int]:
+        import numpy as np
+
+        order = np.argsort(self._prompts)
+        prompts, answers = np.asarray(self._prompts)[order], np.asarray(self._answers)[order]
+        return set(prompts[1:][(prompts[1:] == prompts[:-1]) & (answers[1:] != answers[:-1])].tolist())
+
+
+def prompt_hash(candidate: Candidate) -> int:
+    return hash(prompt_key(candidate.prompt))

@@ -7,11 +7,9 @@ and no empty field. The manifest's `fields` notes what that changed, so that the
 import json
 from typing import Any
 
-from rlqual.packets.cells import as_text, neutral, parse_column
-from rlqual.packets.prompts import as_prompt
-from rlqual.packets.rows import Row, prompt_id
+from rlqual.packets.rows import Row, as_prompt, prompt_id
 from rlqual.packets.selection import Candidate
-from rlqual.packets.values import BadRow, plain, to_json
+from rlqual.packets.values import BadRow, as_text, neutral, parse_column, plain, to_json
 
 
 def store(chosen: list[Candidate], answer_field: str | None, typed: bool) -> tuple[list[bytes], dict[str, Any]]:

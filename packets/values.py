@@ -1,9 +1,13 @@
-"""Values from any file format, as plain JSON data within stated limits."""
+"""Values from any file format, as plain JSON data within stated limits, and spelled one way."""
 
+import ast
 import datetime
 import decimal
 import json
 import math
+import re
+import warnings
+from contextlib import suppress
 from typing import Any
 
 MAX_DEPTH = 32
@@ -12,6 +16,9 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten the row
 TOO_LARGE = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters for one row"
 
 to_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
+
+_SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE][+-][0-9]{1,2}")  # with a sign, which an id such as 12e3 lacks
+_UNPARSABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 class BadRow(Exception):
@@ -43,3 +50,51 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     raise BadRow(f"holds a value of type {type(value).__name__}; a packet holds text and numbers. Drop that column")
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def from_text(cell: str) -> Any:
+    """The number, truth value, list or mapping that a cell spells, or else the cell. `007` and `1.10` stay text."""
+    if not cell or cell[0] not in "-0123456789[{tfTF":
+        return cell
+    if cell[0] in "[{":
+        with suppress(BadRow):
+            if (nested := parse_nested(cell)) is not None:
+                return nested
+        return cell
+    if cell.lower() in ("true", "false"):
+        return cell.lower() == "true"
+    try:
+        number = json.loads(cell)
+    except ValueError:
+        return cell
+    return number if repr(number) == cell or _SCIENTIFIC.fullmatch(cell) else cell
+
+
+def parse_nested(cell: str) -> Any:
+    """A list or mapping, as JSON or as pandas prints it. None if the cell holds neither."""
+    with suppress(*_UNPARSABLE):
+        return plain(json.loads(cell), 1)
+    with suppress(*_UNPARSABLE), warnings.catch_warnings(action="ignore"):
+        value = ast.literal_eval(cell.strip().replace("}\n {", "}, {"))  # NumPy prints an array without commas
+        if isinstance(value, list | dict) and ("'" in cell or repr(value) == cell):
+            return plain(value, 1)
+    return None
+
+
+def neutral(value: Any) -> Any:
+    """Parquet and pandas turn 2 into 2.0 in a column that has 2.5, and give a mapping the keys of all the others."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) <= 2**53 else value
+    if isinstance(value, dict):
+        return {key: neutral(item) for key, item in value.items() if item is not None}
+    return list(map(neutral, value)) if isinstance(value, list) else value
+
+
+def parse_column(values: list[Any]) -> list[Any] | None:
+    """Numbers, lists and so on, with None for an empty cell. None if any cell is other text."""
+    parsed = [(from_text(value) if value else None) if isinstance(value, str) else value for value in values]
+    return None if any(isinstance(value, str) for value in parsed) else parsed

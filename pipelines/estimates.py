@@ -59,7 +59,7 @@ def describe(plan: dict[str, Any]) -> str:
 def _estimate_arm(arm: Arm, planned: PlannedArm) -> dict[str, Any]:
     from safetensors import safe_open
 
-    from rlqual.models.locating import weight_files
+    from rlqual.models.folders import weight_files
 
     sizes = []
     for path in weight_files(planned.model_folder):

@@ -80,7 +80,7 @@ def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
 
 def current_digests(arm: Arm) -> dict[str, str]:
     """As a plan has them, but for those that need the model loaded."""
-    from rlqual.models.locating import weight_files_sha256
+    from rlqual.models.folders import weight_files_sha256
     from rlqual.trainer.task import source_sha256
 
     return {

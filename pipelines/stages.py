@@ -21,8 +21,7 @@ from rlqual.pipelines.inputs import ModelFiles, model_files, model_folder, plan_
 from rlqual.pipelines.predicate import build_predicate
 from rlqual.pipelines.recipe_pins import write_reward_pins
 from rlqual.receipts import RECEIPT, SigningKey, seal
-from rlqual.recipe.schema import Recipe
-from rlqual.recipe.stored import recipe_from_json
+from rlqual.recipe.schema import Recipe, recipe_from_json
 from rlqual.report.files import write_reports
 from rlqual.trainer.job import Job
 from rlqual.workers import Launcher

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlqual.decoding import decode
 from rlqual.errors import InputError
 from rlqual.files import create_exclusively, write_atomically
+from rlqual.streams import decode
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

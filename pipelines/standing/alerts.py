@@ -11,7 +11,7 @@ from rlqual.errors import RlqualError
 from rlqual.pipelines.standing import ledger, webhook
 from rlqual.pipelines.standing.automation import JOB
 from rlqual.redaction import redact
-from rlqual.report.wording import counted, line
+from rlqual.report.phrases import counted, line
 
 _CHAT_MARKUP = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _FAILURE: Final = dg.DagsterEventType.RUN_FAILURE

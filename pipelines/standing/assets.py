@@ -14,7 +14,7 @@ from rlqual.pipelines.standing.claims import claim
 from rlqual.pipelines.standing.steps import PACKET, QUALIFIED, SIGNED, Steps, explained
 from rlqual.receipts import RECEIPT
 from rlqual.report.markdown import escape
-from rlqual.report.wording import line, listed
+from rlqual.report.phrases import line, listed
 
 GROUP = "rlqual"
 GATES = dg.AssetKey([GROUP, "gates"])

@@ -12,7 +12,7 @@ from rlqual.pipelines.standing.fingerprints import Fingerprint, changed, digest
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.steps import SIGNED, hasher
 from rlqual.pipelines.standing.subjects import Subject
-from rlqual.report.wording import line
+from rlqual.report.phrases import line
 
 JOB = "rlqual_qualify"
 _WHY = "rlqual/why"

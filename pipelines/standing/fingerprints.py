@@ -11,7 +11,7 @@ import rlqual
 from rlqual.errors import InputError
 from rlqual.evidence.codec import to_json
 from rlqual.files import sha256_file
-from rlqual.models.locating import TINY_MODELS, locate, weight_files
+from rlqual.models.folders import TINY_MODELS, locate, weight_files
 from rlqual.packets.packet import MANIFEST, SPLITS
 from rlqual.pipelines.digests import cached_sha256, file_pin
 from rlqual.pipelines.inputs import model_files

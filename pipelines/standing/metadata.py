@@ -14,7 +14,7 @@ from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.figures import figure
 from rlqual.report.markdown import escape, summary
 from rlqual.report.outline import outline, telling_results
-from rlqual.report.wording import line, listed, shown
+from rlqual.report.phrases import line, listed, shown
 
 Metadata = dict[str, Any]
 

@@ -26,7 +26,7 @@ from rlqual.pipelines.standing.services import STOP_SECONDS, Services
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import own_partitions
 from rlqual.pipelines.standing.web import take_token
-from rlqual.report.wording import line
+from rlqual.report.phrases import line
 
 HOST = "127.0.0.1"
 _POLL_SECONDS = 2.0

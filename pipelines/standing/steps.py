@@ -25,7 +25,7 @@ from rlqual.pipelines.standing.subjects import Subject
 from rlqual.receipts import RECEIPT, SigningKey, Verification, signing_key, verify
 from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact, redact_command
-from rlqual.report.wording import line
+from rlqual.report.phrases import line
 from rlqual.workers import Launcher
 from rlqual.workers.worker import explain
 

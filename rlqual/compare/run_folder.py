@@ -10,7 +10,7 @@ from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.views import ArmEvidence
 from rlqual.files import sha256_file
 from rlqual.launchlogs import Launch, Log, Setting
-from rlqual.launchlogs.model import Config
+from rlqual.launchlogs.launch import Config
 from rlqual.launchlogs.plain_yaml import read_yaml
 
 

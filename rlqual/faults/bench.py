@@ -13,7 +13,7 @@ from rlqual.faults.catalogue import Entry
 from rlqual.faults.recipes import SAVED_ADAPTER
 from rlqual.faults.trials import Run, Trial
 from rlqual.gates.judgement import judge
-from rlqual.models.locating import TINY_MODELS
+from rlqual.models.folders import TINY_MODELS
 from rlqual.pipelines import driver_notes, stages
 from rlqual.pipelines.inputs import model_folder
 from rlqual.recipe.loading import load_recipe

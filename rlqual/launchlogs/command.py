@@ -3,13 +3,11 @@
 import re
 from typing import Any
 
-from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify
-from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.launch import SLIME_FAMILY, Config, Launch, Origin, identify
+from rlqual.launchlogs.ledger import Block, Ledger, Record
 from rlqual.launchlogs.literals import value_or_text
-from rlqual.launchlogs.model import Config, Launch, Origin
 from rlqual.launchlogs.plain_yaml import flow_value, scalar
 from rlqual.launchlogs.preludes import Command
-from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.shell import split_words, with_arrays
 from rlqual.launchlogs.writers import Writer
 

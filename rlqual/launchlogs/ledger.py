@@ -1,13 +1,14 @@
-"""The launches found so far in one file, and which of them each writer belongs to."""
+"""The launches found so far in one file, which of them each writer belongs to, and the records that fill them."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from rlqual.errors import InputError
-from rlqual.launchlogs.frameworks import family
+from rlqual.launchlogs.launch import Config, Launch, Origin, Setting, family
 from rlqual.launchlogs.metrics import Metrics
-from rlqual.launchlogs.model import Config, Launch, Origin, Setting
 from rlqual.launchlogs.preludes import Preludes
 from rlqual.launchlogs.pretty import Lines
 from rlqual.launchlogs.series import Series, Spool
@@ -136,3 +137,21 @@ class Ledger:
         launch.first_line = min([launch.first_line, *(fact.line for fact in launch.facts.values())])
         self._by_writer[writer] = launch
         return launch
+
+
+class Record(NamedTuple):
+    # What makes a large log quick: only lines that may hold a cue are read. Every line that the pattern fits must hold
+    # one. A cue is a piece of text, or a pattern for the line's sketch; see `sieve`.
+    cues: tuple[str | re.Pattern[bytes], ...]
+    pattern: re.Pattern[str]  # searched for in one writer's piece of such a line
+    read: Callable[[Ledger, Writer, int, re.Match[str]], None]
+    driver_only: bool = False  # a worker's text may be a model's
+
+
+def fact(words: str, name: str) -> Record:
+    """A count that the trainer works out from its data, and prints after `words`."""
+
+    def read(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+        ledger.fact(writer, name, int(found[1]), line)
+
+    return Record((words,), re.compile(rf"(?:^|(?<= - )){re.escape(words)}(\d{{1,18}})\b"), read)

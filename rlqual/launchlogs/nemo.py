@@ -3,9 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.ledger import Block, Ledger, Record
 from rlqual.launchlogs.literals import NUMBER
-from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _BULLET = re.compile(rf" *• ([^:]{{1,100}}): ({NUMBER})(?![\d.])", re.ASCII)

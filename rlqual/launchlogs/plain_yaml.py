@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from rlqual.launchlogs.launch import Config
 from rlqual.launchlogs.literals import DEEPEST, number
-from rlqual.launchlogs.model import Config
 from rlqual.launchlogs.pretty import Lines
 from rlqual.yaml_limits import BoundedComposer, TooLarge
 

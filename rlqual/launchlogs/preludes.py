@@ -6,8 +6,7 @@ They are looked up by line, because a config that is cut off is given up on only
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from rlqual.launchlogs.frameworks import family
-from rlqual.launchlogs.model import Launch
+from rlqual.launchlogs.launch import Launch, family
 from rlqual.launchlogs.pretty import Lines
 
 

@@ -9,8 +9,8 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import accumulate
 
+from rlqual.launchlogs.launch import Config
 from rlqual.launchlogs.literals import DEEPEST, STRING, Unreadable, read_value, unquote
-from rlqual.launchlogs.model import Config
 
 Lines = list[tuple[int, str]]
 

@@ -3,11 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from rlqual.launchlogs.frameworks import identify
-from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.launch import identify
+from rlqual.launchlogs.ledger import Block, Ledger, Record
 from rlqual.launchlogs.literals import NUMBER, STRING
 from rlqual.launchlogs.pretty import Lines, read_mapping
-from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|-?inf)\b)|'[^']*'(?:: |[,\]])""")

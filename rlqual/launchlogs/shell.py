@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.ledger import Block, Ledger, Record
 from rlqual.launchlogs.pretty import Lines
-from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _QUOTED = r"""'([^']*+)'|"((?:[^"\\]|\\.)*+)"|\\(.)"""

@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 
 from rlqual.launchlogs import metrics
-from rlqual.launchlogs.frameworks import identify
-from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.launch import identify
+from rlqual.launchlogs.ledger import Block, Ledger, Record, fact
 from rlqual.launchlogs.plain_yaml import read_yaml
-from rlqual.launchlogs.records import Record, fact
 from rlqual.launchlogs.writers import Writer
 
 _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "

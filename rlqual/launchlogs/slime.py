@@ -3,11 +3,9 @@
 import re
 
 from rlqual.launchlogs import metrics
-from rlqual.launchlogs.frameworks import SLIME_FAMILY, identify, slime_fork
-from rlqual.launchlogs.ledger import Block, Ledger
+from rlqual.launchlogs.launch import SLIME_FAMILY, Config, Launch, identify, slime_fork
+from rlqual.launchlogs.ledger import Block, Ledger, Record
 from rlqual.launchlogs.literals import value_or_text
-from rlqual.launchlogs.model import Config, Launch
-from rlqual.launchlogs.records import Record
 from rlqual.launchlogs.writers import Writer
 
 _ROW = re.compile(r"  (\w+) \.+(?: (.*))?$|  (\w{48,}) {1,2}(.*)$")

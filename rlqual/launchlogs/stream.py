@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rlqual.decoding import UNICODE, Damaged, decompressed, detect
 from rlqual.errors import InputError
+from rlqual.streams import UNICODE, Damaged, decompressed, detect
 
 _BLOCK = 1 << 18  # small enough to stay in cache
 LONGEST_LINE = 4 << 20

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlqual.launchlogs.frameworks import identify
+from rlqual.launchlogs.launch import Config, Launch, Log, identify
 from rlqual.launchlogs.literals import DEEPEST
-from rlqual.launchlogs.model import Config, Launch, Log
 
 _LARGEST = 1 << 20
 _MOST_VALUES = 100_000

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlqual.launchlogs import metrics
-from rlqual.launchlogs.ledger import Ledger
-from rlqual.launchlogs.model import Launch, Setting
-from rlqual.launchlogs.records import Record
+from rlqual.launchlogs.launch import Launch, Setting
+from rlqual.launchlogs.ledger import Ledger, Record
 from rlqual.launchlogs.writers import Writer
 
 _SETTINGS = {"max_steps", "train_batch_size", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"}

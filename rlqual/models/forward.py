@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from rlqual.models.damped import DampedLoop
 
+# Every layer is full causal attention that honours a 4D mask and position ids, and the logits are the head's output.
+PLAIN_ATTENTION = ("gpt2", "hrm_text", "llama", "mistral", "olmo2", "ouro", "qwen2", "qwen3", "smollm3")
+
 
 @dataclass(frozen=True)
 class LoopOutputs:
@@ -125,3 +128,14 @@ class _Readout:
         hidden = torch.cat(self._loop_states) if self.every_loop and self._loop_states else inputs[0]
         self.states = hidden[:, self.keep]
         return self.states[:, :0] if self.skip_head else self.states
+
+
+def has_plain_attention(model: nn.Module) -> bool:
+    config = unwrapped(model).config
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    return (
+        config.model_type in PLAIN_ATTENTION
+        and config._attn_implementation in ("sdpa", "eager")
+        and getattr(config, "sliding_window", None) is None
+        and rope not in ("dynamic", "longrope")  # these depend on the longest sequence in the batch
+    )

@@ -18,8 +18,8 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 
 from rlqual.errors import RlqualError
-from rlqual.models.loading import quietly
 from rlqual.models.ouro import register_ouro
+from rlqual.models.pretrained import quietly
 
 BOS, EOS, STOP, UNKNOWN = "<s>", "</s>", "<stop>", "<unk>"
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from rlqual.decoding import decode
 from rlqual.errors import InputError
+from rlqual.streams import decode
 from rlqual.yaml_limits import BoundedComposer, TooLarge
 
 MAX_BYTES = 256 * 1024

@@ -9,9 +9,8 @@ from rlqual.errors import InputError
 from rlqual.recipe.document import Entry, read_file
 from rlqual.recipe.overrides import arm_trees
 from rlqual.recipe.paths import resolve_paths
-from rlqual.recipe.rules import problems
 from rlqual.recipe.schema import Arm, Recipe
-from rlqual.recipe.validation import validate
+from rlqual.recipe.validation import problems, validate
 from rlqual.redaction import redact
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.text import suggest

@@ -6,6 +6,8 @@ These are plain dataclasses, so that a worker needs no validation library; `rlqu
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from rlqual.errors import InputError
+from rlqual.evidence.codec import from_json
 from rlqual.guard.stalls import STALL_SECONDS
 
 Value = TypeVar("Value")
@@ -151,3 +153,10 @@ class Recipe:
 
     name: str
     arms: dict[str, Arm]
+
+
+def recipe_from_json(document: dict[str, Any]) -> Recipe:
+    try:
+        return from_json(document, Recipe)
+    except ValueError as error:
+        raise InputError(f"run.json does not hold a resolved recipe ({error}). Start a new run.") from None

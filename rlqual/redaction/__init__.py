@@ -3,9 +3,9 @@
 Never compare redacted text, and never publish a plain digest of anything that holds a secret: `seal` it.
 """
 
-from rlqual.redaction.hiding import HIDDEN, is_secret, redact, redact_command, without_secrets
-from rlqual.redaction.matching import match_command
-from rlqual.redaction.sealing import Match, match_seal, seal
+from rlqual.redaction.commands import match_command
+from rlqual.redaction.redactor import HIDDEN, is_secret, redact, redact_command, without_secrets
+from rlqual.redaction.seals import Match, match_seal, seal
 
 __all__ = [
     "HIDDEN",

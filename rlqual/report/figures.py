@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlqual.gates.result import GateResult, Status
-from rlqual.report.wording import counted, line, number
+from rlqual.report.phrases import counted, line, number
 
 Measured = dict[str, Any]
 

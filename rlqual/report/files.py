@@ -10,7 +10,7 @@ from rlqual.gates.result import Judgement
 from rlqual.report.junit import junit
 from rlqual.report.markdown import summary
 from rlqual.report.page import page
-from rlqual.report.wording import line
+from rlqual.report.phrases import line
 
 # Smallest first, for a disk that is nearly full.
 REPORTS: dict[str, Callable[[RunEvidence, Judgement], bytes]] = {

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.outline import outline, telling_results
-from rlqual.report.wording import line, shown
+from rlqual.report.phrases import line, shown
 
 _COUNTED = {"tests": ".//testcase", "failures": ".//failure", "errors": ".//error", "skipped": ".//skipped"}
 

@@ -4,7 +4,7 @@ import re
 
 from rlqual.gates.result import Judgement
 from rlqual.report.outline import Cell, Entry, Outline, outline
-from rlqual.report.wording import line
+from rlqual.report.phrases import line
 
 # Renderers make links and mentions even of escaped text, but never inside a code span.
 _VERBATIM = re.compile(r"(`[^`|\s](?:[^`|]*[^`|\s])?`|[^\s`|]*(?:://|www\.|@)[^\s`|]*)", re.IGNORECASE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rlqual.evidence.records import BreakKind
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
 from rlqual.report.figures import figure
-from rlqual.report.wording import LONGEST_TEXT, capped, counted, line, listed
+from rlqual.report.phrases import LONGEST_TEXT, capped, counted, line, listed
 
 _MOST_ENTRIES = 40
 _MEND = "Mend what broke off, and run again. Each phase's log is in `evidence/ARM/PHASE/`."

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from rlqual import __version__
 from rlqual.evidence.views import ArmEvidence, RunEvidence
 from rlqual.gates.result import GateResult, Judgement
-from rlqual.report import plots, restart, samples, wording
+from rlqual.report import phrases, plots, restart, samples
 from rlqual.report.outline import outline
 from rlqual.text import printable
 
@@ -36,7 +36,7 @@ class _Detail:
         try:
             return draw(self.arm)
         except (ValueError, LookupError, ArithmeticError, TypeError) as error:
-            self.undrawn.append(f"The {what} cannot be drawn from this evidence ({wording.line(error, 200)}).")
+            self.undrawn.append(f"The {what} cannot be drawn from this evidence ({phrases.line(error, 200)}).")
             return None
 
 
@@ -51,7 +51,7 @@ def page(run: RunEvidence, judgement: Judgement) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": wording.number, "shown": wording.shown, "line": wording.line, "prose": _prose}
+    environment.filters |= {"number": phrases.number, "shown": phrases.shown, "line": phrases.line, "prose": _prose}
     failing = {failure.arm for failure in judgement.failures}
     detailed = sorted(run.arms, key=lambda arm: arm.name not in failing)[:_MOST_ARMS]
     return environment.get_template("page.html.jinja").render(

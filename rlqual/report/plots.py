@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.views import ArmEvidence
-from rlqual.report.wording import number
+from rlqual.report.phrases import number
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 308, 22, 132
 _MOST_POINTS = 200

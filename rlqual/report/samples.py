@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import ArmEvidence, Batch, Timeline
 from rlqual.gates.result import GateResult
-from rlqual.report.wording import counted
+from rlqual.report.phrases import counted
 
 _GROUPS, _SAMPLES = 4, 8
 _HEAD, _TAIL = 96, 48  # tokens kept of a long completion; its end holds the answer and the end token

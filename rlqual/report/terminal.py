@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rlqual.gates.result import Judgement
 from rlqual.report.outline import Cell, Entry, Outline, outline
-from rlqual.report.wording import line
+from rlqual.report.phrases import line
 
 _COLOURS = {
     "pass": "green",

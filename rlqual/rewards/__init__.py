@@ -2,7 +2,6 @@
 
 from rlqual.rewards.builtin import last_number
 from rlqual.rewards.completion import Completion
-from rlqual.rewards.loading import load_reward, resolve_reward
-from rlqual.rewards.reward import Reward
+from rlqual.rewards.reward import Reward, load_reward, resolve_reward
 
 __all__ = ["Completion", "Reward", "last_number", "load_reward", "resolve_reward"]

@@ -2,16 +2,38 @@
 
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rlqual.rewards.lengths import count_lengths
 from rlqual.rewards.settings import number, refuse, section, switch
 
 CHANNELS = ("total", "reasoning", "answer")
 _END_TOKEN = "reasoning_end_token_id"
 _SWITCHES = ("enabled", *(f"profile_band_{channel}" for channel in CHANNELS))
+
+
+@dataclass(frozen=True)
+class Lengths:
+    reasoning: int
+    answer: int
+    generated: int
+
+    @property
+    def total(self) -> int:
+        """Less than `generated` by the tokens that end the reasoning."""
+        return self.reasoning + self.answer
+
+
+def count_lengths(turns: Iterable[Sequence[int]], reasoning_end_token_id: int | None) -> Lengths:
+    """`turns` are the policy's own turns: no prompt, history or tool output. Unfinished reasoning counts in full."""
+    reasoning = answer = generated = 0
+    for turn in turns:
+        generated += len(turn)
+        end = turn.index(reasoning_end_token_id) if reasoning_end_token_id in turn else len(turn)
+        reasoning += end
+        answer += len(turn[end + 1 :])
+    return Lengths(reasoning, answer, generated)
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 def serve(descriptor: int) -> None:
-    from rlqual.rewards.loading import load_reward
+    from rlqual.rewards.reward import load_reward
 
     on_death(os.getppid(), lambda: os._exit(1))
     connection = Connection(descriptor)

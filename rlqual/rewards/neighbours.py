@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlqual.decoding import decode
 from rlqual.redaction import without_secrets
+from rlqual.streams import decode
 
 
 def source_sha256(source: bytes, path: Path, *, public: bool = False) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlqual.evidence.records import Sample
-from rlqual.models.decoding import positions_of
+from rlqual.models.decoder import positions_of
 
 
 @dataclass(frozen=True)

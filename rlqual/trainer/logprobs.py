@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlqual.models.architectures import has_plain_attention
-from rlqual.models.forward import forward_loops, forward_states, unwrapped
+from rlqual.models.forward import forward_loops, forward_states, has_plain_attention, unwrapped
 from rlqual.models.kernels import fast_linears
 from rlqual.trainer.batches import MicroBatch
 from rlqual.trainer.devices import precision

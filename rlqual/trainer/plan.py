@@ -9,8 +9,8 @@ from rlqual.capture.digests import weights_sha256
 from rlqual.errors import InputError
 from rlqual.evidence import declaration
 from rlqual.evidence.records import Inputs, Plan, Waivers
+from rlqual.models.folders import locate
 from rlqual.models.forward import loop_count, unwrapped
-from rlqual.models.locating import locate
 from rlqual.packets import Packet
 from rlqual.recipe.schema import Arm
 from rlqual.rewards.shaping import parse_shaping

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlqual.errors import InputError
 from rlqual.models.forward import loop_count, unwrapped
-from rlqual.models.loading import load_model, quietly
+from rlqual.models.pretrained import load_model, quietly
 from rlqual.recipe.schema import Arm, Lora
 
 

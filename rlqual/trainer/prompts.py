@@ -7,7 +7,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from rlqual.errors import InputError
-from rlqual.models.loading import load_config, quietly
+from rlqual.models.pretrained import load_config, quietly
 from rlqual.packets import Row
 from rlqual.text import suggest
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlqual.errors import RlqualError
-from rlqual.models.decoding import Decoder, cache_bytes_per_token
+from rlqual.models.decoder import Decoder, cache_bytes_per_token
 from rlqual.models.kernels import fast_linears
 from rlqual.trainer.batches import left_pad
 from rlqual.trainer.candidates import Head, append_turn

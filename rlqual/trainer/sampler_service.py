@@ -7,7 +7,7 @@ from torch import nn
 
 from rlqual.capture.sampler import watch_sampler
 from rlqual.evidence.records import Sample
-from rlqual.models.locating import locate
+from rlqual.models.folders import locate
 from rlqual.packets import load_packet
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping

@@ -9,8 +9,8 @@ from typing import Any
 import rlqual
 from rlqual.evidence.records import Inputs
 from rlqual.files import sha256_file
-from rlqual.models.loading import load_tokenizer
-from rlqual.models.locating import weight_files_sha256
+from rlqual.models.folders import weight_files_sha256
+from rlqual.models.pretrained import load_tokenizer
 from rlqual.packets import Packet, Row
 from rlqual.recipe.schema import Arm
 from rlqual.rewards import Completion, load_reward

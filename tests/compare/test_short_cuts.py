@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rlqual.errors import InputError
-from rlqual.launchlogs import read_log, scanner, templates
+from rlqual.launchlogs import read_log, scanner, verl
 from tests.compare import logs
 from tests.compare.test_fuzz import mangled
 
@@ -47,8 +47,8 @@ def test_templates_read_what_a_full_reading_does(tmp_path, monkeypatch, prefix, 
         lines.append(f"{prefix}step:{step} - {' - '.join(pairs[: 3 if step % 5 else 4])}{end}")
         lines += [f"{prefix}step:{step} - val/late:0.5"] * (step % 50 == 0) + logs.verl(curve=[]) * (step == 600)
     path = logs.save(tmp_path, lines)
-    monkeypatch.setattr(templates, "_LEARN_EVERY", 7)
+    monkeypatch.setattr(verl, "_LEARN_EVERY", 7)
     quick = everything(path), logs.report([path])
     assert sum(isinstance(step.numbers, bytes) for each in read_log(path).launches for step in each.steps) > 400
-    monkeypatch.setattr(templates, "_LEARN_EVERY", 10**9)
+    monkeypatch.setattr(verl, "_LEARN_EVERY", 10**9)
     assert quick == (everything(path), logs.report([path]))

@@ -11,7 +11,7 @@ from rlqual.evidence import read_run
 from rlqual.evidence.records import Outcome
 from rlqual.gates.names import CHAIN
 from rlqual.gates.result import Status, Verdict
-from rlqual.models.locating import locate, weight_files_sha256
+from rlqual.models.folders import locate, weight_files_sha256
 from rlqual.pipelines import stages
 from rlqual.recipe.loading import load_recipe
 from rlqual.trainer.phases import run_phase

@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import constants, hf_api, snapshot_download
 
 from rlqual.errors import InputError
-from rlqual.models.locating import locate, weight_files
+from rlqual.models.folders import locate, weight_files
 from tests.support.hub import REPOSITORY, serving
 
 SHARDS = {f"pytorch_model-0000{n}-of-00002.safetensors": bytes([n]) for n in (1, 2)}

@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from rlqual.errors import InputError
-from rlqual.models.loading import load_model, load_tokenizer
-from rlqual.models.locating import TINY_MODELS, locate, weight_files_sha256
+from rlqual.models.folders import TINY_MODELS, locate, weight_files_sha256
+from rlqual.models.pretrained import load_model, load_tokenizer
 
 
 @pytest.fixture

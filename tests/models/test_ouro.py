@@ -5,8 +5,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from rlqual.models.forward import forward_loops, loop_count
-from rlqual.models.loading import load_config, load_model
 from rlqual.models.ouro import OuroForCausalLM
+from rlqual.models.pretrained import load_config, load_model
 
 TOKENS = torch.tensor([[0, 20, 21, 22, 23, 24], [0, 30, 31, 32, 33, 34]])
 PUBLISHED = {

@@ -4,8 +4,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlqual.models.damped import add_damped_loop
-from rlqual.models.loading import load_model
-from rlqual.models.locating import TINY_MODELS, locate
+from rlqual.models.folders import TINY_MODELS, locate
+from rlqual.models.pretrained import load_model
 
 OURS = {"ouro": "tiny-ouro", "hrm_text": "tiny-hrm"}
 SIZES = {"vocab_size": 112, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}

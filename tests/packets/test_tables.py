@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from rlqual.cli.app import app
-from rlqual.decoding import decode
 from rlqual.errors import InputError
+from rlqual.streams import decode
 from tests.packets.test_freeze import ROWS, frozen, jsonl, splits, table
 
 PLAIN = {"What is 1 + 1?": "2", "What is 2 + 2?": "4", "What is 3 + 3?": "6"}

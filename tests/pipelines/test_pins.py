@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from rlqual.models.locating import locate
+from rlqual.models.folders import locate
 from rlqual.packets import freeze
 from rlqual.pipelines.differences import Differences
 from rlqual.pipelines.qualify import qualify

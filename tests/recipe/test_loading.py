@@ -15,8 +15,7 @@ from rlqual.evidence.codec import to_json
 from rlqual.recipe.document import read_value
 from rlqual.recipe.loading import load_recipe, shipped_recipes
 from rlqual.recipe.paths import packet_folder
-from rlqual.recipe.schema import Arm
-from rlqual.recipe.stored import recipe_from_json
+from rlqual.recipe.schema import Arm, recipe_from_json
 
 TWO_ARMS = """\
 # é

@@ -22,8 +22,8 @@ from rlqual.pipelines.attempts import broken_by
 from rlqual.receipts import verify
 from rlqual.report.figures import figure
 from rlqual.report.markdown import escape
+from rlqual.report.phrases import line, number
 from rlqual.report.terminal import print_judgement
-from rlqual.report.wording import line, number
 from tests.report.support import HOSTILE, Page, rendered, reports, terminal
 from tests.support.runs import shared_key
 

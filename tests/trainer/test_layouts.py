@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlqual.evidence.records import Sample
-from rlqual.models.architectures import PLAIN_ATTENTION, has_plain_attention
+from rlqual.models.forward import PLAIN_ATTENTION, has_plain_attention
 from rlqual.trainer import logprobs
 from rlqual.trainer.batches import pad_samples
 from rlqual.trainer.layouts import cheapest_layout

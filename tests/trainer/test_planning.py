@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rlqual.errors import InputError
-from rlqual.models.loading import load_tokenizer
-from rlqual.models.locating import locate
+from rlqual.models.folders import locate
+from rlqual.models.pretrained import load_tokenizer
 from rlqual.packets import Row
 from rlqual.recipe.schema import Lora
 from rlqual.trainer.policy import load_policy, trainable

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from rlqual.errors import RlqualError
-from rlqual.models.architectures import PLAIN_ATTENTION
-from rlqual.models.forward import forward_loops
+from rlqual.models.forward import PLAIN_ATTENTION, forward_loops
 from rlqual.trainer import sampler
 from rlqual.trainer.sampler import NextToken, SamplerSettings, generate
 from tests.models.zoo import loaded

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
-from rlqual.decoding import UNICODE, detect
 from rlqual.evidence.records import Sample
+from rlqual.streams import UNICODE, detect
 
 LONGEST_LINE = 2**26  # characters
 _KEYS = {"input", "output", "score"}

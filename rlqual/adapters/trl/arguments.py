@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from rlqual.redaction.hiding import Redactor
+from rlqual.redaction.redactor import Redactor
 from rlqual.redaction.sources import of_setting
 
 

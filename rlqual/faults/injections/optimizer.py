@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rlqual.models.loading import load_model
+from rlqual.models.pretrained import load_model
 from rlqual.recipe.schema import Arm
 from rlqual.trainer.optimizer import build_scheduler
 from rlqual.trainer.parts import Parts

@@ -1,10 +1,16 @@
-"""What a log yields: launches, whose every value knows its line."""
+"""What a log yields: launches, whose every value knows its line, and the framework that their keys belong to."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
 from rlqual.launchlogs.series import Series
+
+SLIME_FAMILY = ("slime", "miles", "vime")
+
+_VERL_KEYS = {"data.train_files", "trainer.total_epochs", "algorithm.adv_estimator", "trainer.default_local_dir"}
+_NEMO_KEYS = {"grpo.num_prompts_per_step", "policy.model_name", "checkpointing.checkpoint_dir"}
 
 
 class Origin(StrEnum):
@@ -75,3 +81,33 @@ class Log:
     notes: list[str] = field(default_factory=list)
     lines_of: str | None = None  # for a folder, the file in it that line numbers count; 0 is no line
     secrets: set[str] = field(default_factory=set)  # that the text of a small file shows, in a config or not
+
+
+def identify(keys: Collection[str]) -> str | None:
+    sections = {key.partition(".")[0] for key in keys if "." in key}
+    if "actor_rollout_ref" in sections:
+        return "verl"
+    if {"generator", "trainer"} <= sections:
+        return "skyrl"
+    if any(key in keys for key in _VERL_KEYS):
+        return "verl"
+    if any(key in keys for key in _NEMO_KEYS) or {"grpo", "policy"} <= sections:
+        return "nemo-rl"
+    if "rollout_batch_size" in keys or "n_samples_per_prompt" in keys:
+        return slime_fork(keys)
+    if "num_generations" in keys or "per_device_train_batch_size" in keys:
+        return "trl"
+    return None
+
+
+def slime_fork(keys: Collection[str]) -> str:
+    """The forks keep slime's table, and add flags that carry their own name or their engine's."""
+    words = {word for key in keys for word in key.split("_")}
+    if "miles" in words:
+        return "miles"
+    return "vime" if "vime" in words or ("vllm" in words and "sglang" not in words) else "slime"
+
+
+def family(framework: str) -> str:
+    """Frameworks of one family share their keys."""
+    return "slime" if framework in SLIME_FAMILY else framework

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from rlqual.models.architectures import has_plain_attention
-from rlqual.models.forward import accepted, damped_loop, forward_loops, loop_count, unwrapped
+from rlqual.models.forward import accepted, damped_loop, forward_loops, has_plain_attention, loop_count, unwrapped
 
 
 class Decoder:

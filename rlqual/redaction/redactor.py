@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus, unquote
 from rlqual.redaction import sources
 from rlqual.redaction.forms import find_secrets
 from rlqual.redaction.names import names_secret
-from rlqual.redaction.sealing import seal
+from rlqual.redaction.seals import seal
 
 HIDDEN = "[redacted]"
 

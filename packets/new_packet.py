@@ -1,22 +1,25 @@
-"""Making a packet from a data file."""
+"""A new packet, from a data file or a data set."""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rlqual.errors import InputError
 from rlqual.files import write_atomically
-from rlqual.packets.columns import Wanted
-from rlqual.packets.data_sets import find_sources
+from rlqual.packets.candidates import as_candidate, as_record, doubt_spreadsheet_row
+from rlqual.packets.columns import Columns, Wanted, choose_columns, choose_system
 from rlqual.packets.packet import FORMAT_VERSION, MANIFEST, MAX_FILE_BYTES, SPLITS, Packet, load_packet
-from rlqual.packets.reading import Reading
-from rlqual.packets.repeats import Repeats
-from rlqual.packets.selection import Candidate, Selection
-from rlqual.packets.sources import Source, open_source
+from rlqual.packets.selection import Candidate, Repeats, Selection, prompt_hash
+from rlqual.packets.sources import Source, find_sources, open_source
 from rlqual.packets.stored import store
+from rlqual.packets.values import BadRow, DoubtfulRow, as_text
+
+_PROGRESS_EVERY_ROWS = 50_000
+_MOST_NAMED = 20
 
 
 def freeze(
@@ -78,6 +81,61 @@ def freeze(
     manifest["options"] |= {name: value for name, value in read.items() if value}
     _write(out, files | {MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"})
     return load_packet(out)
+
+
+@dataclass
+class Reading:
+    """One pass over the sources' rows."""
+
+    wanted: Wanted
+    system: str | None
+    progress: Callable[[int], None]
+    disputed: Collection[int] = ()
+    """Prompts to leave out, by `prompt_hash`."""
+    columns: Columns | None = None
+    rows: int = 0
+    left_out: int = 0
+    named: list[str] = field(default_factory=list)
+
+    def feed(self, sources: list[Source], take: Callable[[Candidate], None]) -> None:
+        for source in sources:
+            for position, record in source.read():
+                try:
+                    if candidate := self._candidate(record, source.typed):
+                        take(candidate)
+                except DoubtfulRow as doubt:
+                    self.left_out += 1
+                    if len(self.named) < _MOST_NAMED:
+                        self.named.append(f"{source.name}, {source.unit} {position} is left out: {doubt}.")
+                except BadRow as error:
+                    problem = str(error) if str(error).endswith("?") else f"{error}."
+                    raise InputError(f"{source.name}, {source.unit} {position}: {problem}") from None
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.named
+        if self.left_out > len(self.named):
+            yield f"{self.left_out - len(self.named):,} more rows are left out."
+        if self.system is not None and self.columns and self.columns.system:
+            yield f"--system takes the place of the field `{self.columns.system}`."
+
+    def _candidate(self, value: object, typed: bool) -> Candidate | None:
+        if not (record := as_record(value)):
+            return None
+        self.columns = self.columns or choose_columns(record, self.wanted)
+        if self.columns.system is None and (system := choose_system(record, self.columns, self.wanted)):
+            self.columns = replace(self.columns, system=system)  # the first rows may lack it
+        if not typed:
+            doubt_spreadsheet_row(record, self.columns)
+        candidate = as_candidate(record, self.columns, self.system)
+        if self.disputed and prompt_hash(candidate) in self.disputed:
+            raise DoubtfulRow(
+                f"the prompt {as_text(candidate.prompt)[-40:]!r} has the answer {as_text(candidate.answer)[-20:]!r} "
+                "here, and another in another row. Keep one"
+            )
+        self.rows += 1
+        if self.rows % _PROGRESS_EVERY_ROWS == 0:
+            self.progress(self.rows)
+        return candidate
 
 
 def _choose(sources: list[Source], reading: Reading, size: int, salt: str) -> tuple[Reading, list[Candidate]]:

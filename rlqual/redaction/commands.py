@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from rlqual.redaction.hiding import HIDDEN, redact_command
-from rlqual.redaction.sealing import Match
+from rlqual.redaction.redactor import HIDDEN, redact_command
+from rlqual.redaction.seals import Match
 
 _GAP = re.compile(r"\[redacted(?::([0-9a-f]{12}))?\]")  # the first receipts hold a digest of some values
 # What those receipts hid although it is no secret.
