@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlqual.errors import Unmeasured as Unmeasured
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.records import PHASES
 from rlqual.evidence.views import ArmEvidence, Batch, Step, Timeline
 from rlqual.gates.result import Suspicion
-from rlqual.reference.errors import NoReference
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,6 @@ class Failed(Exception):
     def __init__(self, where: Place | Step | Batch, cause: str, advice: str, topic: str = "") -> None:
         super().__init__(cause)
         self.place, self.cause, self.advice, self.topic = Place.of(where), cause, advice, topic
-
-
-class Unmeasured(Exception):
-    """Says why a check could not look, and what would let it. `needs` names the keyword, key or flag at its root."""
-
-    def __init__(self, reason: str, needs: str = "") -> None:
-        super().__init__(reason)
-        self.reason, self.needs = reason, needs
 
 
 @dataclass
@@ -84,8 +76,6 @@ class Case:
                 self.mismatches[name] = mismatch
         except Unmeasured as blind_spot:
             self.blind_spots.setdefault(f"{name} {blind_spot.needs}", blind_spot)
-        except NoReference as missing:
-            self.blind_spots.setdefault(f"{name} {missing.needs}", Unmeasured(missing.reason, missing.needs))
 
     def could_not_look(self, reason: str, needs: str = "") -> None:
         self.blind_spots.setdefault(reason, Unmeasured(reason, needs))

@@ -112,7 +112,7 @@ class TrainedBatch:
         return (weights != 0).astype(float) if objective.client_weighting else weights
 
     def expected_slopes(self, weights: Floats, objective: DeclaredObjective, loops: int) -> Floats:  # [loop, token]
-        """Summed into one loop where the model itself gives the loop weights. May raise `NoReference`."""
+        """Summed into one loop where the model itself gives the loop weights. May raise `Unmeasured`."""
         slopes = [row_slopes(row, self.timeline.sample_of(row), objective) for row in self.scored_rows]
         reward = np.concatenate([row.reward for row in slopes]) * weights[self.row_of_token]
         kl = (

@@ -21,6 +21,14 @@ class RecorderError(RlqualError):
     """A call to the recorder came out of order, or with arguments that do not fit."""
 
 
+class Unmeasured(Exception):
+    """Says why a check could not look, and what would let it. `needs` names the keyword, key or flag at its root."""
+
+    def __init__(self, reason: str, needs: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.needs = reason, needs
+
+
 def theirs(function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Result:
     """Calls the user's code or their framework's, as their job would. What it raises is not rlqual's error."""
     return function(*arguments, **keywords)

@@ -16,7 +16,6 @@ from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_slopes
 from rlqual.reference.advantages import BASELINES, DEVIATIONS, centred_and_divisors
-from rlqual.reference.errors import NoReference
 from rlqual.reference.tolerances import epsilon, fits_16_bits
 
 ROUNDING = 4 * epsilon("float32")  # of a reward, in the trainer's mean and deviation
@@ -144,7 +143,7 @@ def _slopes_show_them(batch: TrainedBatch) -> bool:
         return False
     try:
         fit = fit_slopes(batch, Hypothesis("", "", batch.weights, batch.declared.objective))
-    except NoReference:
+    except Unmeasured:
         return False
     return not batch.has_signal if fit is None else fit.proportional
 

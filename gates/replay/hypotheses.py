@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss, tolerances
 from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
-from rlqual.reference.errors import NoReference
 
 _DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
 _DECLARE = "Follow the setting to the loss, or declare the formula that you mean."
@@ -45,7 +45,7 @@ class Fit:
 
 def fit_gradient(batch: TrainedBatch, hypothesis: Hypothesis, rank: int) -> Fit:
     if batch.witnessed is None:
-        raise NoReference("the update was not witnessed")
+        raise Unmeasured("the update was not witnessed")
     rows = batch.row_gradients(hypothesis.weights, hypothesis.objective)
     # Rows may cancel, and their rounding errors do not.
     size = max(np.linalg.norm(rows.sum(axis=0)), np.linalg.norm(rows))
@@ -233,7 +233,7 @@ def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: 
 def _slopes_fit(batch: TrainedBatch, hypothesis: Hypothesis, untestable: bool = False) -> bool:
     try:
         fit = fit_slopes(batch, hypothesis)
-    except NoReference:
+    except Unmeasured:
         return False
     return untestable if fit is None else fit.proportional and fit.scale > 0
 

@@ -10,7 +10,6 @@ from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient
-from rlqual.reference.errors import NoReference
 from rlqual.reference.tolerances import USELESS_RESIDUAL
 
 MARGIN = 20  # times the whole's tolerance: a tensor has few probes, and some are far noisier than the whole
@@ -50,7 +49,7 @@ def odd_tensors(batch: TrainedBatch, declared: Hypothesis, rank: int) -> list[st
 def _compare(batch: TrainedBatch, declared: Hypothesis, rank: int) -> _Tensors:
     witnessed = batch.witnessed
     if witnessed is None:
-        raise NoReference("the update was not witnessed")
+        raise Unmeasured("the update was not witnessed")
 
     def sums(values: Floats) -> Floats:
         return np.bincount(witnessed.tensor_of_column, weights=values).astype(float)

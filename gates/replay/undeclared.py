@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
 from rlqual.reference import token_loss
-from rlqual.reference.errors import NoReference
 
 _USUAL: dict[str, tuple[Any, ...]] = {
     "kl_estimator": token_loss.KL_ESTIMATORS,
@@ -79,7 +79,7 @@ def _with_fitted_beta(
             beta = factors[1] / factors[0] if reward.any() else factors[1]
             objective = dataclasses.replace(objective, kl_beta=max(0.0, float(f"{beta:.5g}")))
         fit = fit_slopes(batch, dataclasses.replace(declared, objective=objective))
-    except NoReference:
+    except Unmeasured:
         return objective, np.inf
     return objective, fit.scaled_residual / fit.tolerance if fit and fit.scale > 0 else np.inf
 

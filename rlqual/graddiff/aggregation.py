@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
 from rlqual.graddiff.members import Member
 from rlqual.reference.aggregation import AGGREGATIONS, row_weights
-from rlqual.reference.errors import NoReference
 from rlqual.reference.slopes import advantage_of
 from rlqual.reference.tolerances import USELESS_RESIDUAL
 
@@ -89,7 +89,7 @@ def _verdict(matches: list[str]) -> str:
 def _hypothesis(batch: TrainedBatch, name: str) -> Hypothesis:
     weights = row_weights(name, batch.shape)
     if weights is None:
-        raise NoReference(f"`{name}` needs a number that is not declared")
+        raise Unmeasured(f"`{name}` needs a number that is not declared")
     return Hypothesis(name, "", weights, batch.declared.objective)
 
 
@@ -114,7 +114,7 @@ def _by_gradient(batches: list[TrainedBatch], names: list[str]) -> Identificatio
 def _slope_residuals(batches: list[TrainedBatch], name: str) -> list[tuple[float, bool]]:
     try:
         fits = [fit_slopes(batch, _hypothesis(batch, name)) for batch in batches]
-    except NoReference:
+    except Unmeasured:
         return []
     return [(fit.scaled_residual, fit.proportional and fit.scale > 0) for fit in fits if fit]
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.replays import WitnessedRow
 from rlqual.reference import token_loss
-from rlqual.reference.errors import NoReference
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ def row_slopes(row: TrainedRow, sample: Sample | None, objective: DeclaredObject
         return RowSlopes(np.zeros(0), np.zeros(0))
     advantage = advantage_of(row, sample)
     if advantage is None:
-        raise NoReference("the advantages were not recorded", "advantages=")
+        raise Unmeasured("the advantages were not recorded", "advantages=")
     if row.logprobs is None:
-        raise NoReference("the trainer's log-probabilities were not recorded")
+        raise Unmeasured("the trainer's log-probabilities were not recorded")
     logprobs = np.array(row.logprobs)
     old = logprobs if row.old_logprobs is None else np.array(row.old_logprobs)
 
@@ -47,7 +47,7 @@ def row_slopes(row: TrainedRow, sample: Sample | None, objective: DeclaredObject
     if not objective.kl_beta:
         return RowSlopes(reward, np.zeros_like(logprobs))
     if row.ref_logprobs is None:
-        raise NoReference("the objective has a KL term, but no reference's log-probabilities", "ref_logprobs=")
+        raise Unmeasured("the objective has a KL term, but no reference's log-probabilities", "ref_logprobs=")
     return RowSlopes(reward, token_loss.kl(logprobs, old, np.array(row.ref_logprobs), objective).slope)
 
 
@@ -74,9 +74,9 @@ def completion_offsets(row: TrainedRow, sample: Sample | None) -> list[int] | No
 def _sampler(row: TrainedRow, sample: Sample | None) -> Floats:
     offsets = completion_offsets(row, sample)
     if sample is None or offsets is None:
-        raise NoReference("the objective needs the sampler's log-probabilities, and a trained token was never sampled")
+        raise Unmeasured("the objective needs the sampler's log-probabilities, and a trained token was never sampled")
     if sample.logprobs is None:
-        raise NoReference("the objective needs the sampler's log-probabilities, which were not recorded", "logprobs=")
+        raise Unmeasured("the objective needs the sampler's log-probabilities, which were not recorded", "logprobs=")
     return np.array(sample.logprobs)[offsets]
 
 
@@ -87,6 +87,6 @@ def _require_known(objective: DeclaredObjective) -> None:
         ("importance mode", objective.importance, token_loss.IMPORTANCE_MODES),
     ):
         if name not in known:
-            raise NoReference(f"there is no reference formula for the {what} `{name}`")
+            raise Unmeasured(f"there is no reference formula for the {what} `{name}`")
     if objective.kl_beta is None:
-        raise NoReference("the KL coefficient is not declared")
+        raise Unmeasured("the KL coefficient is not declared")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
-from rlqual.reference.errors import NoReference
 
 # The gap between 1 and the next number.
 EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # probes are float32
@@ -20,7 +20,7 @@ HELDOUT_ATOL, HELDOUT_RTOL = 1e-5, 3e-5
 
 def epsilon(dtype: str | None) -> float:
     if (dtype or "float32") not in EPSILON:
-        raise NoReference(f"it is not known how `{dtype}` rounds")
+        raise Unmeasured(f"it is not known how `{dtype}` rounds")
     return EPSILON[dtype or "float32"]
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.replays import WitnessedRow, WitnessedUpdate
 from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
-from rlqual.reference.errors import NoReference
 from rlqual.reference.slopes import RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.witness.generators import RandomState, set_generators
@@ -61,7 +61,7 @@ def witness_rows(
         slopes: Sequence[RowSlopes | None] = [
             row_slopes(row, subject.sample, declared.objective) for row, subject in zip(rows, subjects, strict=True)
         ]
-    except NoReference as reason:
+    except Unmeasured as reason:
         skipped = str(reason)
     if skipped:
         slopes, coordinates = [None] * len(subjects), {}
