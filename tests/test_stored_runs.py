@@ -9,7 +9,7 @@ from rlqual.packets import load_packet
 from rlqual.pipelines import folders, stages
 from rlqual.pipelines.audit import audit_saved
 from rlqual.receipts import verify
-from rlqual.trainer import checkpoint_files
+from rlqual.trainer import checkpoints
 from rlqual.trainer.team import Team
 from tests.support.stored import stored_run, unpacked
 
@@ -69,4 +69,4 @@ def test_the_recipe_packet_and_checkpoint_open():
     assert arm.model.lora.rank == 1
     assert len(load_packet(folders.packet_copy(folder, name)).train) == 12
     (checkpoint,) = folder.checkpoints(name).glob("update-*")
-    checkpoint_files.check(checkpoint, Team(0, 1))
+    checkpoints.check(checkpoint, Team(0, 1))

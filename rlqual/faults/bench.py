@@ -9,8 +9,7 @@ from rlqual.errors import InputError
 from rlqual.evidence import read_run
 from rlqual.evidence.records import PHASES
 from rlqual.evidence.views import ArmEvidence
-from rlqual.faults.catalogue import Entry
-from rlqual.faults.recipes import SAVED_ADAPTER
+from rlqual.faults.catalogue import SAVED_ADAPTER, Entry
 from rlqual.faults.trials import Run, Trial
 from rlqual.gates.judgement import judge
 from rlqual.models.folders import TINY_MODELS

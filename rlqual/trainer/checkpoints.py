@@ -1,7 +1,10 @@
-"""Saving and restoring everything that a worker needs to go on."""
+"""All that a worker needs to go on: safetensors and JSON under a manifest. It appears whole or not at all."""
 
 import json
+import shutil
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +14,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from rlqual.errors import RlqualError
 from rlqual.evidence.codec import from_json, to_json
-from rlqual.trainer import checkpoint_files
+from rlqual.files import sha256_file
 from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.sharding import is_sharded, load_shards, save_shards
+from rlqual.trainer.team import Team
 from rlqual.trainer.worker import Worker
+
+FORMAT = "rlqual.checkpoint"
+VERSION = 1
+MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ def save(worker: Worker, folder: Path) -> None:
         worker.updates_done, worker.data.cursor, rates, worker.scheduler.state_dict(), worker.pending(), list(sharded)
     )
     random_state = global_random_state(worker.device) | {"sampling": worker.generator.get_state()}
-    with checkpoint_files.writing(folder, worker.team) as partial:
+    with _writing(folder, worker.team) as partial:
         (partial / f"rank-{worker.team.rank}.json").write_text(json.dumps(to_json(progress)))
         save_file(random_state, partial / f"rank-{worker.team.rank}.safetensors")
         if worker.team.rank == 0:
@@ -55,7 +64,7 @@ def save(worker: Worker, folder: Path) -> None:
 
 
 def restore(worker: Worker, folder: Path) -> None:
-    checkpoint_files.check(folder, worker.team)
+    check(folder, worker.team)
     try:
         progress = from_json(json.loads((folder / f"rank-{worker.team.rank}.json").read_bytes()), Progress)
         random_state = load_file(folder / f"rank-{worker.team.rank}.safetensors")
@@ -68,7 +77,7 @@ def restore(worker: Worker, folder: Path) -> None:
         worker.generator.set_state(random_state["sampling"].clone())
         set_global_random_state(random_state, worker.device)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise checkpoint_files.damaged(folder, str(error)) from error
+        raise _damaged(folder, str(error)) from error
 
 
 def _restore_tensors(worker: Worker, folder: Path, sharded: list[str]) -> None:
@@ -105,3 +114,54 @@ def _set_optimizer_tensors(worker: Worker, tensors: dict[str, Tensor]) -> None:
         name, _, slot = key.rpartition(":")
         state[numbers[weights[name]]][slot] = value.clone()  # no longer a view of the file
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+
+@contextmanager
+def _writing(folder: Path, team: Team) -> Iterator[Path]:
+    """Gives every worker the same folder to write into, which then becomes `folder`."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        if team.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        team.wait()
+        yield partial
+        team.wait()
+        if team.rank == 0:
+            names = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
+            files = {name: sha256_file(partial / name) for name in names}
+            manifest = {"format": FORMAT, "version": VERSION, "workers": team.size, "files": files}
+            (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
+            partial.replace(folder)
+        team.wait()
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise RlqualError(
+            f"{folder}: cannot write the checkpoint ({error}). It needs free space, on a path that all workers share."
+        ) from error
+
+
+def check(folder: Path, team: Team) -> None:
+    """Raises RlqualError unless the folder holds what was written. The workers share the hashing."""
+    if not (folder / MANIFEST).is_file():
+        raise RlqualError(
+            f"{folder}: there is no checkpoint here. The split phase writes one, for all workers to read."
+        )
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        name, version, workers, files = (manifest[key] for key in ("format", "version", "workers", "files"))
+        listed = sorted(files.items())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise _damaged(folder / MANIFEST, "it is not a checkpoint's manifest") from error
+    if (name, version) != (FORMAT, VERSION):
+        raise RlqualError(f"{folder}: the checkpoint is {name} {version}, and this release reads {FORMAT} {VERSION}.")
+    if workers != team.size:
+        raise RlqualError(f"{folder}: the checkpoint is of {workers} workers, and {team.size} are resuming it.")
+    own = listed[team.rank :: team.size]
+    changed = [file for file, digest in own if not (folder / file).is_file() or sha256_file(folder / file) != digest]
+    if changed := team.gather(changed):
+        raise _damaged(folder / changed[0], "it is missing, or has changed since it was written")
+
+
+def _damaged(path: Path, reason: str) -> RlqualError:
+    return RlqualError(f"{path}: the checkpoint is damaged: {reason}. Check the disk, and run the recipe again.")

@@ -19,9 +19,8 @@ from rlqual.rewards.shaping import Shaping, parse_shaping
 from rlqual.trainer import aggregation, batches, checkpoints, data, logprobs, losses, policy, steps
 from rlqual.trainer.advantages import group_advantages
 from rlqual.trainer.optimizer import build_optimizer, build_scheduler
-from rlqual.trainer.prompts import encode_prompt
 from rlqual.trainer.sampler import Generation, SamplerSettings, generate
-from rlqual.trainer.task import Task, sampler_settings, score
+from rlqual.trainer.task import Task, encode_prompt, sampler_settings, score
 from rlqual.trainer.team import Team, share
 from rlqual.trainer.worker import Worker
 

@@ -63,8 +63,8 @@ def load_export(arm: Arm, folder: Path) -> nn.Module:
 def _add_adapter(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig, PeftModel, get_peft_model
 
-    for name in ("adapter_config.json", "adapter_model.safetensors") if lora.path else ():
-        if not (Path(lora.path or "") / name).is_file():
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        if lora.path and not (Path(lora.path) / name).is_file():
             raise InputError(f"model.lora.path: {lora.path} has no {name}. Name a folder that PEFT saved.")
     try:
         with warnings.catch_warnings():

@@ -1,21 +1,44 @@
-"""What a process needs besides the model: the packet, the tokenizer and the reward."""
+"""What a process needs besides the model: the packet, its prompts and stop tokens as ids, and the reward."""
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+
 import rlqual
+from rlqual.errors import InputError
 from rlqual.evidence.records import Inputs
 from rlqual.files import sha256_file
 from rlqual.models.folders import weight_files_sha256
-from rlqual.models.pretrained import load_tokenizer
+from rlqual.models.pretrained import load_config, load_tokenizer, quietly
 from rlqual.packets import Packet, Row
 from rlqual.recipe.schema import Arm
 from rlqual.rewards import Completion, load_reward
-from rlqual.trainer.prompts import encode_prompt, stop_token_ids
+from rlqual.text import suggest
 from rlqual.trainer.sampler import Generation, SamplerSettings
+
+
+def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
+    """Text is one user message, unless the model has no chat template or the text is in that template already."""
+    prompt = row.prompt
+    if isinstance(prompt, str):
+        if not tokenizer.chat_template or any(token in prompt for token in tokenizer.all_special_tokens):
+            has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+            return list(tokenizer(prompt, add_special_tokens=not has_bos, verbose=False).input_ids)
+        prompt = [{"role": "user", "content": prompt}]
+    if not tokenizer.chat_template:
+        raise InputError(
+            "packet: its prompts are chat messages, and the model has no chat template. "
+            "Use a chat model, or freeze a packet of plain text."
+        )
+    try:
+        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # a template may raise anything
+        raise InputError(f"packet: the model's chat template refuses prompt {row.id}: {error}") from error
+    return list(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
 class Task:
@@ -72,3 +95,54 @@ def source_sha256() -> str:
     modules = {path.relative_to(root).as_posix(): path for path in found if path.suffix == ".py" and path.is_file()}
     listing = "".join(f"{sha256_file(modules[name])}  rlqual/{name}\n" for name in sorted(modules))
     return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def stop_token_ids(folder: Path, tokenizer: Any, extra: Sequence[str | int]) -> tuple[int, ...]:
+    """The model's own end tokens, wherever it names them, and the recipe's."""
+    config = load_config(folder).get_text_config()
+    named = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None), _generation_end(folder)]
+    own = {token for value in named for token in (value if isinstance(value, list) else [value]) if token is not None}
+    own |= _turn_end(tokenizer, own)
+    return tuple(sorted(own | {_stop_token_id(token, tokenizer, config.vocab_size) for token in extra}))
+
+
+def _turn_end(tokenizer: Any, named: set[int]) -> set[int]:
+    """The special token with which the chat template ends a reply, if it uses none of the `named` ones.
+
+    Some chat models, such as early revisions of Ouro Thinking, name only their base model's end of text.
+    """
+    reply = "The reply ends here"
+    try:
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+        _, found, ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(reply)
+        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    except Exception:  # there is no template, or it raises, which may be anything
+        return set()
+    closing = [token for token in tokenizer(ending, add_special_tokens=False).input_ids if token in special]
+    return set(closing[:1]) if found and named.isdisjoint(closing) else set()
+
+
+def _generation_end(folder: Path) -> Any:
+    if not (folder / "generation_config.json").is_file():
+        return None
+    try:
+        with quietly():
+            return GenerationConfig.from_pretrained(folder).eos_token_id
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{folder / 'generation_config.json'}: cannot be read ({error}). Correct it.") from error
+
+
+def _stop_token_id(token: str | int, tokenizer: Any, vocabulary: int) -> int:
+    if isinstance(token, int):
+        if not 0 <= token < vocabulary:
+            raise InputError(f"sampling.stop_tokens: the model's ids go from 0 to {vocabulary - 1}, so not to {token}.")
+        return token
+    ids = tokenizer(token, add_special_tokens=False).input_ids
+    if len(ids) == 1 and tokenizer.decode(ids).strip() == token.strip():
+        return int(ids[0])
+    if (known := tokenizer.get_vocab().get(token)) is not None:
+        return int(known)
+    raise InputError(
+        f"sampling.stop_tokens: {token!r} is not one token of this model. Name a single token, or give its id."
+        + suggest(token, tokenizer.get_added_vocab())
+    )

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-from rlqual.faults.catalogue import catalogue
-from rlqual.faults.recipes import RECIPES
+from rlqual.faults.catalogue import RECIPES, catalogue
 from rlqual.faults.trials import Finding
 from rlqual.gates.names import GATE_NAMES
 

@@ -10,7 +10,7 @@ from rlqual.models.pretrained import load_tokenizer
 from rlqual.packets import Row
 from rlqual.recipe.schema import Lora
 from rlqual.trainer.policy import load_policy, trainable
-from rlqual.trainer.prompts import encode_prompt
+from rlqual.trainer.task import encode_prompt
 from tests.trainer.support import plan_of, tiny_arm
 
 
