@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+import tests.support.shared  # noqa: F401 (before xdist starts its workers)
+
 # The models in tests are so small that more threads only cost time.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -20,14 +20,14 @@ from tests.dagster_ui.support import (
     saved_gates,
     settings_in,
 )
-from tests.support.runs import run_tiny, shared_key
+from tests.support.runs import shared_key, shared_run
 
 ASSETS = ["packet", "continuous", "split", "resume", "gates", "receipt", "qualified"]
 
 
 def test_tiny_gets_the_same_gate_results_as_from_the_command_line(tmp_path, instance):
     result = qualify(settings_in(tmp_path, report_links=True), instance, "tiny")
-    direct, _ = run_tiny(tmp_path / "direct")
+    direct, _ = shared_run()
 
     assert result.success, failures(result)
     assert list(made(result)) == ASSETS

@@ -18,12 +18,12 @@ from rlqual.pipelines.audit import audit_saved
 from rlqual.pipelines.qualify import Interrupted, qualify
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
-from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_key, shared_launcher
+from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_key, shared_launcher, shared_run
 
 
 @pytest.fixture(scope="module")
-def qualified(tmp_path_factory):
-    return run_tiny(tmp_path_factory.mktemp("qualified"))
+def qualified():
+    return shared_run()
 
 
 def statuses(folder):

@@ -2,13 +2,17 @@
 
 import atexit
 import functools
+import hashlib
 import tempfile
 from pathlib import Path
 
+from rlqual.evidence.layout import RunFolder
+from rlqual.pipelines import stages
 from rlqual.pipelines.qualify import qualify
-from rlqual.receipts import generate_keys
+from rlqual.receipts import generate_keys, signing_key
 from rlqual.recipe.loading import load_recipe
 from rlqual.workers import ForkLauncher
+from tests.support.shared import made_once
 
 ONE_ARM = "arms={}"  # an override: GRPO alone, in half the time
 
@@ -23,9 +27,7 @@ def shared_launcher():
 @functools.cache
 def shared_key():
     """`.path` is the private key's file, and `.public_path` the one to verify with."""
-    folder = tempfile.TemporaryDirectory()
-    atexit.register(folder.cleanup)
-    return generate_keys(Path(folder.name))
+    return signing_key(made_once("key", generate_keys) / "rlqual.key")
 
 
 def run_tiny(tmp_path, *overrides, parts=None):
@@ -34,6 +36,14 @@ def run_tiny(tmp_path, *overrides, parts=None):
     tmp_path.mkdir(parents=True, exist_ok=True)
     out = Path(tempfile.mkdtemp(prefix="run-", dir=tmp_path))
     return qualify(recipe, out, launcher=shared_launcher(), key=shared_key(), parts=parts)
+
+
+@functools.cache
+def shared_run(*overrides):
+    """As `run_tiny`, but trained once for the whole session. A test that would change the folder takes a copy."""
+    name = f"run-{hashlib.sha256(repr(overrides).encode()).hexdigest()[:8]}"
+    (path,) = made_once(name, lambda folder: run_tiny(folder, *overrides)).iterdir()
+    return RunFolder(path), stages.audit(RunFolder(path))
 
 
 def result_of(judgement, gate, arm=None):
