@@ -9,6 +9,7 @@ from rlqual.compare.as_json import outline, write_json
 from rlqual.compare.as_text import markdown
 from rlqual.compare.comparison import Comparison, Options, compare_logs
 from rlqual.errors import InputError
+from rlqual.receipts import seal, signing_key
 from rlqual.text import printable
 
 
@@ -18,8 +19,6 @@ def compare(logs: Sequence[Path], options: Options, out: Path | None = None, key
         if key is not None:
             raise InputError("--key signs a saved comparison. Name a folder for it with --out.")
         return compare_logs(logs, options)
-    from rlqual.receipts import seal, signing_key
-
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"{out}: is not an empty folder, and a receipt covers all that is there. Use a new one.")

@@ -21,9 +21,7 @@ class Differences:
     ignore: Sequence[str] = ()  # names or patterns of files, folders, variables, packages and options
     changes: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
-    states: list[str] = field(
-        default_factory=list
-    )  # of what changed: the same from any folder, and new after each edit
+    states: list[str] = field(default_factory=list)  # of the changes: the same from any folder, new after each edit
 
     def ignores(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) or _is_within(name, pattern) for pattern in self.ignore)

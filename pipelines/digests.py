@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,26 +24,26 @@ class _Remembered:
     sha256: str
 
 
-def cached_sha256(path: Path, memory: Path | None = None, hash_file: Callable[[Path], str] = sha256_file) -> str:
+def cached_sha256(path: Path) -> str:
     """Reads a large file again only after it was written."""
     status = path.stat()
     if status.st_size < _LARGE_BYTES:
-        return hash_file(path)
+        return sha256_file(path)
     identity = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    note = (memory or cache_home() / "rlqual" / "digests") / f"{_sha256(os.fsencode(path.resolve()))}.json"
+    note = cache_home() / "rlqual" / "digests" / f"{_sha256(os.fsencode(path.resolve()))}.json"
     with suppress(RlqualError):
         if (remembered := read_record(note, _Remembered)).identity == identity:
             return remembered.sha256
-    sha256 = hash_file(path)
+    sha256 = sha256_file(path)
     with suppress(OSError):
         write_record(note, _Remembered(identity, sha256))
     return sha256
 
 
-def file_pin(path: Path, hash_large: Callable[[Path], str] = cached_sha256) -> str:
+def file_pin(path: Path) -> str:
     """Its SHA-256. If it holds a secret: that of the rest, which anyone can compare, and a seal of the whole."""
     if path.stat().st_size > _GUESSABLE_BYTES:
-        return hash_large(path)
+        return cached_sha256(path)
     content = path.read_bytes()
     public = content if is_installed(str(path)) else without_secrets(path.name, content)
     return _sha256(content) if public == content else f"{_sha256(public)} {seal(content)}"
@@ -73,7 +72,9 @@ def match_variable(pin: str | None, name: str) -> Match:
 
 
 def shown(pin: str | None) -> str:
-    return "not set" if pin is None else "a secret" if _SEALED.fullmatch(pin) else repr(pin)
+    if pin is None:
+        return "not set"
+    return "a secret" if _SEALED.fullmatch(pin) else repr(pin)
 
 
 def _sha256(content: bytes) -> str:

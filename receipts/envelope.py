@@ -46,7 +46,7 @@ class _Unusable(Exception):
 
 def verify(
     folder: Path,
-    trusted_keys: Sequence[Path],
+    trusted_keys: Sequence[Path | SigningKey],
     require: Sequence[str] = (),
     *,
     strict: bool = False,
@@ -58,10 +58,10 @@ def verify(
         raise InputError(f"{folder}: not a folder. {hint}")
     if not trusted_keys:
         raise InputError("no key is trusted. Name the signer's public key with --key.")
-    if inside := [path for path in trusted_keys if _lies_inside(path, folder)]:
+    if inside := [path for path in trusted_keys if isinstance(path, Path) and _lies_inside(path, folder)]:
         reason = "lies inside the run folder, where a forger would put it. Use a copy that you got from the signer."
         return Verification([f"the key {path} {reason}" for path in inside])
-    keys = [load_public_key(path) for path in trusted_keys]
+    keys = [key.signer.public_key if isinstance(key, SigningKey) else load_public_key(key) for key in trusted_keys]
     try:
         statement, key_id = _open_receipt(folder, keys)
     except _Unusable as error:

@@ -1,13 +1,13 @@
 """What a receipt says: an in-toto Statement whose subjects are a folder's files."""
 
 import json
-import math
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from rlqual.files import strict_json
 
 RECEIPT = "receipt.dsse.json"
 SUMS = "SHA256SUMS"
@@ -29,7 +29,7 @@ class Statement:
             "_type": _STATEMENT_TYPE,
             "subject": [{"name": name, "digest": {"sha256": self.digests[name]}} for name in sorted(self.digests)],
             "predicateType": PREDICATE_TYPES[self.kind],
-            "predicate": _strict(self.predicate),
+            "predicate": strict_json(self.predicate),
         }
         return json.dumps(document, allow_nan=False).encode()
 
@@ -60,19 +60,6 @@ class Statement:
         return os.fsencode("".join(lines))
 
 
-def _strict(value: Any) -> Any:
-    """JSON that any verifier reads: NaN and infinity as text, and no NumPy scalars or paths."""
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if hasattr(value, "tolist"):
-        return _strict(value.tolist())
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 @dataclass
 class Listing:
     files: set[str] = field(default_factory=set)
@@ -93,7 +80,8 @@ def list_evidence(folder: Path) -> Listing:
                     if entry.is_symlink():
                         listing.refused[name] = "is a link, and links are not followed"
                     elif entry.is_dir():
-                        pending += [] if name == _CHECKPOINTS else [f"{name}/"]
+                        if name != _CHECKPOINTS:
+                            pending.append(f"{name}/")
                     elif not entry.is_file():
                         listing.refused[name] = "is not a regular file"
                     elif name not in (RECEIPT, SUMS):

@@ -1,9 +1,12 @@
 """Hashing and writing files."""
 
 import hashlib
+import math
 import os
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 
 def sha256_file(path: Path) -> str:
@@ -43,3 +46,16 @@ def _write_new(path: Path, content: bytes, mode: int) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def strict_json(value: Any) -> Any:
+    """JSON that any verifier reads: NaN and infinity as text, and no NumPy scalars or paths."""
+    if isinstance(value, Mapping):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return strict_json(value.tolist())
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -66,7 +66,8 @@ def _collect(context: dg.SensorEvaluationContext, outbox: _Outbox) -> None:
         run = context.instance.get_run_by_id(record.run_id)
         if run and (run.job_name == JOB or ledger.FOLDER_TAG in run.tags) and run.run_id not in outbox.waiting:
             there = run.remote_job_origin and run.remote_job_origin.location_name
-            outbox.waiting += [run.run_id] if there == here else []
+            if there == here:
+                outbox.waiting.append(run.run_id)
 
 
 def _deliver(instance: dg.DagsterInstance, outbox: _Outbox, url: str) -> str:

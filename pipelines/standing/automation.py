@@ -10,7 +10,7 @@ from rlqual.errors import RlqualError
 from rlqual.pipelines.standing import ledger
 from rlqual.pipelines.standing.fingerprints import Fingerprint, changed, digest
 from rlqual.pipelines.standing.settings import Settings
-from rlqual.pipelines.standing.steps import SIGNED, hasher
+from rlqual.pipelines.standing.steps import SIGNED
 from rlqual.pipelines.standing.subjects import Subject
 from rlqual.report.phrases import line
 
@@ -50,7 +50,7 @@ def on_change(settings: Settings, watched: dict[str, Subject]) -> dg.SensorDefin
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         """Qualifies a partition again when its recipe, packet, weights, reward, source or packages change."""
         seen = _read_cursor(context.cursor)
-        today = {name: _fingerprint(settings, subject) for name, subject in watched.items()}
+        today = {name: _fingerprint(subject) for name, subject in watched.items()}
         requests, unanswered = [], []
         for name, fingerprint in today.items():
             runs = _runs_of_file(context.instance, name)
@@ -62,7 +62,8 @@ def on_change(settings: Settings, watched: dict[str, Subject]) -> dg.SensorDefin
                     unanswered.append(f"{name} has no verdict, as its runs were interrupted. Launch it by hand.")
                 else:
                     why = _INTERRUPTED
-            requests += [dg.RunRequest(uuid.uuid4().hex, partition_key=name, tags={_WHY: why})] if why else []
+            if why:
+                requests.append(dg.RunRequest(uuid.uuid4().hex, partition_key=name, tags={_WHY: why}))
         cursor = json.dumps({"version": _CURSOR_VERSION, "seen": today})
         idle = None if requests else " ".join(unanswered) or "Nothing has changed."
         return dg.SensorResult(requests, skip_reason=idle, cursor=cursor)
@@ -70,10 +71,10 @@ def on_change(settings: Settings, watched: dict[str, Subject]) -> dg.SensorDefin
     return sensor
 
 
-def _fingerprint(settings: Settings, subject: Subject) -> Fingerprint:
+def _fingerprint(subject: Subject) -> Fingerprint:
     """A partition that has become unusable gets one run, which fails and says why."""
     try:
-        return subject.fingerprint(hasher(settings))
+        return subject.fingerprint()
     except RlqualError as error:
         return {_UNUSABLE: digest(line(error, 200))}
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import rlqual
@@ -13,7 +12,7 @@ from rlqual.evidence.codec import to_json
 from rlqual.files import sha256_file
 from rlqual.models.folders import TINY_MODELS, locate, weight_files
 from rlqual.packets.packet import MANIFEST, SPLITS
-from rlqual.pipelines.digests import cached_sha256, file_pin
+from rlqual.pipelines.digests import file_pin
 from rlqual.pipelines.inputs import model_files
 from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.paths import packet_folder
@@ -24,20 +23,12 @@ from rlqual.rewards.neighbours import source_sha256
 Fingerprint = dict[str, str]  # by what it covers: recipe, packet, weights, reward, source, packages
 
 
-@dataclass(frozen=True)
-class Hasher:
-    """Reads a large file again only after it was written, so that a sensor can watch weights every minute."""
-
-    memory: Path
-
-    def files(self, paths: Iterable[Path], root: Path) -> str:
-        return digest({os.path.relpath(path, root): self.file(path) for path in paths})
-
-    def file(self, path: Path) -> str:
-        try:
-            return file_pin(path, lambda large: cached_sha256(large, self.memory, sha256_file))
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+def files_digest(paths: Iterable[Path], root: Path) -> str:
+    """A large file is read again only after it was written, so that a sensor can watch weights every minute."""
+    try:
+        return digest({os.path.relpath(path, root): file_pin(path) for path in paths})
+    except OSError as error:
+        raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 
 
 def digest(value: object) -> str:
@@ -48,12 +39,12 @@ def changed(before: Fingerprint, now: Fingerprint) -> list[str]:
     return [part for part in {**now, **before} if before.get(part) != now.get(part)]
 
 
-def recipe_fingerprint(recipe: Recipe, hasher: Hasher) -> Fingerprint:
+def recipe_fingerprint(recipe: Recipe) -> Fingerprint:
     arms = [recipe.arms[name] for name in sorted(recipe.arms)]
     return {
         "recipe": digest(to_json(recipe)),
-        "packet": digest([_packet(arm, hasher) for arm in arms]),
-        "weights": digest([_model(arm, hasher) for arm in arms]),
+        "packet": digest([_packet(arm) for arm in arms]),
+        "weights": digest([_model(arm) for arm in arms]),
         "reward": digest([python_file(Path(arm.reward.rpartition(":")[0])) for arm in arms if ":" in arm.reward]),
         **installation(),
     }
@@ -78,16 +69,16 @@ def python_file(path: Path) -> str:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 
 
-def _packet(arm: Arm, hasher: Hasher) -> str:
+def _packet(arm: Arm) -> str:
     folder = packet_folder(arm)
-    return hasher.files((folder / name for name in (MANIFEST, *SPLITS)), folder)
+    return files_digest((folder / name for name in (MANIFEST, *SPLITS)), folder)
 
 
-def _model(arm: Arm, hasher: Hasher) -> object:
+def _model(arm: Arm) -> object:
     adapter = Path(arm.model.lora.path) if arm.model.lora and arm.model.lora.path else None
-    adapted = hasher.files(filter(Path.is_file, adapter.glob("adapter_*")), adapter) if adapter else None
+    adapted = files_digest(filter(Path.is_file, adapter.glob("adapter_*")), adapter) if adapter else None
     if arm.model.name in TINY_MODELS:  # built from the source
         return adapted
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     folder = locate(arm.model.name, arm.model.revision)
-    return [hasher.files(weight_files(folder), folder), model_files(Arm(), folder), adapted]
+    return [files_digest(weight_files(folder), folder), model_files(Arm(), folder), adapted]

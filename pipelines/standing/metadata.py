@@ -41,13 +41,14 @@ def of_phase(folder: RunFolder, name: str) -> Metadata:
         values: Metadata = {"updates": len(steps)}
         if phase.outcome:
             values["status"] = ": ".join(filter(None, [phase.outcome.status, phase.outcome.reason]))
-            values |= {"seconds": phase.outcome.seconds} if phase.finished else {}
+            if phase.finished:
+                values["seconds"] = phase.outcome.seconds
         for curve in _CURVES:
             if points := [step[curve] for step in steps if curve in step]:
                 values[curve] = fmean(points) if all(map(math.isfinite, points)) else "not finite"
-        for worker in phase.workers[:1]:
-            values |= worker.done.usage if worker.done else {}
-        metadata |= _per_arm(arm.name, values)
+        if phase.workers and phase.workers[0].done:
+            values |= phase.workers[0].done.usage
+        metadata.update(_flat(arm.name, values))
     return metadata
 
 
@@ -91,7 +92,7 @@ def gate_check(asset: dg.AssetKey, gate: str, judgement: Judgement, about: Metad
     cause = line(f"{worst.cause} {worst.advice}")
     metadata: Metadata = {"status": worst.status.value, **({"cause": cause} if cause else {}), **about}
     for result in results:
-        metadata |= _per_arm(result.arm, _of_result(result, worst))
+        metadata.update(_flat(result.arm, _of_result(result, worst)))
     figures = listed((f"{result.arm}: {figure(result) or 'pass'}" for result in results), separator="; ")
     sentences = [f"With {about['overrides']}:"] if "overrides" in about else []
     sentences += [_standing(worst), cause or f"{figures}."]
@@ -129,10 +130,6 @@ def _of_result(result: GateResult, worst: GateResult) -> Metadata:
         "not exercised": "; ".join(result.not_exercised),
     }
     return {name: text for name, text in texts.items() if text} | result.measured
-
-
-def _per_arm(arm: str, values: Metadata) -> Metadata:
-    return dict(_flat(arm, values))
 
 
 def _flat(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 """What each asset does: the command line's stages, on the run folder that belongs to the Dagster run."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -19,10 +18,10 @@ from rlqual.pipelines.attempts import saved_outcome, stop_if_disk_full
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.qualify import Interrupted, conduct
 from rlqual.pipelines.standing import ledger, metadata, retention
-from rlqual.pipelines.standing.fingerprints import Fingerprint, Hasher, changed, digest
+from rlqual.pipelines.standing.fingerprints import Fingerprint, changed, digest
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import Subject
-from rlqual.receipts import RECEIPT, SigningKey, Verification, signing_key, verify
+from rlqual.receipts import RECEIPT, Verification, signing_key, verify
 from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact, redact_command
 from rlqual.report.phrases import line
@@ -31,10 +30,6 @@ from rlqual.workers.worker import explain
 
 PACKET, SIGNED, QUALIFIED = (dg.AssetKey(["rlqual", name]) for name in ("packet", "receipt", "qualified"))
 _TERMINATE = "a request to terminate the Dagster run"  # Dagster delivers it as SIGINT
-
-
-def hasher(settings: Settings) -> Hasher:
-    return Hasher(settings.runs / ".digests")
 
 
 @contextmanager
@@ -62,7 +57,7 @@ class Steps:
         context.instance.add_run_tags(run_id, {ledger.FINGERPRINT_TAG: ""})  # a retry inherits its parent's tags
         _tag_overrides(context, overrides)
         signing_key(self.settings.key)
-        fingerprint = self.subjects[partition].fingerprint(hasher(self.settings), overrides)
+        fingerprint = self.subjects[partition].fingerprint(overrides)
         folder = ledger.folder_of(context.instance, context.run.parent_run_id)
         if folder and _can_go_on(context, folder, fingerprint):
             context.log.info(line(f"Going on with {folder.path}. Its finished phases stay."))
@@ -123,7 +118,8 @@ class Steps:
         judgement = stages.audit(folder)
         stages.sign(folder, judgement, signing_key(self.settings.key))
         in_use = ledger.folders_in_use(context.instance, but_for=context.run.run_id)
-        in_use |= {folder.path} if judgement.broke_off else set()  # its retry needs the checkpoint
+        if judgement.broke_off:
+            in_use.add(folder.path)  # its retry needs the checkpoint
         try:
             for path in retention.prune_checkpoints(folder.path.parent, self.settings.keep_checkpoints, in_use):
                 context.log.info(line(f"Deleted the checkpoints of {path}."))
@@ -141,13 +137,11 @@ class Steps:
             conduct(folder, stop, signing_key(self.settings.key))
 
     def verify(self, folder: RunFolder) -> Verification:
-        if self.settings.trusted_keys:
-            return verify(folder.path, [Path(key) for key in self.settings.trusted_keys])
-        with _public_half(signing_key(self.settings.key)) as key:
-            return verify(folder.path, [key])
+        trusted = [Path(key) for key in self.settings.trusted_keys]
+        return verify(folder.path, trusted or [signing_key(self.settings.key)])
 
     def changes_since(self, partition: str, origin: ledger.Origin, overrides: Sequence[str]) -> list[str]:
-        return changed(origin.fingerprint, self.subjects[partition].fingerprint(hasher(self.settings), overrides))
+        return changed(origin.fingerprint, self.subjects[partition].fingerprint(overrides))
 
     def close(self, instance: dg.DagsterInstance, run_id: str) -> None:
         """A run that is terminated between two steps, or while it waits for the pool, is signed here."""
@@ -164,12 +158,12 @@ class Steps:
             instance.report_run_failed(run, "Terminated. The inputs have changed since they last qualified.")
 
     def _qualified_is_stale(self, instance: dg.DagsterInstance, partition: str) -> bool:
-        for folder in ledger.latest_folders(instance, QUALIFIED, partition):
-            with suppress(RlqualError):
-                origin = ledger.origin_of(folder)
-                return origin is None or bool(self.changes_since(partition, origin, overrides=()))
-            return True
-        return False
+        if not (latest := ledger.latest_folders(instance, QUALIFIED, partition)):
+            return False
+        with suppress(RlqualError):
+            if origin := ledger.origin_of(latest[0]):
+                return bool(self.changes_since(partition, origin, overrides=()))
+        return True
 
     def _run_arm(self, context: dg.AssetExecutionContext, folder: RunFolder, arm: str, phase: str) -> Outcome:
         def progress(text: str) -> None:
@@ -192,7 +186,8 @@ class Steps:
         if not origin or origin.dagster_run == context.run.run_id or all(o and o.status != "broken" for o in outcomes):
             return
         stale = [f"{part} changed" for part in self.changes_since(origin.partition, origin, origin.overrides)]
-        stale += ["checkpoints pruned"] if retention.was_pruned(folder) else []
+        if retention.was_pruned(folder):
+            stale.append("checkpoints pruned")
         if stale:
             raise InputError(f"{folder.path} cannot go on ({', '.join(stale)}). Re-execute all steps for a new run.")
 
@@ -216,16 +211,3 @@ def _tag_overrides(context: dg.AssetExecutionContext, overrides: Sequence[str]) 
 
 def _shown(overrides: Sequence[str]) -> str:
     return line(", ".join(redact_command(overrides)), 160)
-
-
-@contextmanager
-def _public_half(key: SigningKey) -> Iterator[Path]:
-    """As a file, which a key from the environment does not have."""
-    from cryptography.hazmat.primitives import serialization as pem
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
-
-    public = Ed25519PublicKey.from_public_bytes(bytes.fromhex(key.signer.public_key.keyval["public"]))
-    with tempfile.NamedTemporaryFile(suffix=".pub") as file:
-        file.write(public.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
-        file.flush()
-        yield Path(file.name)

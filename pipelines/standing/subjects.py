@@ -23,8 +23,8 @@ from rlqual.pipelines.standing import last_pins
 from rlqual.pipelines.standing.check_file import read_check_file
 from rlqual.pipelines.standing.fingerprints import (
     Fingerprint,
-    Hasher,
     digest,
+    files_digest,
     installation,
     python_file,
     recipe_fingerprint,
@@ -43,7 +43,7 @@ _OUR_KEYS = {*Arm.__dataclass_fields__, "arms"}
 
 
 class Subject(Protocol):
-    def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint: ...
+    def fingerprint(self, overrides: Sequence[str] = ()) -> Fingerprint: ...
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder: ...
 
@@ -56,8 +56,8 @@ class Subject(Protocol):
 class RecipeSubject:
     name_or_path: str
 
-    def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint:
-        own = recipe_fingerprint(load_recipe(self.name_or_path, overrides), hasher)
+    def fingerprint(self, overrides: Sequence[str] = ()) -> Fingerprint:
+        own = recipe_fingerprint(load_recipe(self.name_or_path, overrides))
         return own | last_pins.fingerprint(self.name_or_path)
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
@@ -74,7 +74,7 @@ class CheckSubject:
     path: Path
     _begun: dict[Path, Check] = field(default_factory=dict, compare=False)  # by run folder
 
-    def fingerprint(self, hasher: Hasher, overrides: Sequence[str] = ()) -> Fingerprint:
+    def fingerprint(self, overrides: Sequence[str] = ()) -> Fingerprint:
         if overrides:
             raise InputError(f"{self.path}: a check takes no overrides. Edit the file, or a copy of it.")
         wanted, home = read_check_file(self.path), self.path.parent
@@ -87,10 +87,10 @@ class CheckSubject:
         return {
             "check": digest(to_json(wanted) | {"command": _comparable(wanted.command)}),
             "script": digest([python_file(path) for path in files if path.suffix == ".py"]),
-            "configuration": hasher.files((path for path in files if path.suffix in _CONFIGURATION), home),
-            "weights": hasher.files((file for model in models for file in model.iterdir() if file.is_file()), home),
+            "configuration": files_digest((path for path in files if path.suffix in _CONFIGURATION), home),
+            "weights": files_digest((file for model in models for file in model.iterdir() if file.is_file()), home),
             "packet": load_packet(locate_packet(wanted.heldout, home)).sha256 if wanted.heldout else "",
-            "watched files": hasher.files(watched, home),
+            "watched files": files_digest(watched, home),
             **installation(),
             **last_pins.fingerprint(str(self.path)),
         }

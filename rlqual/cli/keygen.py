@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rlqual.cli.output import JsonFlag, print_json
+from rlqual.receipts.keys import ask_passphrase, generate_keys
 from rlqual.text import printable
 
 
@@ -17,9 +18,6 @@ def keygen(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a key pair for signing receipts."""
-    from rlqual.receipts import generate_keys
-    from rlqual.receipts.keys import ask_passphrase
-
     key = generate_keys(out, ask_passphrase("the new key", confirm=True) if encrypt else None)
     if as_json:
         print_json({"private_key": str(key.path), "public_key": str(key.public_path), "key_id": key.key_id})

@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from rlqual import receipts
 from rlqual.cli.output import EXIT_REJECTED, JsonFlag, print_json
 from rlqual.errors import InputError
+from rlqual.receipts import Verification, verdicts
 from rlqual.text import printable
-
-if TYPE_CHECKING:
-    from rlqual.receipts import Verification
 
 _MAX_PROBLEMS_SHOWN = 20
 _Keys = Annotated[list[Path], typer.Option(help="A public key to trust. Repeat it for several.", metavar="PUB")]
@@ -47,8 +46,6 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check a run's receipt: its signature, every file, and the verdict."""
-    from rlqual import receipts
-
     if overrides and recipe is None:
         raise InputError("--set changes a recipe. Name that recipe with --recipe.")
     if ignore and recipe is None and not command and not script:
@@ -81,14 +78,10 @@ def verify_comparison(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that a signed comparison of logs is intact, whatever it found."""
-    from rlqual import receipts
-
     _conclude(folder, receipts.verify(folder, key, kind="comparison"), as_json, [])
 
 
-def _conclude(folder: Path, result: "Verification", as_json: bool, not_compared: list[str]) -> None:
-    from rlqual.receipts import verdicts
-
+def _conclude(folder: Path, result: Verification, as_json: bool, not_compared: list[str]) -> None:
     if as_json:
         print_json(
             {
@@ -113,9 +106,7 @@ def _conclude(folder: Path, result: "Verification", as_json: bool, not_compared:
         raise typer.Exit(EXIT_REJECTED)
 
 
-def _acceptance(folder: Path, result: "Verification") -> list[str]:
-    from rlqual.receipts import verdicts
-
+def _acceptance(folder: Path, result: Verification) -> list[str]:
     intact = f"Signed by key {str(result.key_id)[:12]}; files intact: {result.files}."
     if result.kind == "comparison":
         return [f"Intact: {folder} is a comparison of logs. Its verdict is {result.predicate.get('verdict')}.", intact]

@@ -8,6 +8,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from rlqual.guard.journal import Kind
+
 OUTPUT_NAME = re.compile(
     r"(?i)(.*\W)?(out|output|(out|output|save|log|logs|logging|results?)[-_]?(dir|directory|folder|root|path|file)"
     r"|(checkpoints?|ckpt)[-_]?(dir|root)|(run|exp|experiment)[-_]?name)"
@@ -34,6 +36,12 @@ def values(command: Sequence[str]) -> Iterator[tuple[str, str]]:
 def names_input(option: str) -> bool:
     """Else it is an output or a cache, of which only what the job really reads counts."""
     return not (OUTPUT_NAME.fullmatch(option) or _SCRATCH_NAME.search(option))
+
+
+def named_paths(command: Sequence[str]) -> Iterator[tuple[Kind, str]]:
+    for option, value in values(command):
+        if os.path.exists(value):
+            yield "named" if names_input(option) else "output", os.path.abspath(value)
 
 
 def variables_in(text: str) -> list[str]:
@@ -74,7 +82,7 @@ def targets(program: str, paths: list[str]) -> Iterator[tuple[str, bool]]:
             if program == "mv":
                 yield from ((source, False), (target, False))
             elif os.path.isdir(source):
-                yield from ((f"{target}/{os.path.relpath(file, source)}", True) for file in _files(source))
+                yield from ((copy, True) for copy in _copies(source, target))
             else:
                 yield target, True
     elif program in ("rm", "tee"):
@@ -88,13 +96,19 @@ def rewritten(program: str, words: list[str]) -> Iterator[str]:
     paths = [word for word in words if word and word[0] != "-"]
     if program == "sed" and any(re.match(r"-[nrEsuz]*i|--in-place", word) for word in words):
         yield from filter(os.path.isfile, paths)
-    for source, target in pairs(paths) if program == "rsync" else ():
+    if program != "rsync":
+        return
+    for source, target in pairs(paths):
         if os.path.isdir(source) and not any(word.startswith("--del") for word in words):
-            yield from (f"{target}/{os.path.relpath(file, source)}" for file in _files(source))
+            yield from _copies(source, target)
         elif os.path.exists(source) or ":" in source:
             yield from _files(target)
         if "--remove-source-files" in words:
             yield from _files(source)
+
+
+def _copies(folder: str, target: str) -> list[str]:
+    return [f"{target}/{os.path.relpath(file, folder)}" for file in _files(folder)]
 
 
 def _files(top: str) -> list[str]:

@@ -34,7 +34,7 @@ def main() -> None:
     paths = [word for word in words if word and word[0] != "-"]
     if "-t" in words[:-1] and (into := words[words.index("-t") + 1]) in paths:
         paths.append(paths.pop(paths.index(into)))
-    paths = [os.path.abspath(path) + "/." * (program == "cp" and path.endswith("/.")) for path in paths]
+    paths = [os.path.abspath(path) + ("/." if program == "cp" and path.endswith("/.") else "") for path in paths]
     try:
         for path, in_place in targets(program, paths):
             journal.note("wrote", os.path.abspath(path))
@@ -46,7 +46,8 @@ def main() -> None:
                 keeper.moving(source, target)
             elif program == "cp" and os.path.isfile(source):
                 journal.note("named", source)
-        for path in paths if program == "mkdir" else ():
-            keeper.making(path)
+        if program == "mkdir":
+            for path in paths:
+                keeper.making(path)
     except (RlqualError, OSError) as error:
         sys.exit(f"{program}: stopped by rlqual: {error}")

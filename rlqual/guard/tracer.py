@@ -1,6 +1,6 @@
 """Notes the files that this process reads and writes: by an audit hook, and by wrapping what does so natively."""
 # A job's words need be no valid paths, and its links must not be followed.
-# ruff: noqa: PTH100, PTH110, PTH112, PTH113, PTH119, PTH120
+# ruff: noqa: PTH100, PTH112, PTH113, PTH119, PTH120
 
 import functools
 import importlib.util
@@ -17,7 +17,7 @@ from typing import Any
 
 from rlqual.errors import theirs
 from rlqual.guard import variables
-from rlqual.guard.commands import names_input, shell_targets, values
+from rlqual.guard.commands import named_paths, shell_targets
 from rlqual.guard.import_hook import after_import
 from rlqual.guard.journal import Journal, Kind
 from rlqual.guard.keeper import Keeper
@@ -54,9 +54,9 @@ def watch(journal: Journal, keeper: Keeper | None = None, is_training: Callable[
     variables.watch(lambda kind, name: watcher.quietly(journal.note, kind, name), frameworks=keeper is not None)
     for module, name, position, keyword, use in _NATIVE:
         after_import(module, functools.partial(watcher.wrap, name, position, keyword, use))
-    for option, value in values(sys.orig_argv[1:] if keeper else []):  # a wrapper script may have made them up
-        if os.path.exists(value):
-            note("named" if names_input(option) else "output", os.path.abspath(value))
+    if keeper:  # a wrapper script may have made up the arguments
+        for kind, path in named_paths(sys.orig_argv[1:]):
+            note(kind, path)
 
 
 def note(kind: Kind, name: str) -> None:
@@ -112,9 +112,7 @@ class _Watcher:
                 time.sleep(1)
             self._thread.busy = True
             try:
-                with suppress(
-                    ValueError, TypeError, FileNotFoundError, NotADirectoryError
-                ):  # no path, which the call itself will say
+                with suppress(ValueError, TypeError, FileNotFoundError, NotADirectoryError):  # the call itself will say
                     action(*arguments)
             finally:
                 self._thread.busy = False

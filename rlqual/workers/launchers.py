@@ -1,6 +1,5 @@
 """The driver's side of running a phase."""
 
-import math
 import secrets
 import shutil
 import site
@@ -66,22 +65,24 @@ class _SupervisedLauncher:
         supervisor = self._supervisor = self._supervisor or self._start(job.arm)
         job.phase_folder.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=supervisor.scratch))
-        failure, usable, limit = None, False, job.arm.workers.timeout_seconds
+        failure, usable = None, False
+        started, limit = time.monotonic(), job.arm.workers.timeout_seconds
         stall = stalls.Stall(job.arm.workers.stall_seconds, lambda: stalls.written(job.phase_folder))
 
         def while_waiting() -> None:
             progress.relay()
             if stall.is_over():
                 raise TimeoutError(f"after no progress for workers.stall_seconds = {stall.seconds:g}")
+            if limit and time.monotonic() - started > limit:
+                raise TimeoutError(f"at workers.timeout_seconds = {limit:g}")
 
         try:
-            failure = supervisor.ask(_assignment(job, scratch), while_waiting, limit or math.inf)
+            failure = supervisor.ask(_assignment(job, scratch), while_waiting)
             usable = not (failure and failure.fatal)
         except TimeoutError as error:
-            why = str(error) or f"at workers.timeout_seconds = {limit:g}"
             last = f" Its last progress was: {progress.last}." if progress.last else ""
             where, stacks = stalls.take_stacks(worker.stacks_folder(job))
-            failure = Failure(f"the phase was stopped {why}.{last}{where}", stacks)
+            failure = Failure(f"the phase was stopped {error}.{last}{where}", stacks)
         except ChildProcessError as error:
             failure = Failure(f"the workers' supervisor {error}. See {logs.OUTPUT}.")
         finally:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from rlqual.redaction import redact
 from rlqual.text import printable
@@ -40,18 +41,18 @@ class ProgressReader:
 
 def keep_output(phase_folder: Path, raw_logs: Iterable[Path], detail: str = "") -> None:
     """Saves the end of each raw log, without secrets or terminal escapes. A full disk loses only this file."""
-    sections = {path.stem: _tail(path) for path in raw_logs} | {"failure": detail}
+    sections = {}
+    for path in raw_logs:
+        with suppress(OSError), path.open("rb") as file:
+            sections[path.stem] = tail(file, _KEPT_BYTES)
+    sections["failure"] = detail
     text = "".join(f"== {name} ==\n{body.strip()}\n" for name, body in sections.items() if body.strip())
     if text:
         with suppress(OSError):
             (phase_folder / OUTPUT).write_text(printable(redact(text.replace("\r", "\n"))), encoding="utf-8")
 
 
-def _tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - _KEPT_BYTES))
-            text = file.read().decode(errors="replace")
-    except OSError:
-        return ""
+def tail(file: IO[bytes], most_bytes: int) -> str:
+    start = file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
+    text = file.read().decode(errors="replace")
     return text.partition("\n")[2] if start else text  # a secret that is cut in two would not be recognised

@@ -4,7 +4,6 @@ It leads a session of its own. So Ctrl-C reaches the driver alone, whatever the 
 and when either the driver or the supervisor is killed, the other cleans up.
 """
 
-import math
 import multiprocessing
 import os
 import shutil
@@ -14,7 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -48,15 +47,12 @@ class Supervisor:
             )
         self._connection.send(settings)
 
-    def ask(self, request: object, while_waiting: Callable[[], None], seconds: float = math.inf) -> Failure | None:
-        """Raises ChildProcessError if the supervisor has gone, and TimeoutError after `seconds`."""
-        deadline = time.monotonic() + seconds
+    def ask(self, request: object, while_waiting: Callable[[], None]) -> Failure | None:
+        """Raises ChildProcessError if the supervisor has gone."""
         with self._or_gone():
             self._connection.send(request)
         while not self._connection.poll(POLL_SECONDS):
             while_waiting()
-            if time.monotonic() > deadline:
-                raise TimeoutError
         with self._or_gone():
             answer: Failure | None = self._connection.recv()
         return answer
@@ -106,10 +102,21 @@ def abandon(scratch: Path | None, status: int = 0) -> None:
     os._exit(status)
 
 
-def end_session(leader: int) -> None:
-    """Kills every process, but for this one, in the session that `leader` began."""
+def end_session(leader: int, strays: Collection[psutil.Process] = ()) -> None:
+    """Kills `strays` and every process, but for this one, in the session that `leader` began.
+
+    It waits for their end, as the next phase needs their ports and GPU memory.
+    """
+
+    def lives_on(pid: int) -> bool:
+        try:
+            is_ours = os.getsid(pid) == leader or any(stray.pid == pid and stray.is_running() for stray in strays)
+            return is_ours and pid != os.getpid() and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except (OSError, psutil.Error):
+            return False
+
     deadline = time.monotonic() + 30
-    while (members := [pid for pid in psutil.pids() if _lives_in(pid, leader)]) and time.monotonic() < deadline:
+    while (members := list(filter(lives_on, psutil.pids()))) and time.monotonic() < deadline:
         for pid in members:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
@@ -121,13 +128,6 @@ def describe_exit(status: int) -> str:
         return f"exited with status {status}"
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
     return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
-
-
-def _lives_in(pid: int, session: int) -> bool:
-    try:
-        return pid != os.getpid() and os.getsid(pid) == session and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except (OSError, psutil.Error):
-        return False
 
 
 def _make_scratch() -> Path:

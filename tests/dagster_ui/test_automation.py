@@ -11,6 +11,7 @@ import rlqual
 from rlqual.errors import InputError
 from rlqual.models.tiny import tiny_folder
 from rlqual.packets import locate_packet
+from rlqual.pipelines import digests
 from rlqual.pipelines.standing import Settings, definitions, fingerprints
 from rlqual.pipelines.standing.subjects import CheckSubject, all_partitions, own_partitions
 from rlqual.recipe.loading import shipped_recipes
@@ -135,16 +136,21 @@ def test_a_file_that_cannot_run_is_launched_once(tmp_path, instance):
 
 
 def test_large_files_are_read_again_only_after_a_write(tmp_path, monkeypatch):
-    reads, sha256_file = [], fingerprints.sha256_file
-    monkeypatch.setattr(fingerprints, "sha256_file", lambda path: reads.append(path) or sha256_file(path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    reads, sha256_file = [], digests.sha256_file
+    monkeypatch.setattr(digests, "sha256_file", lambda path: reads.append(path) or sha256_file(path))
     weights = tmp_path / "weights"
     weights.write_bytes(bytes(2**24))
-    first, status = fingerprints.Hasher(tmp_path / "memory").file(weights), weights.stat()
-    assert (fingerprints.Hasher(tmp_path / "memory").file(weights), len(reads)) == (first, 1)
+    first, status = fingerprints.files_digest([weights], tmp_path), weights.stat()
+    assert (fingerprints.files_digest([weights], tmp_path), len(reads)) == (first, 1)
 
     weights.write_bytes(b"1" * 2**24)
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))  # as `rsync -t` would
-    assert fingerprints.Hasher(tmp_path / "memory").file(weights) == sha256_file(weights) != first
+    assert (
+        fingerprints.files_digest([weights], tmp_path)
+        == fingerprints.digest({"weights": sha256_file(weights)})
+        != first
+    )
 
 
 def test_the_schedule_takes_own_partitions_and_does_not_pile_up(tmp_path, lasting_instance):

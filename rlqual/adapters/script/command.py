@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rlqual.errors import InputError
-from rlqual.guard.commands import expanded, names_input, shell_sources, shell_targets, values, variables_in
+from rlqual.guard.commands import expanded, named_paths, shell_sources, shell_targets, variables_in
 from rlqual.guard.journal import Journal
 from rlqual.guard.keeper import Keeper
 from rlqual.redaction import redact
@@ -75,9 +75,9 @@ def shell_scripts(command: Sequence[str]) -> Iterator[str]:
 
 def note_command(command: Sequence[str], journal: Journal, keeper: Keeper) -> None:
     """What no hook in Python will see: the paths that the command names, and what its shell reads and overwrites."""
-    for option, value in values(command):
-        if os.path.exists(value) and not is_python(value):  # noqa: PTH110
-            journal.note("named" if names_input(option) else "output", os.path.abspath(value))  # noqa: PTH100
+    for kind, path in named_paths(command):
+        if not is_python(path):
+            journal.note(kind, path)
     for script in shell_scripts(command):
         for name in variables_in(script):
             journal.note("variable", name)

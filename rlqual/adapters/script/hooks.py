@@ -3,14 +3,13 @@
 import json
 import os
 import sys
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any, Literal
+from typing import Any
 
+from rlqual.adapters.script.causes import UNOBSERVED, explain
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
-from rlqual.errors import OWN_BUG, RlqualError, is_own_error
 from rlqual.guard import stalls, tracer
 from rlqual.guard.import_hook import after_import
 from rlqual.guard.journal import Journal
@@ -18,7 +17,6 @@ from rlqual.guard.keeper import Keeper
 from rlqual.watchdog import on_death
 
 HOOKED = "hooked"  # a file in the scratch folder
-UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
 
 
 def install() -> None:
@@ -81,19 +79,3 @@ def _report_uncaught_errors() -> None:
         previous(kind, error, trace)
 
     sys.excepthook = report
-
-
-def explain(error: BaseException) -> tuple[str, Literal["error", "own bug"]]:
-    """The error, at the last line of the user's own code that led to it, and its kind."""
-    from rlqual.redaction import redact
-
-    frames = traceback.extract_tb(error.__traceback__)
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
-    own = [frame for frame in frames if not frame.filename.startswith(libraries) and "-packages" not in frame.filename]
-    where = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in own[-1:])
-    if isinstance(error, RlqualError):
-        return f"the check stopped{where}: {error}", "error"
-    text = redact(str(error)).strip()[:1000]
-    if is_own_error(error):
-        return f"rlqual's hooks raised {type(error).__name__}: {text}. {OWN_BUG}", "own bug"
-    return f"the script raised {type(error).__name__}{where}: {text}", "error"

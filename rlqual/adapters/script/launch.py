@@ -1,7 +1,6 @@
 """The driver's side of one phase: starts the command, follows it, and leaves none of its processes behind."""
 
 import os
-import signal
 import subprocess
 import tempfile
 import time
@@ -12,8 +11,9 @@ from typing import IO
 
 import psutil
 
+from rlqual.adapters.script.causes import UNOBSERVED
 from rlqual.adapters.script.command import ignoring_flag, is_python, note_command
-from rlqual.adapters.script.hooks import HOOKED, UNOBSERVED
+from rlqual.adapters.script.hooks import HOOKED
 from rlqual.capture import SESSION_VARIABLE
 from rlqual.capture.session import ERRORS, Session
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
@@ -72,8 +72,8 @@ def run_command(
             where, stacks = stalls.take_stacks(scratch)
             stopped = f"{error}.{where}"
         finally:
-            end_family(process, str(session_file))
-            printed = redact(_tail(log), command)
+            _end_family(process, str(session_file))
+            printed = redact(logs.tail(log, _READ_BYTES), command)
             log.truncate(0)  # on a full disk, this makes room for the end of it
             with suppress(OSError):
                 output.write_text(printed, encoding="utf-8")
@@ -130,15 +130,12 @@ def _marks(session: Session, log: IO[bytes]) -> object:
 
 
 def _runs_unhooked(process: subprocess.Popen[bytes]) -> bool:
-    for child in family(process):
+    for child in _family(process):
         with suppress(psutil.Error):
             words, environment = child.cmdline(), child.environ()
-            trains = words and is_python(words[0]) and environment and time.time() - child.create_time() > 2
-            if (
-                trains
-                and shims.__name__ not in " ".join(words)
-                and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", ""))
-            ):
+            trains = words and is_python(words[0]) and environment and shims.__name__ not in " ".join(words)
+            has_settled = time.time() - child.create_time() > 2
+            if trains and has_settled and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", "")):
                 return True
     return False
 
@@ -180,13 +177,7 @@ def _why_ended(session: Session, status: int, lines: list[str]) -> Outcome:
     return Outcome("broken", f"the script {how}")
 
 
-def _tail(file: IO[bytes]) -> str:
-    start = file.seek(max(0, file.seek(0, os.SEEK_END) - _READ_BYTES))
-    text = file.read().decode(errors="replace")
-    return text.partition("\n")[2] if start else text
-
-
-def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
     try:
         parent = psutil.Process(process.pid)
         return [parent, *parent.children(recursive=True)] if process.returncode is None else []
@@ -194,25 +185,12 @@ def family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
         return []
 
 
-def end_family(process: subprocess.Popen[bytes], session_file: str) -> None:
+def _end_family(process: subprocess.Popen[bytes], session_file: str) -> None:
     """torchrun gives each worker a session of its own. One that outlives it is known by this phase's variable."""
-    members = family(process)
+    members = _family(process)
     for other in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if other.environ().get(SESSION_VARIABLE) == session_file:
                 members.append(other)
-    for member in members:
-        with suppress(psutil.Error):
-            member.send_signal(signal.SIGKILL)
-    end_session(process.pid)
+    end_session(process.pid, members)
     process.wait()
-    deadline = time.monotonic() + 30  # the next phase needs their ports and GPU memory
-    while any(map(_is_alive, members)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False

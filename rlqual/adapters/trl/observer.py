@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from rlqual.adapters.script.hooks import explain
+from rlqual.adapters.script.causes import explain
 from rlqual.adapters.trl import rollouts
 from rlqual.adapters.trl.beginning import begin
 from rlqual.adapters.trl.declaring import tokenizer_of

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rlqual.adapters.script.hooks import UNOBSERVED
+from rlqual.adapters.script.causes import UNOBSERVED
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import theirs
 from rlqual.guard import tracer
