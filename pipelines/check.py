@@ -1,9 +1,10 @@
 """Qualifies someone else's training command: the same phases, gates and receipt as a recipe gets."""
 
+import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import driver_notes, folders
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.pins import journal_of
-from rlqual.pipelines.qualify import conduct
+from rlqual.pipelines.qualify import Ended, conduct
 from rlqual.pipelines.script_pins import ARM, write_pins
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
+from rlqual.recipe.waivers import gate_problems
 from rlqual.redaction import redact_command
 
 
@@ -35,6 +37,18 @@ class Check:
     timeout: float | None = None  # seconds, for each phase
     waivers: Waivers = field(default_factory=Waivers)
     stall_seconds: float = STALL_SECONDS
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """Each as the key or flag, and what to say after its name."""
+        yield from gate_problems(self.require, self.waivers.allow_unmeasured, self.waivers.accept)
+        if "convergence" in self.require:
+            yield "require", "names `convergence`, which a check is too short to measure. Use `rlqual run`."
+        updates, split_after = self.options.updates, self.options.split_after
+        if updates and split_after and split_after >= updates:
+            yield "split_after", f"must be less than the {updates} updates, as an update must follow the restart."
+        for key, seconds in (("timeout", self.timeout), ("stall_seconds", self.stall_seconds)):
+            if seconds is not None and not 0 < seconds < math.inf:
+                yield key, "must be a number of seconds above 0."
 
 
 def heldout_prompts(packet: str | None, base: Path) -> list[dict[str, Any]]:
@@ -48,22 +62,16 @@ def check(
     *,
     key: SigningKey,
     progress: Progress = silent,
-    ended: Callable[[str, str, Outcome], None] = lambda arm, phase, outcome: None,
+    ended: Ended = silent,
 ) -> tuple[RunFolder, Judgement]:
     check_command(wanted.command)
     scripts = (Path(word).stem for word in wanted.command if word.endswith(".py") and os.path.isfile(word))  # noqa: PTH113
     folder = prepare_check(wanted, out, next(scripts, ARM))
 
-    def run_phase(arm: str, phase: str) -> Outcome:
-        def tell(text: str) -> None:
-            progress(f"{arm} {phase}: {text}")
+    def run_phase(arm: str, phase: str, tell: Progress) -> Outcome:
+        return attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, folder, phase, tell))
 
-        tell("starting")
-        outcome = attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, folder, phase, tell))
-        ended(arm, phase, outcome)
-        return outcome
-
-    return folder, conduct(folder, run_phase, key, progress)
+    return folder, conduct(folder, run_phase, key, progress, ended)
 
 
 def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:

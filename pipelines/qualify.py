@@ -18,6 +18,8 @@ from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact
 from rlqual.workers import Launcher
 
+Ended = Callable[[str, str, Outcome], None]  # hears of each phase's end, with its arm
+
 
 class Interrupted(KeyboardInterrupt):
     """The run was asked to stop. It has been judged and signed as far as it got."""
@@ -35,32 +37,38 @@ def qualify(
     key: SigningKey,
     parts: str | None = None,
     progress: Progress = silent,
-    ended: Callable[[str, str, Outcome], None] = lambda arm, phase, outcome: None,
+    ended: Ended = silent,
 ) -> tuple[RunFolder, Judgement]:
-    """Qualifies a recipe on a launcher that has been entered. `ended` hears of each phase's end."""
+    """Qualifies a recipe on a launcher that has been entered."""
     folder = stages.prepare(recipe, out, progress)
 
-    def run_phase(arm: str, phase: str) -> Outcome:
-        progress(f"{arm} {phase}: starting")
-        outcome = stages.run_phase(
-            folder, arm, phase, launcher, parts=parts, progress=lambda text: progress(f"{arm} {phase}: {text}")
-        )
-        ended(arm, phase, outcome)
-        return outcome
+    def run_phase(arm: str, phase: str, tell: Progress) -> Outcome:
+        return stages.run_phase(folder, arm, phase, launcher, parts=parts, progress=tell)
 
-    return folder, conduct(folder, run_phase, key, progress)
+    return folder, conduct(folder, run_phase, key, progress, ended)
 
 
 def conduct(
-    folder: RunFolder, run_phase: Callable[[str, str], Outcome], key: SigningKey, progress: Progress = silent
+    folder: RunFolder,
+    run_phase: Callable[[str, str, Progress], Outcome],
+    key: SigningKey,
+    progress: Progress = silent,
+    ended: Ended = silent,
 ) -> Judgement:
-    """Takes a prepared folder, a recipe's or a script's, through `run_phase(arm, phase)` to its receipt."""
+    """Takes a prepared folder, a recipe's or a script's, through `run_phase(arm, phase, progress)` to its receipt."""
     schedule = [(arm, phase) for arm in read_record(folder.header, RunHeader).arms for phase in PHASES]
+
+    def take(arm: str, phase: str) -> None:
+        progress(f"{arm} {phase}: starting")
+        outcome = run_phase(arm, phase, lambda text: progress(f"{arm} {phase}: {text}"))
+        ended(arm, phase, outcome)
+        stop_if_disk_full(outcome)
+
     stop = None
     with Interrupts() as interrupts:
         try:
             for arm, phase in schedule:
-                stop_if_disk_full(run_phase(arm, phase))
+                take(arm, phase)
             interrupts.hold()
         except (Exception, KeyboardInterrupt) as error:
             interrupts.hold()

@@ -31,7 +31,7 @@ __all__ = ["audit", "prepare", "run_phase", "sign"]
 Progress = Callable[[str], None]
 
 
-def silent(text: str) -> None:
+def silent(*news: object) -> None:
     """Progress that nobody watches."""
 
 

@@ -1,15 +1,18 @@
 """A YAML file that holds the command and the flags of an `rlqual check`."""
 
+import math
 import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from rlqual.capture.session import Options
 from rlqual.errors import InputError
 from rlqual.evidence.records import Waivers
 from rlqual.guard.stalls import STALL_SECONDS
-from rlqual.pipelines.check_rules import check_gate, check_required_gate, check_split, check_timeout
+from rlqual.pipelines.check import Check
 from rlqual.recipe.document import Entry, read_file
 from rlqual.text import suggest
 
@@ -20,63 +23,55 @@ _SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 
 @dataclass(frozen=True)
 class CheckFile:
-    command: list[str]
-    watch: list[str]  # files and folders that the command depends on
-    require: list[str]
+    check: Check  # without the held-out prompts
     heldout: str | None
-    updates: int | None
-    split_after: int | None
-    timeout: float | None
-    stall_seconds: float
-    nondeterministic: bool
-    random_reward: bool
-    waivers: Waivers  # from the keys that are named as its fields
+    watch: list[str]  # files and folders that the command depends on
 
 
 def read_check_file(path: Path) -> CheckFile:
-    root = read_file(path, str(path), ())
-    keys = _known_keys(root)
-    if "version" in keys and keys["version"].text != str(VERSION):
-        raise InputError(f"{keys['version'].where}: this release reads `version: {VERSION}`. Else upgrade rlqual.")
-    if "command" not in keys:
+    entries = _entries(read_file(path, str(path), ()))
+    if "version" in entries and entries["version"].text != str(VERSION):
+        raise InputError(f"{entries['version'].where}: this release reads `version: {VERSION}`. Else upgrade rlqual.")
+    if "command" not in entries:
         raise InputError(f"{path}: a check needs a command, such as `command: python train.py`.")
-    check = CheckFile(
-        command=_command(keys["command"]),
-        watch=_watched(keys["watch"], path.parent) if "watch" in keys else [],
-        require=_gates(keys, "require", check_required_gate),
-        heldout=_text(keys["heldout"], "heldout") if "heldout" in keys else None,
-        updates=_count(keys, "updates", least=2),
-        split_after=_count(keys, "split_after", least=1),
-        timeout=_seconds(keys, "timeout"),
-        stall_seconds=_seconds(keys, "stall_seconds") or STALL_SECONDS,
-        nondeterministic=_switch(keys, "nondeterministic"),
-        random_reward=_switch(keys, "random_reward"),
-        waivers=Waivers(_gates(keys, "allow_unmeasured", check_gate), _reasons(keys), _switch(keys, "quick")),
+    given = {key: _READERS[key](entry, key) for key, entry in entries.items()}
+    deterministic = not given.get("nondeterministic")
+    check = Check(
+        given["command"],
+        Options(given.get("updates"), given.get("split_after"), deterministic, given.get("random_reward", False)),
+        given.get("require", []),
+        given.get("timeout"),
+        Waivers(given.get("allow_unmeasured", []), given.get("accept", {}), given.get("quick", False)),
+        given.get("stall_seconds", STALL_SECONDS),
     )
-    if "split_after" in keys:
-        check_split(check.split_after, check.updates, f"{keys['split_after'].where}: `split_after`")
-    return check
+    if problem := next(check.problems(), None):
+        key, text = problem
+        raise InputError(f"{entries[key].where}: `{key}` {text}")
+    for name in given.get("watch", []):
+        try:
+            (path.parent / Path(name).expanduser()).stat()
+        except (OSError, RuntimeError):
+            raise InputError(f"{entries['watch'].where}: `watch`: there is no {name[:200]} in {path.parent}.") from None
+    return CheckFile(check, given.get("heldout"), given.get("watch", []))
 
 
-def _known_keys(root: Entry) -> dict[str, Entry]:
+def _entries(root: Entry) -> dict[str, Entry]:
     """Without those that are left empty."""
-    known = [*CheckFile.__dataclass_fields__, *Waivers.__dataclass_fields__, "version"]
-    known.remove("waivers")
     if not isinstance(root.value, dict):
         raise InputError(f"{root.where}: a check is a mapping, with a line such as `command: python train.py`.")
     for key, entry in root.value.items():
-        if key not in known:
-            hint = suggest(key, known) or f" The keys of a check are: {', '.join(known)}."
+        if key not in _READERS:
+            hint = suggest(key, _READERS) or f" The keys of a check are: {', '.join(_READERS)}."
             raise InputError(f"{entry.where}: unknown key `{key}`.{hint}")
     return {key: entry for key, entry in root.value.items() if entry.value is not None}
 
 
-def _command(entry: Entry) -> list[str]:
+def _command(entry: Entry, key: str) -> list[str]:
     if isinstance(entry.value, list):
-        words = _texts(entry, "command")
+        words = _texts(entry, key)
     else:
         try:
-            words = shlex.split(_CONTINUATION.sub(" ", _text(entry, "command").replace("\xa0", " ")))
+            words = shlex.split(_CONTINUATION.sub(" ", _text(entry, key).replace("\xa0", " ")))
         except ValueError as error:
             raise InputError(f"{entry.where}: `command`: {str(error).lower()}. Write it as a list of words.") from None
     if not words:
@@ -86,32 +81,14 @@ def _command(entry: Entry) -> list[str]:
     return words
 
 
-def _watched(entry: Entry, folder: Path) -> list[str]:
-    names = _texts(entry, "watch")
-    for name in names:
-        try:
-            (folder / Path(name).expanduser()).stat()
-        except (OSError, RuntimeError):
-            raise InputError(f"{entry.where}: `watch`: there is no {name[:200]} in {folder}.") from None
-    return names
+def _gates(entry: Entry, key: str) -> list[str]:
+    return list(dict.fromkeys(gate.lower() for gate in _texts(entry, key)))
 
 
-def _gates(keys: dict[str, Entry], key: str, check: Callable[[str, str], None]) -> list[str]:
-    gates = [gate.lower() for gate in _texts(keys[key], key)] if key in keys else []
-    for gate in gates:
-        check(gate, f"{keys[key].where}: `{key}`")
-    return list(dict.fromkeys(gates))
-
-
-def _reasons(keys: dict[str, Entry]) -> dict[str, str]:
-    entries = keys["accept"].value if "accept" in keys else {}
-    if not isinstance(entries, dict):
-        raise InputError(f"{keys['accept'].where}: `accept` gives each gate a reason: `accept: {{GATE: why}}`.")
-    for gate, entry in entries.items():
-        check_gate(gate.lower(), f"{entry.where}: `accept`")
-        if entry.value is None or not _text(entry, "accept").strip():
-            raise InputError(f"{entry.where}: `accept` needs a reason for `{gate}`, which the receipt carries.")
-    return {gate.lower(): entry.text.strip() for gate, entry in entries.items()}
+def _reasons(entry: Entry, key: str) -> dict[str, str]:
+    if not isinstance(entry.value, dict):
+        raise InputError(f"{entry.where}: `accept` gives each gate a reason: `accept: {{GATE: why}}`.")
+    return {gate.lower(): "" if why.value is None else _text(why, key).strip() for gate, why in entry.value.items()}
 
 
 def _texts(entry: Entry, key: str) -> list[str]:
@@ -127,20 +104,31 @@ def _text(entry: Entry, key: str) -> str:
     return entry.text
 
 
-def _count(keys: dict[str, Entry], key: str, least: int) -> int | None:
-    if key in keys and (type(keys[key].value) is not int or keys[key].value < least):
-        raise InputError(f"{keys[key].where}: `{key}` must be a whole number, at least {least}.")
-    return int(keys[key].value) if key in keys else None
+def _count(entry: Entry, key: str) -> int:
+    least = 2 if key == "updates" else 1
+    if type(entry.value) is not int or entry.value < least:
+        raise InputError(f"{entry.where}: `{key}` must be a whole number, at least {least}.")
+    return entry.value
 
 
-def _seconds(keys: dict[str, Entry], key: str) -> float | None:
-    if key not in keys:
-        return None
-    check_timeout(keys[key].value, f"{keys[key].where}: `{key}`")
-    return float(keys[key].value)
+def _seconds(entry: Entry, key: str) -> float:
+    """NaN for what is no number, which the check's own rule then refuses."""
+    return float(entry.value) if type(entry.value) in (int, float) else math.nan
 
 
-def _switch(keys: dict[str, Entry], key: str) -> bool:
-    if key in keys and not isinstance(keys[key].value, bool):
-        raise InputError(f"{keys[key].where}: `{key}` must be true or false.")
-    return key in keys and keys[key].value is True
+def _switch(entry: Entry, key: str) -> bool:
+    if not isinstance(entry.value, bool):
+        raise InputError(f"{entry.where}: `{key}` must be true or false.")
+    return entry.value
+
+
+_READERS: dict[str, Callable[[Entry, str], Any]] = {
+    "command": _command,
+    "watch": _texts,
+    "accept": _reasons,
+    **dict.fromkeys(["require", "allow_unmeasured"], _gates),
+    **dict.fromkeys(["heldout", "version"], _text),
+    **dict.fromkeys(["updates", "split_after"], _count),
+    **dict.fromkeys(["timeout", "stall_seconds"], _seconds),
+    **dict.fromkeys(["nondeterministic", "random_reward", "quick"], _switch),
+}

@@ -130,7 +130,7 @@ class Steps:
     def sign_off(self, folder: RunFolder, why: BaseException) -> None:
         """Ends a run that will not reach `receipt` as the command line does: judged and signed."""
 
-        def stop(arm: str, phase: str) -> NoReturn:
+        def stop(*phase: object) -> NoReturn:
             raise why
 
         with suppress(Interrupted):

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import chdir
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from rlqual.adapters.script.command import check_command
-from rlqual.capture.session import Options
 from rlqual.errors import InputError
 from rlqual.evidence.codec import read_record, to_json
 from rlqual.evidence.layout import RunFolder
@@ -78,14 +77,14 @@ class CheckSubject:
         if overrides:
             raise InputError(f"{self.path}: a check takes no overrides. Edit the file, or a copy of it.")
         wanted, home = read_check_file(self.path), self.path.parent
-        named = [
-            home / value for option, value in values(wanted.command) if value and not OUTPUT_NAME.fullmatch(option)
-        ]
+        command = wanted.check.command
+        named = [home / value for option, value in values(command) if value and not OUTPUT_NAME.fullmatch(option)]
         models = [path for path in named if os.path.isfile(path / "config.json")]  # noqa: PTH113 (any word may be here)
         files = [path for path in named if os.path.isfile(path)]  # noqa: PTH113
         watched = [file for name in wanted.watch for file in self._files_under(home / Path(name).expanduser())]
+        written = to_json(wanted)
         return {
-            "check": digest(to_json(wanted) | {"command": _comparable(wanted.command)}),
+            "check": digest(written) if redact_command(command) == command else seal(digest(written)),
             "script": digest([python_file(path) for path in files if path.suffix == ".py"]),
             "configuration": files_digest((path for path in files if path.suffix in _CONFIGURATION), home),
             "weights": files_digest((file for model in models for file in model.iterdir() if file.is_file()), home),
@@ -96,8 +95,7 @@ class CheckSubject:
         }
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
-        wanted = self._begin(out)
-        return prepare_check(wanted, out, self.path.stem)
+        return prepare_check(self._begin(out), out, self.path.stem)
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
         outcome = attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
@@ -107,16 +105,13 @@ class CheckSubject:
     def _begin(self, out: Path) -> Check:
         if out not in self._begun:
             file, home = read_check_file(self.path), self.path.parent
-            prompts = heldout_prompts(file.heldout or None, home)
-            options = Options(file.updates, file.split_after, not file.nondeterministic, file.random_reward, prompts)
+            options = replace(file.check.options, heldout=heldout_prompts(file.heldout or None, home))
             with chdir(home):
                 try:
-                    check_command(file.command)
+                    check_command(file.check.command)
                 except InputError as error:
                     raise InputError(f"{self.path}: {error}") from None
-            self._begun[out] = Check(
-                file.command, options, file.require, file.timeout, file.waivers, file.stall_seconds
-            )
+            self._begun[out] = replace(file.check, options=options)
         return self._begun[out]
 
     def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
@@ -136,10 +131,6 @@ class CheckSubject:
             if len(found) > _MOST_WATCHED:
                 raise InputError(f"{self.path}: `watch`: {path} holds over {_MOST_WATCHED:,} files. Name fewer.")
         return found
-
-
-def _comparable(command: list[str]) -> object:
-    return command if redact_command(command) == command else seal(repr(command))
 
 
 def own_partitions(folder: Path) -> dict[str, Subject]:

@@ -1,18 +1,38 @@
-"""`rlqual audit`."""
+"""`rlqual audit`: of a run folder, or of another trainer's files."""
 
+import re
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlqual.cli import audit_dumps as dumps
-from rlqual.cli.output import EXIT_INCONCLUSIVE, EXIT_REJECTED, JsonFlag, print_json
-from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
+from rlqual.cli.flags import Accept, AllowUnmeasured, read_waivers
+from rlqual.cli.output import JsonFlag, conclude
+from rlqual.errors import InputError
+from rlqual.text import printable
 
 if TYPE_CHECKING:
-    from rlqual.gates.result import Judgement
+    from rlqual.adapters.dumps.options import DumpOptions
+    from rlqual.evidence.views import RunEvidence
 
-_EXIT_STATUS = {"qualified": 0, "rejected": EXIT_REJECTED, "inconclusive": EXIT_INCONCLUSIVE}
+Resumed = Annotated[Path | None, typer.Option(help="Dumps: those of the same run, restarted.", metavar="DIR")]
+ResumedAt = Annotated[int | None, typer.Option(help="Dumps: the first rollout after the restart.", metavar="N", min=0)]
+Deterministic = Annotated[
+    bool | None,
+    typer.Option("--deterministic/--nondeterministic", help="Dumps: whether two runs must agree bit for bit."),
+]
+Rollouts = Annotated[str | None, typer.Option(help="Dumps: judge only these rollouts.", metavar="FIRST-LAST")]
+GroupSize = Annotated[int | None, typer.Option(help="Dumps: the size of a group.", metavar="N", min=1)]
+RewardKey = Annotated[str | None, typer.Option(help="Dumps: the key of a reward that is a dict.", metavar="KEY")]
+EstimatorName = Annotated[str | None, typer.Option(help="Dumps: as launched, or `custom` for a hook.", metavar="NAME")]
+Coefficient = Annotated[float | None, typer.Option(help="Dumps: as launched; 0 if the term is off.", metavar="X")]
+NoStd = Annotated[bool, typer.Option("--disable-grpo-std-normalization", help="Dumps: as launched.")]
+NoBaseline = Annotated[bool, typer.Option("--disable-rewards-normalization", help="Dumps: as launched.")]
+Whitened = Annotated[bool, typer.Option("--normalize-advantages", help="Dumps: as launched.")]
+Tolerance = Annotated[
+    float | None, typer.Option(help="Dumps: the largest healthy mean gap between sampler and trainer.", metavar="NATS")
+]
 
 
 def audit(
@@ -20,19 +40,19 @@ def audit(
     allow_unmeasured: AllowUnmeasured = None,
     accept: Accept = None,
     as_json: JsonFlag = False,
-    resumed: dumps.Resumed = None,
-    resumed_at: dumps.ResumedAt = None,
-    deterministic: dumps.Deterministic = None,
-    rollouts: dumps.Rollouts = None,
-    n_samples_per_prompt: dumps.GroupSize = None,
-    reward_key: dumps.RewardKey = None,
-    advantage_estimator: dumps.EstimatorName = None,
-    no_std: dumps.NoStd = False,
-    no_baseline: dumps.NoBaseline = False,
-    whitened: dumps.Whitened = False,
-    kl_loss_coef: dumps.Coefficient = None,
-    entropy_coef: dumps.Coefficient = None,
-    logprob_tolerance: dumps.Tolerance = None,
+    resumed: Resumed = None,
+    resumed_at: ResumedAt = None,
+    deterministic: Deterministic = None,
+    rollouts: Rollouts = None,
+    n_samples_per_prompt: GroupSize = None,
+    reward_key: RewardKey = None,
+    advantage_estimator: EstimatorName = None,
+    no_std: NoStd = False,
+    no_baseline: NoBaseline = False,
+    whitened: Whitened = False,
+    kl_loss_coef: Coefficient = None,
+    entropy_coef: Coefficient = None,
+    logprob_tolerance: Tolerance = None,
 ) -> None:
     """Evaluate the gates again from saved evidence. Nothing in DIR changes.
 
@@ -47,7 +67,7 @@ def audit(
         resumed=resumed,
         resumed_at=resumed_at,
         deterministic=deterministic,
-        rollouts=dumps.rollout_range(rollouts),
+        rollouts=_rollout_range(rollouts),
         samples_per_prompt=n_samples_per_prompt,
         reward_key=reward_key,
         estimator=advantage_estimator,
@@ -59,19 +79,36 @@ def audit(
         logprob_tolerance=logprob_tolerance,
     )
     waivers = read_waivers(allow_unmeasured, accept)
-    if dumps.holds_a_run(folder, options):
+    if _holds_a_run(folder, options):
         conclude(audit_saved(RunFolder(folder), waivers), folder, as_json)
-    conclude(judge(with_waivers(dumps.read(folder, options), waivers)), folder, as_json)
+    conclude(judge(with_waivers(_read(folder, options), waivers)), folder, as_json)
 
 
-def conclude(judgement: "Judgement", folder: Path, as_json: bool) -> NoReturn:
-    """Prints a judgement, and exits with its verdict's status."""
-    if as_json:
-        print_json({"verdict": judgement.verdict.value, "run_dir": str(folder), **judgement.to_json()})
-    else:
-        from rich.console import Console
+def _rollout_range(text: str | None) -> range | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())
+    chosen = range(int(found[1]), int(found[2] or found[1]) + 1) if found else None
+    if not chosen:
+        raise InputError(f"--rollouts {text}: give one number, or the first and the last, as in 0-9.")
+    return chosen
 
-        from rlqual.report.terminal import print_judgement
 
-        print_judgement(judgement, folder, Console())
-    raise typer.Exit(_EXIT_STATUS[judgement.verdict.value])
+def _holds_a_run(folder: Path, options: "DumpOptions") -> bool:
+    """A run that died before its header was written still has its driver's notes."""
+    from rlqual.evidence.layout import RunFolder
+    from rlqual.pipelines import driver_notes
+
+    run = RunFolder(folder)
+    ours = run.header.exists() or driver_notes.home(run).exists() or any(folder.glob("evidence/*/plan.json"))
+    if ours and options != type(options)():
+        raise InputError(f"{folder}: a run folder records all that the flags for dumps would say. Leave them out.")
+    return ours
+
+
+def _read(folder: Path, options: "DumpOptions") -> "RunEvidence":
+    if not folder.exists():  # before torch is imported
+        raise InputError(f"{folder}: no such folder, so no run.json and no dumps. Name a run folder, or one of dumps.")
+    from rlqual.adapters.dumps.reading import read_dumps
+
+    return read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr))

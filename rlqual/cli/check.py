@@ -3,29 +3,21 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from rlqual.cli.audit import conclude
-from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, announced_key
-from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
+from rlqual.cli.flags import Accept, AllowUnmeasured, Key, Out, read_waivers, refuse_first
+from rlqual.cli.output import JsonFlag, announced_key, conclude, interruptible
 from rlqual.guard.stalls import STALL_SECONDS
-
-if TYPE_CHECKING:
-    from rlqual.evidence.layout import RunFolder
-    from rlqual.gates.result import Judgement
-    from rlqual.pipelines.check import Check
 
 
 def check(
     command: Annotated[
         list[str] | None, typer.Argument(help="What starts the job.", metavar="-- COMMAND...", show_default=False)
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder. By default, a new one under runs/.", metavar="DIR")
-    ] = None,
-    key: Annotated[Path | None, typer.Option(help="The private key that signs the receipt.", metavar="FILE")] = None,
+    out: Out = None,
+    key: Key = None,
     heldout: Annotated[
         str | None, typer.Option(help="Decode this packet's held-out prompts.", metavar="PACKET")
     ] = None,
@@ -59,54 +51,25 @@ def check(
 
     For example: rlqual check -- torchrun --nproc-per-node 2 train.py --lr 1e-6
     """
-    from rlqual.adapters.script.command import check_command
-    from rlqual.pipelines.interrupts import Interrupts
+    with interruptible("the script began; nothing was qualified"):
+        from rlqual.adapters.script.command import check_command
+        from rlqual.capture.session import Options
+        from rlqual.cli.progress import ProgressDisplay
+        from rlqual.pipelines import check as stage
+        from rlqual.pipelines.folders import check_free
+        from rlqual.pipelines.qualify import Interrupted
 
-    check_command(command or [])
-    _check_flags(require or [], updates, split_after, {"--timeout": timeout, "--stall-seconds": stall_seconds})
-    waivers = read_waivers(allow_unmeasured, accept, quick)
-    try:
-        with Interrupts():
-            from rlqual.capture.session import Options
-            from rlqual.pipelines.check import Check, heldout_prompts
-
-            prompts = heldout_prompts(heldout, Path.cwd())
-            options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
-            wanted = Check(command or [], options, require or [], timeout, waivers, stall_seconds)
-            folder, judgement = _check(wanted, out, key)
-    except KeyboardInterrupt:
-        print("rlqual: interrupted before the script began; nothing was qualified.", file=sys.stderr)
-        raise typer.Exit(EXIT_INCONCLUSIVE) from None
+        check_command(command or [])
+        prompts = stage.heldout_prompts(heldout, Path.cwd())
+        options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
+        waivers = read_waivers(allow_unmeasured, accept, quick)
+        wanted = stage.Check(command or [], options, require or [], timeout, waivers, stall_seconds)
+        refuse_first(wanted.problems())
+        check_free(out)
+        signer = announced_key(key)
+        with redirect_stdout(sys.stderr), ProgressDisplay() as display:
+            try:
+                folder, judgement = stage.check(wanted, out, key=signer, progress=display.update, ended=display.ended)
+            except Interrupted as interrupted:
+                folder, judgement = interrupted.folder, interrupted.judgement
     conclude(judgement, folder.path, as_json)
-
-
-def _check_flags(
-    require: list[str], updates: int | None, split_after: int | None, limits: dict[str, float | None]
-) -> None:
-    from rlqual.pipelines import check_rules
-
-    for gate in require:
-        check_rules.check_required_gate(gate, "--require")
-    check_rules.check_split(split_after, updates, f"--split-after {split_after}")
-    for flag, seconds in limits.items():
-        if seconds is not None:
-            check_rules.check_timeout(seconds, f"{flag} {seconds:g}")
-
-
-def _check(wanted: "Check", out: Path | None, key_file: Path | None) -> "tuple[RunFolder, Judgement]":
-    from rlqual.cli.progress import ProgressDisplay
-    from rlqual.pipelines.check import check
-    from rlqual.pipelines.folders import check_free
-    from rlqual.pipelines.qualify import Interrupted
-
-    check_free(out)
-    key = announced_key(key_file)
-    with redirect_stdout(sys.stderr), ProgressDisplay() as display:
-
-        def show(text: str) -> None:
-            (display.say if "\n" in text else display.update)(text)  # the script's own error must stay on the screen
-
-        try:
-            return check(wanted, out, key=key, progress=show, ended=display.ended)
-        except Interrupted as interrupted:
-            return interrupted.folder, interrupted.judgement

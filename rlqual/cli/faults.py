@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlqual.cli.output import EXIT_INCONCLUSIVE, EXIT_REJECTED, JsonFlag, print_json
+from rlqual.cli.output import EXIT_REJECTED, JsonFlag, interruptible, print_json
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -42,11 +42,7 @@ def faults(
         else:
             _print(table.listing(entries))
         return
-    try:
-        trials = _try(entries, out, model)
-    except KeyboardInterrupt:
-        print("rlqual: interrupted before the catalogue was through.", file=sys.stderr)
-        raise typer.Exit(EXIT_INCONCLUSIVE) from None
+    trials = _try(entries, out, model)
     if as_json:
         _print_lists([(trial.entry, trial.to_json(kept=out is not None)) for trial in trials])
     else:
@@ -59,11 +55,10 @@ def _try(entries: "list[Entry]", out: Path | None, model: str) -> "list[Trial]":
     from rlqual.cli.progress import ProgressDisplay
     from rlqual.faults.bench import Bench
     from rlqual.pipelines.folders import check_free
-    from rlqual.pipelines.interrupts import Interrupts
     from rlqual.workers import ForkLauncher
 
     check_free(out)
-    with Interrupts(), redirect_stdout(sys.stderr), ExitStack() as stack:
+    with interruptible("the catalogue was through"), redirect_stdout(sys.stderr), ExitStack() as stack:
         folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlqual-faults-")))
         display = stack.enter_context(ProgressDisplay())
         trials: list[Trial] = []

@@ -2,18 +2,25 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from rlqual.files import strict_json
+from rlqual.pipelines.interrupts import Interrupts
 from rlqual.receipts import SigningKey, signing_key
 from rlqual.text import printable
+
+if TYPE_CHECKING:
+    from rlqual.gates.result import Judgement
 
 EXIT_REJECTED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INCONCLUSIVE = 3
+_EXIT_STATUS = {"qualified": 0, "rejected": EXIT_REJECTED, "inconclusive": EXIT_INCONCLUSIVE}
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 
@@ -28,3 +35,27 @@ def announced_key(file: Path | None) -> SigningKey:
     if key.created:
         print(printable(f"Made a signing key: {key.path}. Verify with {key.public_path}."), file=sys.stderr)
     return key
+
+
+def conclude(judgement: "Judgement", folder: Path, as_json: bool) -> NoReturn:
+    """Prints a judgement, and exits with its verdict's status."""
+    if as_json:
+        print_json({"verdict": judgement.verdict.value, "run_dir": str(folder), **judgement.to_json()})
+    else:
+        from rich.console import Console
+
+        from rlqual.report.terminal import print_judgement
+
+        print_judgement(judgement, folder, Console())
+    raise typer.Exit(_EXIT_STATUS[judgement.verdict.value])
+
+
+@contextmanager
+def interruptible(before: str) -> Iterator[Interrupts]:
+    """For a signal that comes while there is no run to sign."""
+    try:
+        with Interrupts() as interrupts:
+            yield interrupts
+    except KeyboardInterrupt:
+        print(f"rlqual: interrupted before {before}.", file=sys.stderr)
+        raise typer.Exit(EXIT_INCONCLUSIVE) from None

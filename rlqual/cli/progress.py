@@ -38,8 +38,9 @@ class ProgressDisplay:
                 self._live.stop()
 
     def update(self, text: str) -> None:
-        self._text = printable(text)
-        if not self._live:
+        if self._live and "\n" not in text:  # several lines, such as a script's own error, must stay on the screen
+            self._text = printable(text)
+        else:
             self.say(text)
 
     def ended(self, arm: str, phase: str, outcome: Outcome) -> None:

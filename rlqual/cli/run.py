@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlqual.cli.audit import conclude
-from rlqual.cli.output import EXIT_INCONCLUSIVE, JsonFlag, announced_key, print_json
-from rlqual.cli.waivers import Accept, AllowUnmeasured, read_waivers
+from rlqual.cli.flags import Accept, AllowUnmeasured, Key, Out, read_waivers
+from rlqual.cli.output import JsonFlag, announced_key, conclude, interruptible, print_json
 from rlqual.text import printable
 
 if TYPE_CHECKING:
@@ -23,14 +22,12 @@ if TYPE_CHECKING:
 
 def run(
     recipe: Annotated[str, typer.Argument(help="A YAML file, or a shipped name.", metavar="[RECIPE]")] = "smoke",
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder. By default, a new one under runs/.", metavar="DIR")
-    ] = None,
+    out: Out = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", help="Override a key in every arm, or arms.NAME.KEY in one.", metavar="KEY=VALUE"),
     ] = None,
-    key: Annotated[Path | None, typer.Option(help="The private key that signs the receipt.", metavar="FILE")] = None,
+    key: Key = None,
     plan: Annotated[
         bool, typer.Option("--plan", help="Check the inputs and print phases, memory and disk. Train nothing.")
     ] = False,
@@ -42,20 +39,14 @@ def run(
 
     Shipped recipes: smoke, tiny, converge, ouro-1.4b, ouro-1.4b-converge.
     """
-    from rlqual.pipelines.interrupts import Interrupts
-    from rlqual.recipe.loading import load_recipe
+    with interruptible("training began; nothing was qualified") as interrupts:
+        from rlqual.recipe.loading import load_recipe
 
-    waivers = read_waivers(allow_unmeasured, accept)
-    try:
-        with Interrupts() as interrupts:
-            loaded = _with_waivers(load_recipe(recipe, overrides or []), waivers)
-            if plan:
-                _print_plan(loaded, out, as_json)
-                return
-            folder, judgement = _qualify(loaded, out, key, interrupts)
-    except KeyboardInterrupt:
-        print("rlqual: interrupted before training began; nothing was qualified.", file=sys.stderr)
-        raise typer.Exit(EXIT_INCONCLUSIVE) from None
+        loaded = _with_waivers(load_recipe(recipe, overrides or []), read_waivers(allow_unmeasured, accept))
+        if plan:
+            _print_plan(loaded, out, as_json)
+            return
+        folder, judgement = _qualify(loaded, out, key, interrupts)
     conclude(judgement, folder.path, as_json)
 
 

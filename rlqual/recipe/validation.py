@@ -15,9 +15,9 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from rlqual.errors import InputError
-from rlqual.gates.names import GATE_NAMES
 from rlqual.recipe.document import Entry
 from rlqual.recipe.schema import Arm
+from rlqual.recipe.waivers import gate_problems
 from rlqual.text import suggest
 
 Keys = tuple[str, ...]
@@ -169,14 +169,7 @@ def problems(arm: Arm) -> Iterator[Problem]:
         yield "objective.importance_low", f"must be at most importance_high = {objective.importance_high}."
     if arm.workers.address is not None and not _ADDRESS.fullmatch(arm.workers.address):
         yield "workers.address", "must be `auto`, or the HOST:PORT of a Ray head node, such as head:6379."
-    for key, gates in (("require", arm.require), ("allow_unmeasured", arm.allow_unmeasured), ("accept", arm.accept)):
-        for name in gates:
-            if name not in GATE_NAMES:
-                hint = suggest(name, GATE_NAMES) or f" The gates are: {', '.join(GATE_NAMES)}."
-                yield key, f"names `{name}`, which is no gate.{hint}"
-    for name, reason in arm.accept.items():
-        if not reason.strip():
-            yield "accept", f"needs a reason for `{name}`, which the receipt carries."
+    yield from gate_problems(arm.require, arm.allow_unmeasured, arm.accept)
     if objective.score_centering is not None:
         yield from _centering_problems(arm)
 

@@ -55,15 +55,17 @@ def test_a_check_that_cannot_start_says_why(tmp_path, instance):
 def test_a_command_keeps_its_words_as_written(tmp_path, command, encoding):
     (tmp_path / "job.yaml").write_bytes(f"command: {command}\r\nwatch:\r\n".encode(encoding))
     words = ["python", "t.py", "--lr", "1e-6", "--name", "a b", "--n", "010"]
-    assert read_check_file(tmp_path / "job.yaml").command == words
+    assert read_check_file(tmp_path / "job.yaml").check.command == words
 
 
 def test_a_check_file_takes_waivers(tmp_path):
     path = tmp_path / "job.yaml"
     path.write_text("command: x")
-    assert read_check_file(path).waivers == Waivers()
+    assert read_check_file(path).check.waivers == Waivers()
     path.write_text("command: x\nallow_unmeasured: Reward-Replay\naccept:\n  update-replay: 8-bit Adam\nquick: yes")
-    assert read_check_file(path).waivers == Waivers(["reward-replay"], {"update-replay": "8-bit Adam"}, quick=True)
+    assert read_check_file(path).check.waivers == Waivers(
+        ["reward-replay"], {"update-replay": "8-bit Adam"}, quick=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,10 +76,13 @@ def test_a_check_file_takes_waivers(tmp_path):
         ("command: x\nupdates: 1", "line 2: `updates` must be a whole number, at least 2"),
         ("command: x\nupdates: 3\nsplit_after: 3", "line 3: `split_after` must be less"),
         ("command: x\nrequire: [gradient_replay]", "Did you mean `gradient-replay`"),
-        ("command: x\nallow_unmeasured: [reward_replay]", "line 2: `allow_unmeasured`: there is no gate"),
+        (
+            "command: x\nallow_unmeasured: [reward_replay]",
+            "line 2: `allow_unmeasured` names .* no gate",
+        ),
         ("command: x\naccept: [update-replay]", "line 2: `accept` gives each gate a reason"),
-        ("command: x\naccept:\n  update_replay: known", "line 3: `accept`: there is no gate"),
-        ("command: x\naccept:\n  update-replay:", "line 3: `accept` needs a reason"),
+        ("command: x\naccept:\n  update_replay: known", "line 2: `accept` names `update_replay`, which is no gate"),
+        ("command: x\naccept:\n  update-replay:", "line 2: `accept` needs a reason for `update-replay`"),
         ("command: x\nwaivers: []", "line 2: unknown key `waivers`"),
         ("command: x\ntimeout: .nan", "above 0"),
         ("command: x\nstall_seconds: 0", "`stall_seconds`.*above 0"),

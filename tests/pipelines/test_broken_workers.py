@@ -17,7 +17,7 @@ from tests.support.runs import ONE_ARM, run_tiny, shared_key, shared_launcher
 
 
 def carry_on(folder):
-    return conduct(folder, lambda arm, phase: stages.run_phase(folder, arm, phase, shared_launcher()), shared_key())
+    return conduct(folder, lambda arm, phase, _: stages.run_phase(folder, arm, phase, shared_launcher()), shared_key())
 
 
 def contents(folder):
