@@ -8,6 +8,7 @@ from typing import Any
 
 from rlqual.evidence.codec import DamagedEvidence, read_record, to_json, write_record
 from rlqual.evidence.layout import RunFolder
+from rlqual.files import source_sha256
 from rlqual.guard.journal import stamp
 from rlqual.packets import load_packet
 from rlqual.pipelines.differences import Differences, compare, compare_versions
@@ -81,7 +82,6 @@ def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
 def current_digests(arm: Arm) -> dict[str, str]:
     """As a plan has them, but for those that need the model loaded."""
     from rlqual.models.folders import weight_files_sha256
-    from rlqual.trainer.task import source_sha256
 
     return {
         "packet": load_packet(packet_folder(arm)).sha256,

@@ -8,10 +8,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import rlqual
+
 
 def sha256_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def source_sha256() -> str:
+    """Of every module of rlqual, named by its import path, so that a checkout and an installed wheel agree."""
+    root = Path(rlqual.__file__).parent
+    found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
+    modules = {path.relative_to(root).as_posix(): path for path in found if path.suffix == ".py" and path.is_file()}
+    listing = "".join(f"{sha256_file(modules[name])}  rlqual/{name}\n" for name in sorted(modules))
+    return hashlib.sha256(listing.encode()).hexdigest()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

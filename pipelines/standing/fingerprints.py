@@ -6,10 +6,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import rlqual
 from rlqual.errors import InputError
 from rlqual.evidence.codec import to_json
-from rlqual.files import sha256_file
+from rlqual.files import source_sha256
 from rlqual.models.folders import TINY_MODELS, locate, weight_files
 from rlqual.packets.packet import MANIFEST, SPLITS
 from rlqual.pipelines.digests import file_pin
@@ -18,7 +17,7 @@ from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import seal, without_secrets
-from rlqual.rewards.neighbours import source_sha256
+from rlqual.rewards import neighbours
 
 Fingerprint = dict[str, str]  # by what it covers: recipe, packet, weights, reward, source, packages
 
@@ -51,19 +50,13 @@ def recipe_fingerprint(recipe: Recipe) -> Fingerprint:
 
 
 def installation() -> Fingerprint:
-    root = Path(rlqual.__file__).parent
-    found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-    modules = (path for path in found if path.suffix == ".py" and path.is_file())
-    return {
-        "source": digest({str(path.relative_to(root)): sha256_file(path) for path in modules}),
-        "packages": digest(package_versions()),
-    }
+    return {"source": source_sha256(), "packages": digest(package_versions())}
 
 
 def python_file(path: Path) -> str:
     """With the modules beside it that it imports. None of it is run."""
     try:
-        sha256 = source_sha256(source := path.read_bytes(), path)
+        sha256 = neighbours.source_sha256(source := path.read_bytes(), path)
         return sha256 if without_secrets(path.name, source) == source else seal(sha256)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None

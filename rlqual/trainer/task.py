@@ -1,17 +1,14 @@
 """What a process needs besides the model: the packet, its prompts and stop tokens as ids, and the reward."""
 
-import hashlib
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
-import rlqual
 from rlqual.errors import InputError
 from rlqual.evidence.records import Inputs
-from rlqual.files import sha256_file
+from rlqual.files import source_sha256
 from rlqual.models.folders import weight_files_sha256
 from rlqual.models.pretrained import load_config, load_tokenizer, quietly
 from rlqual.packets import Packet, Row
@@ -86,15 +83,6 @@ def sampler_settings(task: Task) -> SamplerSettings:
 def score(task: Task, completions: list[Completion]) -> list[float | None]:
     """Rewards before shaping."""
     return task.reward.score(completions, task.arm.scoring.timeout_seconds)
-
-
-def source_sha256() -> str:
-    """Of every module of rlqual, named by its import path, so that a checkout and an installed wheel agree."""
-    root = Path(rlqual.__file__).parent
-    found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-    modules = {path.relative_to(root).as_posix(): path for path in found if path.suffix == ".py" and path.is_file()}
-    listing = "".join(f"{sha256_file(modules[name])}  rlqual/{name}\n" for name in sorted(modules))
-    return hashlib.sha256(listing.encode()).hexdigest()
 
 
 def stop_token_ids(folder: Path, tokenizer: Any, extra: Sequence[str | int]) -> tuple[int, ...]:
