@@ -1,10 +1,12 @@
 """One update's rows over all workers, with what was observed of its gradient and what an objective predicts."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, product
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rlqual.evidence.arrays import Floats, Integers
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
@@ -12,13 +14,15 @@ from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Step, Timeline
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, row_weights
-from rlqual.reference.slopes import advantage_of, row_slopes, with_logprobs
+from rlqual.reference.slopes import RowSlopes, row_slopes, token_advantages, with_logprobs
 from rlqual.reference.token_loss import fixed_loop_weights
 
 
 def is_truncated(sample: Sample, declared: Declaration) -> bool:
     stops = declared.sampling.stop_tokens
-    return sample.finish == "length" if stops is None or not sample.tokens else sample.tokens[-1] not in stops
+    if stops is None or not len(sample.tokens):
+        return sample.finish == "length"
+    return sample.tokens[-1] not in stops
 
 
 def trainable_tokens(sample: Sample, declared: Declaration) -> int:
@@ -27,12 +31,56 @@ def trainable_tokens(sample: Sample, declared: Declaration) -> int:
 
 @dataclass(frozen=True)
 class WitnessedGradients:
-    terms: Floats  # [reward, KL or entropy; row; column]
+    """The rows' own gradients stay in float32 where they lie, and are summed in float64.
+
+    `weights` are [term, row], over the reward, KL and entropy terms and the rows of all workers.
+    """
+
+    terms: list[tuple[Floats, Floats, Floats]]  # by rank, each [row, column]
     observed: Floats  # [rank, column]
     columns: Integers  # into the update's probes
     tensor_of_column: Integers
     noise: float
     tolerance: float
+
+    @cached_property
+    def _products(self) -> Floats:  # [term, term, row]
+        by_rank = [
+            [[np.einsum("rc,rc->r", one, other, dtype=float) for other in terms] for one in terms]
+            for terms in self.terms
+        ]
+        return np.concatenate(by_rank, axis=2)
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self._products).all())
+
+    def by_term(self, weights: Floats) -> Floats:  # [term, column]
+        sums = np.zeros((3, len(self.columns)))
+        for term, own, rows in chain.from_iterable(self._weighted_by_rank(weights)):
+            sums[term] += np.einsum("r,rc->c", own, rows, dtype=float)
+        return sums
+
+    def prediction(self, weights: Floats) -> Floats:  # [column]
+        return np.asarray(self.by_term(weights).sum(axis=0))
+
+    def norm_apart(self, weights: Floats) -> float:
+        """Of the rows side by side. In their sum they may cancel, and their rounding errors do not."""
+        return float(np.sqrt(abs(np.einsum("sr,tr,str->", weights, weights, self._products))))
+
+    def squares_apart(self, weights: Floats) -> Floats:  # [column]
+        """The square of `norm_apart`, column by column."""
+        squares = np.zeros(len(self.columns))
+        for weighted in self._weighted_by_rank(weights):
+            for (_, own, rows), (_, other_own, other_rows) in product(weighted, repeat=2):
+                squares += np.einsum("r,rc,rc->c", own * other_own, rows, other_rows, dtype=float)
+        return abs(squares)
+
+    def _weighted_by_rank(self, weights: Floats) -> Iterator[list[tuple[int, Floats, Floats]]]:
+        """Each term that weighs anything, with its weights and its rows."""
+        ends = np.cumsum([len(terms[0]) for terms in self.terms])
+        for terms, own in zip(self.terms, np.split(weights, ends[:-1], axis=1), strict=True):
+            yield [(term, own[term], rows) for term, rows in enumerate(terms) if own[term].any()]
 
 
 @dataclass(frozen=True)
@@ -52,8 +100,11 @@ class TrainedBatch:
         return list(map(with_logprobs, self.step.rows, seen)) if len(seen) == len(self.step.rows) else self.step.rows
 
     @cached_property
-    def row_of_token(self) -> Integers:
-        return np.repeat(np.arange(len(self.step.rows)), [len(row.trained) for row in self.step.rows])
+    def trained_rows(self) -> list[TrainedRow]:
+        return [row for row in self.step.rows if len(row.trained)]
+
+    def per_token(self, by_row: Floats) -> Floats:
+        return np.repeat(by_row, [len(row.trained) for row in self.step.rows])
 
     @cached_property
     def rollout_tokens(self) -> int:
@@ -80,20 +131,27 @@ class TrainedBatch:
 
     @cached_property
     def recorded_slopes(self) -> Floats | None:  # [loop, token]
-        rows = [row for row in self.step.rows if row.trained]
-        if not rows or len({len(row.slopes or []) for row in rows}) > 1 or rows[0].slopes is None:
+        slopes = [row.slopes for row in self.trained_rows if row.slopes is not None]
+        if len(slopes) < len(self.trained_rows) or len(set(map(len, slopes))) != 1:
             return None
-        return np.concatenate([np.array(row.slopes) for row in rows], axis=1)
+        return np.concatenate(slopes, axis=1, dtype=float)
+
+    @property
+    def has_reference_logprobs(self) -> bool:
+        return all(row.ref_logprobs is not None for row in self.trained_rows)
 
     @cached_property
     def ratios(self) -> Floats:  # [token], of the current probability to the old
-        rows = [row for row in self.scored_rows if row.logprobs]
-        return np.exp([gap for r in rows for gap in np.subtract(r.logprobs or [], r.old_logprobs or r.logprobs or [])])
+        scored = [(row.logprobs, row.old_logprobs) for row in self.scored_rows if row.logprobs is not None]
+        return np.exp(_joined(np.subtract(now, now if old is None else old, dtype=float) for now, old in scored))
+
+    @property
+    def advantages(self) -> Floats:  # [token]
+        return _joined(token_advantages(row, self.timeline.sample_of(row)) for row in self.step.rows)
 
     @cached_property
     def credited(self) -> NDArray[np.bool_]:  # [token], whether it has an advantage
-        by_row = np.array([bool(advantage_of(row, self.timeline.sample_of(row))) for row in self.step.rows], bool)
-        return np.asarray(by_row[self.row_of_token])
+        return np.asarray(self.advantages != 0)
 
     @property
     def has_signal(self) -> bool:
@@ -102,41 +160,48 @@ class TrainedBatch:
     @cached_property
     def loss_epsilon(self) -> float:
         """Of the dtype that the loss was computed in, as the bits of its log-probabilities show it."""
-        values = np.array([value for row in self.step.rows for value in row.logprobs or []], np.float32)
+        values = _joined(row.logprobs for row in self.step.rows).astype(np.float32)
         if not values.any():
             return tolerances.epsilon(forward_dtype(self.step, self.declared))
         return tolerances.epsilon("bfloat16" if tolerances.fits_16_bits(values) else "float32")
 
-    def regulariser_weights(self, weights: Floats, objective: DeclaredObjective) -> Floats:
-        """A client can weight only the advantages that it sends; its server sums the other terms."""
-        return (weights != 0).astype(float) if objective.client_weighting else weights
+    def term_weights(self, weights: Floats, objective: DeclaredObjective) -> Floats:  # [reward, KL or entropy; row]
+        # A client can weight only the advantages that it sends; its server sums the other terms.
+        others = (weights != 0).astype(float) if objective.client_weighting else weights
+        return np.stack([weights, (objective.kl_beta or 0.0) * others, -objective.entropy_coef * others])
 
-    def expected_slopes(self, weights: Floats, objective: DeclaredObjective, loops: int) -> Floats:  # [loop, token]
+    def slopes_by_term(self, weights: Floats, objective: DeclaredObjective) -> tuple[Floats, Floats]:
+        """The reward term's and the KL term's, each [token]. May raise `Unmeasured`."""
+        declared = self.declared.objective
+        # The coefficients lie in the weights, so the declared slopes serve, if they hold the KL term that is needed.
+        alike = replace(objective, kl_beta=declared.kl_beta, entropy_coef=declared.entropy_coef) == declared
+        if alike and objective.kl_beta is not None and bool(objective.kl_beta) == bool(declared.kl_beta):
+            slopes = self._declared_slopes
+        else:
+            slopes = self._unweighted_slopes(objective)
+        reward, kl, _ = self.term_weights(weights, objective)
+        return slopes.reward * self.per_token(reward), slopes.kl * self.per_token(kl)
+
+    @cached_property
+    def _declared_slopes(self) -> RowSlopes:
+        return self._unweighted_slopes(self.declared.objective)
+
+    def _unweighted_slopes(self, objective: DeclaredObjective) -> RowSlopes:
+        rows = [row_slopes(row, self.timeline.sample_of(row), objective) for row in self.scored_rows]
+        return RowSlopes(_joined(row.reward for row in rows), _joined(row.kl for row in rows))
+
+    def expected_slopes(self, weights: Floats, objective: DeclaredObjective, loops: int = 1) -> Floats:  # [loop, token]
         """Summed into one loop where the model itself gives the loop weights. May raise `Unmeasured`."""
-        slopes = [row_slopes(row, self.timeline.sample_of(row), objective) for row in self.scored_rows]
-        reward = np.concatenate([row.reward for row in slopes]) * weights[self.row_of_token]
-        kl = (
-            np.concatenate([row.kl for row in slopes]) * self.regulariser_weights(weights, objective)[self.row_of_token]
-        )
+        reward, kl = self.slopes_by_term(weights, objective)
         by_loop = fixed_loop_weights(objective, loops)
         expected = np.outer(np.ones(1) if by_loop is None else by_loop, reward)
-        expected[-1] += (objective.kl_beta or 0.0) * kl
+        expected[-1] += kl
         return expected
 
     def slope_rounding(self, weights: Floats) -> float:
         """The size of the error in the KL slopes, each of which is a small difference of numbers near 1."""
-        objective = self.declared.objective
-        per_token = self.regulariser_weights(weights, objective)[self.row_of_token]
-        return float(16 * self.loss_epsilon * (objective.kl_beta or 0.0) * np.linalg.norm(per_token))
-
-    def row_gradients(self, weights: Floats, objective: DeclaredObjective) -> Floats:  # [row, column]
-        if self.witnessed is None:
-            raise ValueError("the update was not witnessed")
-        reward, kl, entropy = self.witnessed.terms
-        regulariser = (objective.kl_beta or 0.0) * kl - objective.entropy_coef * entropy
-        return np.asarray(
-            weights[:, None] * reward + self.regulariser_weights(weights, objective)[:, None] * regulariser
-        )
+        kl = self.term_weights(weights, self.declared.objective)[1]
+        return float(16 * self.loss_epsilon * np.sqrt(kl**2 @ self.shape.lengths))
 
     @cached_property
     def witnessed(self) -> WitnessedGradients | None:
@@ -151,7 +216,7 @@ class TrainedBatch:
             return None
         noise = float(np.max([worker.witnessed_updates[index].gradient_noise for worker in workers]))
         return WitnessedGradients(
-            terms=np.concatenate([np.stack([s.reward, s.kl, s.entropy]) for s in shares], axis=1).astype(float),
+            terms=[(share.reward, share.kl, share.entropy) for share in shares],
             observed=np.array([worker.probes[index].gradient[columns] for worker in workers], dtype=float),
             columns=columns,
             tensor_of_column=workers[0].probes[index].tensor[columns],
@@ -162,6 +227,10 @@ class TrainedBatch:
 
 def forward_dtype(step: Step | None, declared: Declaration) -> str:
     return declared.model.dtype or (step.shares[0].forward_dtype if step else None) or "float32"
+
+
+def _joined(parts: Iterable[ArrayLike | None]) -> Floats:
+    return np.concatenate([np.zeros(0), *(np.asarray(part) for part in parts if part is not None)])
 
 
 def _numbered(keys: list[tuple[int, int]]) -> Integers:

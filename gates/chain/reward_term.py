@@ -9,7 +9,6 @@ from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss
 from rlqual.reference.aggregation import AGGREGATIONS, row_weights
-from rlqual.reference.slopes import advantage_of
 
 
 def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> bool | None:
@@ -22,7 +21,8 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
             return False
         if objective.kl_beta == 0 and not declared.omits("objective.kl_beta"):
             return True
-        if all(row.ref_logprobs is not None and row.logprobs for row in step.rows if row.trained):
+        scored = batch.has_reference_logprobs and all(row.logprobs is not None for row in batch.trained_rows)
+        if scored and objective.kl_estimator in token_loss.KL_ESTIMATORS:
             return not _kl_explains(batch, slopes)
         if _follow_the_advantages(batch, slopes):
             return True
@@ -32,7 +32,7 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
         return True
     if batch.witnessed is None or batch.weights is None:
         return None
-    terms = np.array([batch.weights @ term for term in batch.witnessed.terms])
+    terms = batch.witnessed.by_term(np.tile(batch.weights, (3, 1)))
     observed = batch.witnessed.observed[0]
     if not (np.isfinite(terms).all() and np.isfinite(observed).all()):
         return None
@@ -42,18 +42,17 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
 
 def _follow_the_advantages(batch: TrainedBatch, slopes: Floats) -> bool:
     """A KL term knows nothing of them."""
-    by_row = np.array([advantage_of(row, batch.timeline.sample_of(row)) or 0.0 for row in batch.step.rows])
-    agreement = np.sign(by_row[batch.row_of_token] * slopes)[batch.credited & (slopes != 0)]
+    agreement = np.sign(batch.advantages * slopes)[batch.credited & (slopes != 0)]
     return bool(abs(agreement.mean()) > 0.8)
 
 
 def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:
     """Whether the slopes are the KL term's, under any known aggregation and any coefficient."""
-    kl = np.concatenate([_kl_slopes(row, batch.declared) for row in batch.step.rows if row.trained])
+    kl = np.concatenate([_kl_slopes(row, batch.declared) for row in batch.trained_rows])
     for by_row in [np.ones(len(batch.step.rows)), *(row_weights(name, batch.shape) for name in AGGREGATIONS)]:
         if by_row is None or not kl.any():
             continue
-        weights = by_row[batch.row_of_token]
+        weights = batch.per_token(by_row)
         factor = (slopes @ (weights * kl)) / ((weights * kl) @ (weights * kl))
         # A coefficient far above any in use would let the rounding allowance explain anything.
         rounding = 1e-6 * min(abs(factor), 1e3 * (batch.declared.objective.kl_beta or 1.0)) * np.linalg.norm(weights)
@@ -63,5 +62,6 @@ def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:
 
 
 def _kl_slopes(row: TrainedRow, declared: Declaration) -> Floats:
-    logprobs, old = np.array(row.logprobs), np.array(row.old_logprobs or row.logprobs)
-    return token_loss.kl(logprobs, old, np.array(row.ref_logprobs), declared.objective).slope
+    logprobs = np.asarray(row.logprobs, float)
+    old = logprobs if row.old_logprobs is None else np.asarray(row.old_logprobs, float)
+    return token_loss.kl(logprobs, old, np.asarray(row.ref_logprobs, float), declared.objective).slope

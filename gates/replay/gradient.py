@@ -1,9 +1,11 @@
 """gradient-replay: the gradient is that of the declared objective over the whole batch, in size and direction."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch, forward_dtype
 from rlqual.gates.phrases import some
@@ -18,30 +20,69 @@ from rlqual.gates.replay.hypotheses import (
 )
 from rlqual.gates.replay.tensors import check_tensors, odd_tensors
 from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
-from rlqual.reference.slopes import completion_offsets
+from rlqual.reference.slopes import tokens_of
 from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon
 
 LARGEST_KL_SHARE = 0.3  # of the slopes, in a job's first updates
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
 
 
+@dataclass
+class _Exercised:
+    """What the updates put to the test. Their batches are too large to keep."""
+
+    replayed: list[int] = field(default_factory=list)  # updates with a signal whose gradient was compared
+    with_signal: list[int] = field(default_factory=list)  # updates of the continuous phase
+    ratios: list[float] = field(default_factory=list)  # each update's least and greatest, of tokens with an advantage
+    accumulated: bool = False
+    sampler_mismatch: float = 0.0
+    # How far from the evidence each other formula stays, in the update that shows it best, and whether that parts them.
+    residuals: dict[str, float] = field(default_factory=dict)
+    told_apart: set[str] = field(default_factory=set)
+
+    def add(self, batch: TrainedBatch, witnessed: bool) -> None:
+        if not batch.has_signal:
+            return
+        if batch.step.phase == "continuous":
+            self.with_signal.append(batch.step.index)
+        ratios = batch.ratios[batch.credited]  # their slopes were checked, witnessed or not
+        self.ratios += [float(ratios.min()), float(ratios.max())]
+        if not witnessed:
+            return
+        self.accumulated |= any(row.micro_batch != 0 for row in batch.step.rows)
+        if _corrects_for_the_sampler(batch.declared.objective):
+            self.sampler_mismatch = max(self.sampler_mismatch, _sampler_mismatch(batch))
+        for other in normalisers(batch):
+            fit, slopes = fit_gradient(batch, other, 0), fit_slopes(batch, other)
+            self.residuals[other.name] = max(self.residuals.get(other.name, 0.0), fit.residual)
+            if not (fit.exact and (slopes is None or slopes.proportional)):
+                self.told_apart.add(other.name)
+
+
 def gradient_replay(case: Case) -> None:
-    batches = [TrainedBatch(timeline, step, case.declared) for timeline, step in case.all_steps() if step.rows]
-    replayed: list[TrainedBatch] = []
-    for batch in batches:
-        case.cover("updates by their slopes", recorded=1)
-        case.cover("updates by their gradient", recorded=1)
-        with case.check("gradient"):
-            if _replay(case, batch) and batch.has_signal:
-                replayed.append(batch)
-    case.measured["updates"] = [batch.step.index for batch in replayed]
+    seen = _Exercised()
+    for timeline, step in case.all_steps():
+        if step.rows:
+            _check_update(case, TrainedBatch(timeline, step, case.declared), seen)
+    case.measured["updates"] = seen.replayed
     if case.mismatches or case.blind_spots:
         return
-    if not replayed:
+    if not seen.replayed:
         raise Unmeasured("the witness attended no update with a reward signal", "training.replay")
-    _require_one_after_a_move(case, batches, replayed)
-    _note_unexercised(case, replayed)
-    _note_idle_ratios(case, batches, replayed)
+    _require_one_after_a_move(case, seen)
+    _note_unexercised(case, seen)
+    _note_idle_ratios(case, seen)
+
+
+def _check_update(case: Case, batch: TrainedBatch, seen: _Exercised) -> None:
+    case.cover("updates by their slopes", recorded=1)
+    case.cover("updates by their gradient", recorded=1)
+    with case.check("gradient"):
+        witnessed = _replay(case, batch)
+        if witnessed and batch.has_signal:
+            seen.replayed.append(batch.step.index)
+        if not (case.mismatches or case.blind_spots):
+            seen.add(batch, witnessed)
 
 
 def _replay(case: Case, batch: TrainedBatch) -> bool:
@@ -60,10 +101,10 @@ def _replay(case: Case, batch: TrainedBatch) -> bool:
     if not witnesses and not any(step.index in worker.row_gradients for worker in step.workers):
         return False
     if batch.witnessed is None:
-        batch.expected_slopes(declared.weights, objective, 1)  # names an input that is lacking
+        batch.expected_slopes(declared.weights, objective)  # names an input that is lacking
         skipped = next((seen.skipped for seen in witnesses if seen.skipped), "")
         raise Unmeasured(skipped or f"the witness's gradients of update {step.index} are incomplete")
-    if not (np.isfinite(batch.witnessed.terms).all() and np.isfinite(batch.witnessed.noise)):
+    if not (batch.witnessed.finite and np.isfinite(batch.witnessed.noise)):
         raise Unmeasured(f"the witness's gradient of update {step.index} is not finite")
     case.largest("noise", batch.witnessed.noise)
     for rank in range(len(step.workers)):
@@ -73,7 +114,7 @@ def _replay(case: Case, batch: TrainedBatch) -> bool:
 
 
 def _check_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:
-    if batch.recorded_slopes is None and any(row.trained for row in batch.step.rows):
+    if batch.recorded_slopes is None and batch.trained_rows:
         case.could_not_look("the loss's slopes were not recorded; that needs the very tensor that it is computed from")
         return
     fit = fit_slopes(batch, declared)
@@ -143,62 +184,55 @@ def _check_gradient(case: Case, batch: TrainedBatch, declared: Hypothesis, rank:
     check_tensors(case, batch, declared, rank)
 
 
-def _require_one_after_a_move(case: Case, batches: list[TrainedBatch], replayed: list[TrainedBatch]) -> None:
+def _require_one_after_a_move(case: Case, seen: _Exercised) -> None:
     """At the initial weights every ratio is 1 and the KL term has no slope, so a first update shows little."""
-    own = [batch for batch in batches if batch.step.phase == "continuous"]
-    first = next((batch.step.index for batch in own if batch.has_signal), 0)
-    probes = case.arm.continuous.workers[0].probes if own else {}
-    moves = [i for i, probed in probes.items() if i >= first and (probed.weight_before != probed.weight_after).any()]
-    due = [batch.step.index for batch in own if batch.has_signal and batch.step.index > min(moves, default=np.inf)]
+    first = min(seen.with_signal, default=0)
+    probes = case.arm.continuous.workers[0].probes if seen.with_signal else {}
+    moves = (i for i in sorted(probes) if i >= first and (probes[i].weight_before != probes[i].weight_after).any())
+    moved = next(moves, np.inf)
+    due = [index for index in seen.with_signal if index > moved]
     if not due:
         case.did_not_arise("an update after the weights have moved")
-    if missed := {first, *due[:1]} - {batch.step.index for batch in replayed}:
+    if missed := {first, *due[:1]} - set(seen.replayed):
         raise Unmeasured(f"the witness missed update {min(missed)}")
 
 
-def _note_unexercised(case: Case, replayed: list[TrainedBatch]) -> None:
-    objective = case.declared.objective
+def _note_unexercised(case: Case, seen: _Exercised) -> None:
     if len(case.arm.continuous.workers) == 1:
         case.did_not_arise("reduction over several workers")
-    if all(row.micro_batch == 0 for batch in replayed for row in batch.step.rows):
+    if not seen.accumulated:
         case.did_not_arise("accumulation over micro-batches")
-
-    # How far from the evidence each other formula stays, in the update that shows it best.
-    residuals: dict[str, float] = {}
-    hidden: dict[str, bool] = {}
-    for batch in replayed:
-        for other in normalisers(batch):
-            fit, slopes = fit_gradient(batch, other, 0), fit_slopes(batch, other)
-            residuals[other.name] = max(residuals.get(other.name, 0.0), fit.residual)
-            hidden[other.name] = hidden.get(other.name, True) and fit.exact and (slopes is None or slopes.proportional)
-    if apart := {name: residual for name, residual in residuals.items() if not hidden[name]}:
-        nearest = min(apart, key=lambda name: apart[name])
-        case.measured.update(nearest_other_formula=nearest, nearest_other_residual=apart[nearest])
-    if alike := [name for name, same in hidden.items() if same]:
-        case.did_not_arise(f"telling `{objective.aggregation}` from {some(alike, 8)}: on these batches they are alike")
+    if apart := [name for name in seen.residuals if name in seen.told_apart]:
+        nearest = min(apart, key=lambda name: seen.residuals[name])
+        case.measured.update(nearest_other_formula=nearest, nearest_other_residual=seen.residuals[nearest])
+    if alike := [name for name in seen.residuals if name not in seen.told_apart]:
+        aggregation = case.declared.objective.aggregation
+        case.did_not_arise(f"telling `{aggregation}` from {some(alike, 8)}: on these batches they are alike")
 
 
-def _note_idle_ratios(case: Case, batches: list[TrainedBatch], replayed: list[TrainedBatch]) -> None:
+def _note_idle_ratios(case: Case, seen: _Exercised) -> None:
     """A clip that no ratio reaches, or a correction with nothing to correct, could be missing unseen."""
-    objective = case.declared.objective
-    if objective.name == "grpo" and objective.score_centering is None:
-        ratios = np.concatenate([batch.ratios[batch.credited] for batch in batches])  # all their slopes were checked
-        if (ratios == 1).all():
+    objective, least, greatest = case.declared.objective, min(seen.ratios), max(seen.ratios)
+    if objective.name != "rltt" and objective.score_centering is None:
+        if least == greatest == 1:
             case.did_not_arise("the clipped ratio: every update is on-policy")
-        elif 1 - objective.clip_low <= ratios.min() and ratios.max() <= 1 + objective.clip_high:
+        elif objective.name == "grpo" and 1 - objective.clip_low <= least and greatest <= 1 + objective.clip_high:
             case.did_not_arise("the clip's bounds: no ratio reached them")
-    corrected = objective.score_centering is not None or objective.importance != "none"
-    if corrected and max(map(_sampler_mismatch, replayed)) < VISIBLE_MISMATCH:
+    if _corrects_for_the_sampler(objective) and seen.sampler_mismatch < VISIBLE_MISMATCH:
         what = "importance weights" if objective.score_centering is None else "score centering"
         case.did_not_arise(f"{what}: the sampler's probabilities equal the trainer's, which leaves nothing to correct")
+
+
+def _corrects_for_the_sampler(objective: DeclaredObjective) -> bool:
+    return objective.score_centering is not None or objective.importance != "none"
 
 
 def _sampler_mismatch(batch: TrainedBatch) -> float:
     largest = 0.0
     for row in batch.scored_rows:
-        sample = batch.timeline.sample_of(row)
-        if sample and sample.logprobs and (offsets := completion_offsets(row, sample)):
+        if len(row.trained):
+            tokens = tokens_of(row, batch.timeline.sample_of(row))
             # Importance weights compare the sampler with the old policy, and centering with the current one.
-            own = row.logprobs if batch.declared.objective.score_centering else row.old_logprobs or row.logprobs
-            largest = max(largest, float(abs(np.array(own) - np.take(sample.logprobs, offsets)).max()))
+            own = tokens.logprobs if batch.declared.objective.score_centering else tokens.old
+            largest = max(largest, float(abs(own - tokens.sampler).max()))
     return largest

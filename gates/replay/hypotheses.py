@@ -1,9 +1,7 @@
 """Known wrong objectives, and which of them reproduce an update's gradient."""
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +12,9 @@ from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss, tolerances
 from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
+from rlqual.reference.formulas import LOSS, Changes
+from rlqual.reference.registry import IN_FORCE
+from rlqual.reference.slopes import loss_of
 
 _DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
 _DECLARE = "Follow the setting to the loss, or declare the formula that you mean."
@@ -25,6 +26,7 @@ class Hypothesis:
     advice: str
     weights: Floats  # [row]
     objective: DeclaredObjective
+    names_declared: bool = False  # `name` says what was declared in its place
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,12 @@ class Fit:
 def fit_gradient(batch: TrainedBatch, hypothesis: Hypothesis, rank: int) -> Fit:
     if batch.witnessed is None:
         raise Unmeasured("the update was not witnessed")
-    rows = batch.row_gradients(hypothesis.weights, hypothesis.objective)
-    # Rows may cancel, and their rounding errors do not.
-    size = max(np.linalg.norm(rows.sum(axis=0)), np.linalg.norm(rows))
-    slopes = np.linalg.norm(batch.expected_slopes(hypothesis.weights, hypothesis.objective, 1))
+    weights = batch.term_weights(hypothesis.weights, hypothesis.objective)
+    expected = batch.witnessed.prediction(weights)
+    size = max(float(np.linalg.norm(expected)), batch.witnessed.norm_apart(weights))
+    slopes = float(np.linalg.norm(batch.expected_slopes(hypothesis.weights, hypothesis.objective)))
     rounding = batch.slope_rounding(hypothesis.weights) / slopes if slopes else 0.0
-    return _fit(
-        batch.witnessed.observed[rank], rows.sum(axis=0), float(size), batch.witnessed.tolerance + float(rounding)
-    )
+    return _fit(batch.witnessed.observed[rank], expected, size, batch.witnessed.tolerance + rounding)
 
 
 def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
@@ -72,16 +72,17 @@ def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
     size, rounding = float(np.linalg.norm(expected)), batch.slope_rounding(hypothesis.weights)
     if size <= 10 * rounding and np.linalg.norm(recorded) <= 1e3 * rounding:
         return None
-    kept = ~_at_a_bound(batch, hypothesis.objective)
+    unsure = _at_a_bound(batch, hypothesis.objective)
+    recorded[:, unsure] = expected[:, unsure] = 0.0  # both are copies
     tolerance = max(tolerances.SLOPE, 2 * batch.loss_epsilon) + (rounding / size if size else 0.0)
-    return _fit(recorded[:, kept].ravel(), expected[:, kept].ravel(), size, tolerance)
+    return _fit(recorded.ravel(), expected.ravel(), size, tolerance)
 
 
 def _at_a_bound(batch: TrainedBatch, objective: DeclaredObjective) -> NDArray[np.bool_]:  # [token]
     """Ratios that the loss's own rounding may have put on the other side of a clip."""
-    bounds = np.array([1 - objective.clip_low, 1 + objective.clip_high, objective.dual_clip or np.inf])
-    near = abs(batch.ratios[:, None] / bounds - 1) <= 2 * batch.loss_epsilon
-    return np.asarray(near.any(axis=1) & (batch.ratios != 1))
+    bounds = (1 - objective.clip_low, 1 + objective.clip_high, objective.dual_clip or np.inf)
+    near = [abs(batch.ratios / bound - 1) <= 2 * batch.loss_epsilon for bound in bounds]
+    return np.asarray(np.any(near, axis=0) & (batch.ratios != 1))
 
 
 def _fit(observed: Floats, expected: Floats, size: float, tolerance: float) -> Fit:
@@ -90,9 +91,8 @@ def _fit(observed: Floats, expected: Floats, size: float, tolerance: float) -> F
         return Fit(residual, 0.0, 1.0 if observed.any() or expected.any() else 0.0, tolerance)
     scale = float(observed @ expected / (expected @ expected))
     scaled = np.linalg.norm(observed - scale * expected) / max(abs(scale) * size, float(np.linalg.norm(observed)))
-    return Fit(
-        float(np.linalg.norm(observed - expected) / (size or np.linalg.norm(expected))), scale, float(scaled), tolerance
-    )
+    residual = float(np.linalg.norm(observed - expected) / (size or np.linalg.norm(expected)))
+    return Fit(residual, scale, float(scaled), tolerance)
 
 
 def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
@@ -100,65 +100,58 @@ def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
     objective, shape = batch.declared.objective, batch.shape
     for name in ("token_mean", "sample_mean", "prompt_mean", "constant", "microbatch_token_mean"):
         weights = row_weights(name, shape)
-        if name != objective.aggregation and weights is not None:
-            per = " (the loss normalised per micro-batch)" * (name == "microbatch_token_mean")
-            yield Hypothesis(f"`{name}`{per}", _DIVIDE if per else _DECLARE, weights, objective)
+        if name == objective.aggregation or weights is None:
+            continue
+        if name == "microbatch_token_mean":
+            yield Hypothesis(f"`{name}` (the loss normalised per micro-batch)", _DIVIDE, weights, objective)
+        else:
+            yield Hypothesis(f"`{name}`", _DECLARE, weights, objective)
     if len(batch.step.workers) > 1:
         per_worker = (shape.lengths > 0) / mean_of_means_divisor(shape.lengths, batch.ranks)
         yield Hypothesis("a token mean normalised per worker", _DIVIDE, per_worker, objective)
     if objective.kl_beta and batch.weights is not None:
         advice = "Compute the KL term from the log-probabilities that carry the gradient."
-        yield Hypothesis(
-            "beta = 0 (no gradient from the KL term)",
-            advice,
-            batch.weights,
-            dataclasses.replace(objective, kl_beta=0.0),
-        )
+        without = replace(objective, kl_beta=0.0)
+        yield Hypothesis("beta = 0 (no gradient from the KL term)", advice, batch.weights, without)
     if objective.entropy_coef and batch.weights is not None:
-        yield Hypothesis(
-            "entropy_coef = 0 (no gradient from the entropy term)",
-            "Compute the entropy from the logits that carry the gradient.",
-            batch.weights,
-            dataclasses.replace(objective, entropy_coef=0.0),
-        )
+        advice = "Compute the entropy from the logits that carry the gradient."
+        without = replace(objective, entropy_coef=0.0)
+        yield Hypothesis("entropy_coef = 0 (no gradient from the entropy term)", advice, batch.weights, without)
 
 
 def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
     """Other token losses under the same weighting. Only slopes can test these."""
     objective = declared.objective
-    changes: list[dict[str, Any]] = [
-        *({"name": name} for name in token_loss.OBJECTIVES),
+    changes: list[Changes] = [
+        *({"name": name} for name in IN_FORCE.get().names(LOSS)),
         *({"kl_estimator": name} for name in token_loss.KL_ESTIMATORS),
         *({"importance": mode} for mode in token_loss.IMPORTANCE_MODES),
-        *({"loop_weights": name} for name in ("uniform", "progressive", "last")),
         *({"score_centering": name} for name in ("none", "tis", "mis")),
         {"kl_times_ratio": not objective.kl_times_ratio},
         {"client_weighting": not objective.client_weighting},
         {"kl_beta": -(objective.kl_beta or 0.0)},
-        {"clip_low": np.inf, "clip_high": np.inf},
-        {"clip_low": objective.clip_high, "clip_high": objective.clip_low},
-        {"clip_high": objective.clip_low},
-        {"dual_clip": None},
+        *loss_of(objective).wrong_forms(objective),
     ]
     for change in changes:
-        changed = dataclasses.replace(objective, **change)
+        changed = replace(objective, **change)
         if changed != objective:
             name = ", ".join(f"{key} {value} (declared: {getattr(objective, key)})" for key, value in change.items())
-            name += ", whose ratio is always 1" if change == {"name": "rltt"} else ""
-            yield Hypothesis(name, _DECLARE, declared.weights, changed)
+            if change == {"name": "rltt"}:
+                name += ", whose ratio is always 1"
+            yield Hypothesis(name, _DECLARE, declared.weights, changed, names_declared=True)
 
 
 def _partial_sums(batch: TrainedBatch, declared: Hypothesis, rank: int) -> Iterator[Hypothesis]:
     """The right loss, of which only a part reached the gradient."""
     numbers = np.array([row.micro_batch for row in batch.step.rows])
-    last = np.array([numbers[batch.ranks == own].max() for own in batch.ranks])
+    last = np.array([numbers[batch.ranks == own].max(initial=0) for own in range(len(batch.step.workers))])[batch.ranks]
     clear = "Clear the gradient once an update, before its first micro-batch."
     parts = [
         ("the last micro-batch only", clear, numbers == last),
         ("the first micro-batch only", "Call backward on every micro-batch.", numbers == 0),
         ("all but the last micro-batch", "Call backward on every micro-batch.", numbers != last),
     ]
-    differ = "; the replicas differ" * bool(batch.witnessed and np.ptp(batch.witnessed.observed, axis=0).any())
+    differ = "; the replicas differ" if batch.witnessed and np.ptp(batch.witnessed.observed, axis=0).any() else ""
     for own in dict.fromkeys([rank, *range(len(batch.step.workers))]):
         advice = "Reduce the gradients over all workers; run the forward pass through the data-parallel wrapper."
         parts.append((f"one worker's share (worker {own}'s{differ})", advice, batch.ranks == own))
@@ -182,7 +175,7 @@ def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple
         reweightings = [other for other in reweightings if fit_gradient(batch, other, 0).exact] or reweightings
     matches = reweightings + [other for other in _token_losses(declared) if _slopes_fit(batch, other)]
     if matches:
-        return f"{_names(batch, [other.name for other in matches])}; {numbers}", matches[0].advice, True
+        return f"{_names(batch, matches)}; {numbers}", matches[0].advice, True
     if fitted := _fitted_beta(batch, declared, numbers):
         return *fitted, True
     return f"{numbers}, and no known formula reproduces them", _DECLARE, False
@@ -203,12 +196,14 @@ def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: 
     if fit.proportional:
         cause = f"the gradient has the right direction and {fit.scale:.3g} times the size: a wrong denominator"
         known = [other.name for other in exact] + _known_factors(batch, fit)
-        return f"{cause}{' that matches ' + ' or '.join(known) if known else ''} ({numbers})", _DIVIDE
+        if known:
+            cause += f" that matches {' or '.join(known)}"
+        return f"{cause} ({numbers})", _DIVIDE
     if exact:
-        return f"{_names(batch, [other.name for other in exact])} ({numbers})", exact[0].advice
+        return f"{_names(batch, exact)} ({numbers})", exact[0].advice
     if scaled := [(other, found) for other, found in fits if found.proportional and found.scale > 0]:
-        names = [f"{other.name}, times {found.scale:.3g}" for other, found in scaled]
-        return f"{_names(batch, names)} ({numbers})", scaled[0][0].advice
+        matches = [replace(other, name=f"{other.name}, times {found.scale:.3g}") for other, found in scaled]
+        return f"{_names(batch, matches)} ({numbers})", matches[0].advice
     if _holds_previous_gradient(batch, declared, fit, rank):
         return f"the gradient still holds the previous update's ({numbers})", "Clear the gradient after every step."
     tensors = len(set(batch.witnessed.tensor_of_column.tolist()))
@@ -242,9 +237,8 @@ def _fitted_beta(batch: TrainedBatch, declared: Hypothesis, numbers: str) -> tup
     recorded, beta = batch.recorded_slopes, declared.objective.kl_beta
     if recorded is None or not beta:
         return None
-    both = batch.expected_slopes(declared.weights, declared.objective, 1)[0]
-    reward = batch.expected_slopes(declared.weights, dataclasses.replace(declared.objective, kl_beta=0.0), 1)[0]
-    terms, observed = np.stack([reward, (both - reward) / beta], axis=1), recorded.sum(axis=0)
+    reward, kl = batch.slopes_by_term(declared.weights, declared.objective)
+    terms, observed = np.stack([reward, kl / beta], axis=1), recorded.sum(axis=0)
     if not (np.isfinite(terms).all() and np.isfinite(observed).all()):
         return None
     factors = np.linalg.lstsq(terms, observed)[0]
@@ -283,16 +277,20 @@ def _holds_previous_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit
         return False
     keys, earlier_keys = ((probes.tensor.astype(np.int64) << 40) + probes.index for probes in (now, earlier))
     _, here, there = np.intersect1d(keys[witnessed.columns], earlier_keys, return_indices=True)
-    excess = (witnessed.observed[rank] - batch.row_gradients(declared.weights, declared.objective).sum(axis=0))[here]
+    expected = witnessed.prediction(batch.term_weights(declared.weights, declared.objective))
+    excess = (witnessed.observed[rank] - expected)[here]
     found = _fit(excess, earlier.clipped[there].astype(float), 0.0, fit.tolerance)
     return bool(excess.any()) and found.scale > 0 and found.scaled_residual < 0.5
 
 
-def _names(batch: TrainedBatch, names: list[str]) -> str:
-    tie = " (a tie: this batch cannot tell them apart)" * (len(names) > 1)
-    objective, matches = batch.declared.objective, " or ".join(names)
-    declared = f"`{objective.aggregation}` over the whole batch, with beta = {objective.kl_beta:g}"
-    return f"the gradient matches {matches}{tie}" + ("" if "declared" in matches else f"; declared is {declared}")
+def _names(batch: TrainedBatch, matches: list[Hypothesis]) -> str:
+    text = f"the gradient matches {' or '.join(match.name for match in matches)}"
+    if len(matches) > 1:
+        text += " (a tie: this batch cannot tell them apart)"
+    if not any(match.names_declared for match in matches):
+        objective = batch.declared.objective
+        text += f"; declared is `{objective.aggregation}` over the whole batch, with beta = {objective.kl_beta:g}"
+    return text
 
 
 def _opposite() -> tuple[str, str]:

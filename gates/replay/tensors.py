@@ -54,10 +54,10 @@ def _compare(batch: TrainedBatch, declared: Hypothesis, rank: int) -> _Tensors:
     def sums(values: Floats) -> Floats:
         return np.bincount(witnessed.tensor_of_column, weights=values).astype(float)
 
-    rows = batch.row_gradients(declared.weights, declared.objective)
-    expected, observed = rows.sum(axis=0), witnessed.observed[rank]
+    weights = batch.term_weights(declared.weights, declared.objective)
+    expected, observed = witnessed.prediction(weights), witnessed.observed[rank]
     due, held = np.sqrt(sums(expected**2)), np.sqrt(sums(observed**2))
-    size = np.maximum(due, np.sqrt(sums((rows**2).sum(axis=0))))  # rows may cancel, and their errors do not
+    size = np.maximum(due, np.sqrt(sums(witnessed.squares_apart(weights))))
     floor = 0.01 * np.median(size[size > 0]) if size.any() else 0.0  # some gradients are 0 but for rounding
     error = np.sqrt(sums((observed - expected) ** 2))
     errors = np.where(error == 0, 0.0, error / (size + floor))

@@ -12,7 +12,7 @@ from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
 from rlqual.reference import token_loss
 
 _USUAL: dict[str, tuple[Any, ...]] = {
-    "kl_estimator": token_loss.KL_ESTIMATORS,
+    "kl_estimator": tuple(token_loss.KL_ESTIMATORS),
     "kl_times_ratio": (False, True),
     "importance": token_loss.IMPORTANCE_MODES,
     "importance_high": (1.0, 1.5, 2.0, 3.0, 5.0, 10.0),
@@ -46,17 +46,16 @@ def settings_behind_gradient(batch: TrainedBatch, declared: Hypothesis) -> dict[
 def _entropy(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
     """An entropy bonus does not pass through the tokens' log-probabilities, so only the gradient shows it."""
     witnessed = batch.witnessed
-    if witnessed is None or not _omitted(batch, "entropy_coef") or not witnessed.terms[2].any():
+    if witnessed is None or not _omitted(batch, "entropy_coef"):
         return {}
-    excess = witnessed.observed[0] - batch.row_gradients(declared.weights, declared.objective).sum(axis=0)
-    term = -declared.weights @ witnessed.terms[2]
+    term = witnessed.prediction(np.outer([0, 0, -1], declared.weights))
+    if not term.any():
+        return {}
+    excess = witnessed.observed[0] - witnessed.prediction(batch.term_weights(declared.weights, declared.objective))
     coefficient = float(excess @ term / (term @ term))
     fitted = dataclasses.replace(declared, objective=dataclasses.replace(declared.objective, entropy_coef=coefficient))
-    return (
-        {"entropy_coef": coefficient}
-        if all(fit_gradient(batch, fitted, rank).exact for rank in range(len(witnessed.observed)))
-        else {}
-    )
+    explains = all(fit_gradient(batch, fitted, rank).exact for rank in range(len(witnessed.observed)))
+    return {"entropy_coef": coefficient} if explains else {}
 
 
 def _omitted(batch: TrainedBatch, key: str) -> bool:
@@ -68,13 +67,9 @@ def _with_fitted_beta(
 ) -> tuple[DeclaredObjective, float]:
     """And the slopes' residual, in tolerances."""
     try:
-        has_reference = all(row.ref_logprobs is not None for row in batch.step.rows if row.trained)
-        if _omitted(batch, "kl_beta") and has_reference and batch.recorded_slopes is not None:
-            reward, both = (
-                batch.expected_slopes(declared.weights, dataclasses.replace(objective, kl_beta=beta), 1)[0]
-                for beta in (0.0, 1.0)
-            )
-            terms = np.nan_to_num(np.stack([reward, both - reward], axis=1))
+        if _omitted(batch, "kl_beta") and batch.has_reference_logprobs and batch.recorded_slopes is not None:
+            reward, kl = batch.slopes_by_term(declared.weights, dataclasses.replace(objective, kl_beta=1.0))
+            terms = np.nan_to_num(np.stack([reward, kl], axis=1))
             factors = np.linalg.lstsq(terms, np.nan_to_num(batch.recorded_slopes.sum(axis=0)))[0]
             beta = factors[1] / factors[0] if reward.any() else factors[1]
             objective = dataclasses.replace(objective, kl_beta=max(0.0, float(f"{beta:.5g}")))
@@ -89,7 +84,10 @@ def _clips(batch: TrainedBatch, declared: Hypothesis) -> dict[str, tuple[Any, ..
     if batch.recorded_slopes is None:
         return {}
     unclipped = dataclasses.replace(declared.objective, clip_low=np.inf, clip_high=np.inf, dual_clip=None, kl_beta=0.0)
-    whole = batch.expected_slopes(declared.weights, unclipped, 1)[0]
+    try:
+        whole = batch.expected_slopes(declared.weights, unclipped)[0]
+    except Unmeasured:  # a user's loss may have no form without its bounds
+        return {}
     kept = abs(batch.recorded_slopes.sum(axis=0)[whole != 0] / whole[whole != 0])
     if not len(kept):
         return {}

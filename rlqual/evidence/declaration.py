@@ -69,6 +69,7 @@ class DeclaredObjective:
     constant_length: int | None = None
     client_weighting: bool = False
     mask_truncated: bool = False
+    estimator: str | None = "group_relative"  # which `baseline` and `std` describe
     baseline: str | None = "group_mean"
     std: str | None = None
     std_eps: float = 1e-6

@@ -39,6 +39,17 @@ class Waivers:
 
 
 @dataclass(frozen=True)
+class ReferenceFile:
+    """A user's own losses and estimators."""
+
+    name: str
+    sha256: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (SHA-256 {self.sha256})"
+
+
+@dataclass(frozen=True)
 class Plan:
     """What the driver expects of one arm."""
 
@@ -47,6 +58,7 @@ class Plan:
     inputs: Inputs = field(default_factory=Inputs)
     pins: dict[str, str] = field(default_factory=dict)  # the user's, under the keys of `inputs.hashes`
     waivers: Waivers = field(default_factory=Waivers)
+    reference: ReferenceFile | None = None
 
 
 @dataclass(frozen=True)

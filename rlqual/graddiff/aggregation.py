@@ -7,11 +7,11 @@ import numpy as np
 
 from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
-from rlqual.gates.objective import TrainedBatch
-from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
+from rlqual.evidence.views import Step
+from rlqual.gates.objective import TrainedBatch, WitnessedGradients
+from rlqual.gates.replay.hypotheses import Fit, Hypothesis, fit_gradient, fit_slopes
 from rlqual.graddiff.members import Member
 from rlqual.reference.aggregation import AGGREGATIONS, row_weights
-from rlqual.reference.slopes import advantage_of
 from rlqual.reference.tolerances import USELESS_RESIDUAL
 
 
@@ -51,39 +51,65 @@ def identify(observed: Floats, predictions: Mapping[str, Floats], threshold: flo
     return Identification(_verdict(matches), matches, candidates, threshold)
 
 
+@dataclass(frozen=True)
+class _Gradient:
+    """One update's, at the witnessed probes."""
+
+    update: int
+    observed: Floats
+    predictions: dict[str, Floats]  # by aggregation
+    norm_apart: float  # this and the next are under `token_mean`
+    tolerance: float
+
+
 def in_effect(member: Member) -> InEffect:
     timeline, declared = member.timeline, member.declared.objective.aggregation
-    steps = [s for s in timeline.steps if any(r.trained and advantage_of(r, timeline.sample_of(r)) for r in s.rows)]
-    batches = [TrainedBatch(timeline, step, member.declared) for step in steps if np.isfinite(step.gradient_norm or 0)]
-    names = [name for name in AGGREGATIONS if all(row_weights(name, batch.shape) is not None for batch in batches)]
-    if all(batch.shape.rollout_tokens == batch.shape.lengths.sum() for batch in batches):  # it is `token_mean` here
+    taught = [step for step in timeline.steps if TrainedBatch(timeline, step, member.declared).has_signal]
+    steps = [step for step in taught if np.isfinite(step.gradient_norm or 0)]
+    shapes = [TrainedBatch(timeline, step, member.declared).shape for step in steps]
+    names = [name for name in AGGREGATIONS if all(row_weights(name, shape) is not None for shape in shapes)]
+    if all(shape.rollout_tokens == shape.lengths.sum() for shape in shapes):  # it is `token_mean` here
         names = [name for name in names if name != "rollout_token_mean"]
         declared = "token_mean" if declared == "rollout_token_mean" else declared
-    witnessed = [
-        batch
-        for batch in batches
-        if batch.witnessed and batch.witnessed.tolerance < USELESS_RESIDUAL and np.isfinite(batch.witnessed.terms).all()
-    ]
-    by_slopes = {name: _slope_residuals(batches, name) for name in names}
-    if witnessed:
-        found = _by_gradient(witnessed, names)
+    gradients, by_slopes = _fit_updates(member, steps, names)
+    by_slopes_alone = [name for name, fits in by_slopes.items() if all(f.proportional and f.scale > 0 for f in fits)]
+    if gradients:
+        found = _by_gradient(gradients, names)
         # Slopes are exact in any precision, so they part what a noisy gradient cannot.
-        matches = [name for name in found.matches if all(fits for _, fits in by_slopes[name])] or found.matches
+        matches = [name for name in found.matches if name in by_slopes_alone] or found.matches
         if found.verdict != "no_signal":
             found = Identification(_verdict(matches), matches, found.candidates, found.threshold)
-    elif batches and all(by_slopes.values()):
-        matches = [name for name, own in by_slopes.items() if all(fits for _, fits in own)]
-        candidates = {name: Candidate(None, max(residual for residual, _ in own)) for name, own in by_slopes.items()}
-        found = Identification(_verdict(matches), matches, candidates)
+    elif steps and all(by_slopes.values()):
+        candidates = {name: Candidate(None, max(f.scaled_residual for f in fits)) for name, fits in by_slopes.items()}
+        found = Identification(_verdict(by_slopes_alone), by_slopes_alone, candidates)
     else:
-        found = Identification("no_signal" if timeline.steps and not steps else "unmeasured")
+        found = Identification("no_signal" if timeline.steps and not taught else "unmeasured")
     as_declared = _as_declared(found, declared)
-    updates = [batch.step.index for batch in witnessed or batches]
+    updates = [gradient.update for gradient in gradients] or [step.index for step in steps]
     return InEffect(declared, found, updates, as_declared, _sentence(found, declared, as_declared))
 
 
 def _verdict(matches: list[str]) -> str:
-    return "no_match" if not matches else "identified" if len(matches) == 1 else "ambiguous"
+    return {0: "no_match", 1: "identified"}.get(len(matches), "ambiguous")
+
+
+def _fit_updates(member: Member, steps: list[Step], names: list[str]) -> tuple[list[_Gradient], dict[str, list[Fit]]]:
+    """The witnessed gradients, and the slopes' fits by aggregation. No fits, if the loss has no reference."""
+    gradients: list[_Gradient] = []
+    by_slopes: dict[str, list[Fit]] = {name: [] for name in names}
+    for step in steps:
+        batch = TrainedBatch(member.timeline, step, member.declared)
+        hypotheses = {name: _hypothesis(batch, name) for name in names}
+        witnessed = batch.witnessed
+        try:
+            for name, hypothesis in hypotheses.items():
+                if fit := fit_slopes(batch, hypothesis):
+                    by_slopes[name].append(fit)
+            if witnessed and witnessed.tolerance < USELESS_RESIDUAL and witnessed.finite:
+                gradients.append(_gradient(batch, witnessed, hypotheses))
+        except Unmeasured:
+            return gradients, {name: [] for name in names}
+    return gradients, by_slopes
 
 
 def _hypothesis(batch: TrainedBatch, name: str) -> Hypothesis:
@@ -93,30 +119,22 @@ def _hypothesis(batch: TrainedBatch, name: str) -> Hypothesis:
     return Hypothesis(name, "", weights, batch.declared.objective)
 
 
-def _by_gradient(batches: list[TrainedBatch], names: list[str]) -> Identification:
+def _gradient(batch: TrainedBatch, witnessed: WitnessedGradients, hypotheses: dict[str, Hypothesis]) -> _Gradient:
+    weights = {name: batch.term_weights(one.weights, one.objective) for name, one in hypotheses.items()}
+    predictions = {name: witnessed.prediction(own) for name, own in weights.items()}
+    apart = witnessed.norm_apart(weights["token_mean"])
+    tolerance = fit_gradient(batch, hypotheses["token_mean"], 0).tolerance
+    return _Gradient(batch.step.index, witnessed.observed[0], predictions, apart, tolerance)
+
+
+def _by_gradient(gradients: list[_Gradient], names: list[str]) -> Identification:
     """All updates share one scale, which is what parts `token_mean` from `constant`."""
-    observed = np.concatenate([batch.witnessed.observed[0] for batch in batches if batch.witnessed])
-    rows = {
-        name: [b.row_gradients(_hypothesis(b, name).weights, b.declared.objective) for b in batches] for name in names
-    }
-    predictions = {name: np.concatenate([own.sum(axis=0) for own in each]) for name, each in rows.items()}
-    tolerance = max(fit_gradient(batch, _hypothesis(batch, "token_mean"), 0).tolerance for batch in batches)
-    # Rows may cancel, and their rounding errors do not.
-    apart, summed = (
-        np.linalg.norm([np.linalg.norm(own) for own in rows["token_mean"]]),
-        np.linalg.norm(predictions["token_mean"]),
-    )
-    return identify(
-        observed, predictions, min(USELESS_RESIDUAL, tolerance * max(1.0, float(apart / (summed or np.inf))))
-    )
-
-
-def _slope_residuals(batches: list[TrainedBatch], name: str) -> list[tuple[float, bool]]:
-    try:
-        fits = [fit_slopes(batch, _hypothesis(batch, name)) for batch in batches]
-    except Unmeasured:
-        return []
-    return [(fit.scaled_residual, fit.proportional and fit.scale > 0) for fit in fits if fit]
+    observed = np.concatenate([gradient.observed for gradient in gradients])
+    predictions = {name: np.concatenate([gradient.predictions[name] for gradient in gradients]) for name in names}
+    apart = np.linalg.norm([gradient.norm_apart for gradient in gradients])
+    cancelling = max(1.0, float(apart / (np.linalg.norm(predictions["token_mean"]) or np.inf)))
+    tolerance = max(gradient.tolerance for gradient in gradients)
+    return identify(observed, predictions, min(USELESS_RESIDUAL, tolerance * cancelling))
 
 
 def _as_declared(found: Identification, declared: str | None) -> bool | None:
@@ -139,8 +157,8 @@ def _sentence(found: Identification, declared: str | None, as_declared: bool | N
     if found.verdict == "no_match":
         return f"{says}, and no known aggregation gives its gradient; `rlqual audit` tries other faults"
     names = [
-        f"`{name}`" + f" times {found.candidates[name].scale or 0:.4g}" * _off_scale(found, name)
+        f"`{name}` times {found.candidates[name].scale or 0:.4g}" if _off_scale(found, name) else f"`{name}`"
         for name in found.matches
     ]
-    tie = " (these batches cannot tell them apart)" * (len(names) > 1)
+    tie = " (these batches cannot tell them apart)" if len(names) > 1 else ""
     return f"{says}, {'but' if as_declared is False else 'and'} trains as {' or '.join(names)}{tie}"

@@ -19,12 +19,12 @@ _TRAINING = ("training.updates", "training.checkpoint_every")
 _CHOICES = {
     "data.epoch_end": ("wrap", "drop", "short"),
     "objective.aggregation": AGGREGATIONS,
-    "objective.baseline": BASELINES,
-    "objective.std": DEVIATIONS,
-    "objective.kl_estimator": KL_ESTIMATORS,
+    "objective.baseline": tuple(BASELINES),
+    "objective.std": tuple(DEVIATIONS),
+    "objective.kl_estimator": tuple(KL_ESTIMATORS),
     "optimizer.schedule": ("constant", "linear", "cosine"),
 }
-_NONE_IS_A_CHOICE = (*_CHOICES, *NONE_MEANS_OFF, "objective.name", "objective.kl_beta")
+_NONE_IS_A_CHOICE = (*_CHOICES, *NONE_MEANS_OFF, "objective.name", "objective.estimator", "objective.kl_beta")
 _KEYS = [key for key in settings_of(Declaration(0, 0)) if key != "data.prompt_ids"]
 
 

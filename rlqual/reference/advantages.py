@@ -1,45 +1,65 @@
-"""Group-relative advantages."""
+"""The built-in estimator: group-relative advantages, by a baseline and a deviation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence.arrays import Floats, Integers
+from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.reference.formulas import estimator
 
-BASELINES = ("group_mean", "leave_one_out")
-DEVIATIONS = ("group_sample", "group_population", "batch_sample", "leave_one_out_sample", "none")
+
+def _spread_of_the_others(group: Floats, batch_spread: float, eps: float) -> Floats:
+    """No division where the others are equal."""
+    count, gaps = len(group), group - group.mean()
+    if count < 3 or group.min() == group.max():
+        return np.ones(count)
+    squares = gaps @ gaps - gaps**2 * count / (count - 1)
+    divisors = np.sqrt(np.maximum(squares, 0.0) / (count - 2)) + eps
+    # Only without the farthest can the others be equal, or so near that the subtraction above loses its digits.
+    farthest = np.argmax(abs(gaps))
+    others = np.delete(group, farthest)
+    divisors[farthest] = others.std(ddof=1) + eps if others.min() < others.max() else 1.0
+    return np.asarray(divisors)
 
 
-def advantages(rewards: Sequence[float | None], groups: Sequence[int], baseline: str, std: str, eps: float) -> Floats:
-    centred, divisors = centred_and_divisors(rewards, groups, baseline, std, eps)
+# Each is of one group's rewards. A divisor also gets the whole batch's deviation, and the epsilon.
+BASELINES: dict[str, Callable[[Floats], Floats | float]] = {
+    "group_mean": lambda group: float(group.mean()),
+    "leave_one_out": lambda group: (group.sum() - group) / (len(group) - 1),
+}
+DEVIATIONS: dict[str, Callable[[Floats, float, float], Floats | float]] = {
+    "group_sample": lambda group, _, eps: float(group.std(ddof=1)) + eps or 1.0,
+    "group_population": lambda group, _, eps: float(group.std()) + eps or 1.0,
+    "batch_sample": lambda _, batch_spread, eps: batch_spread + eps or 1.0,
+    "leave_one_out_sample": _spread_of_the_others,
+    "none": lambda *_: 1.0,
+}
+
+
+@estimator("group_relative")
+def group_relative(rewards: Floats, groups: Integers, objective: DeclaredObjective) -> Floats:
+    scores = [None if np.isnan(reward) else reward for reward in rewards]
+    baseline, std = str(objective.baseline), str(objective.std)
+    centred, divisors = centred_and_divisors(scores, groups, baseline, std, objective.std_eps)
     return centred / divisors
 
 
 def centred_and_divisors(
-    rewards: Sequence[float | None], groups: Sequence[int], baseline: str, std: str, eps: float
+    rewards: Sequence[float | None], groups: Sequence[int] | Integers, baseline: str, std: str, eps: float
 ) -> tuple[Floats, Floats]:
     """An unscored sample (None) joins no statistic, and is centred to 0, as is a group of one."""
-    scored = np.array([reward is not None for reward in rewards], dtype=bool)
-    values = np.array([0.0 if reward is None else reward for reward in rewards])
-    group_of = np.array(groups)
+    scored = [at for at, reward in enumerate(rewards) if reward is not None]
+    members_of: dict[int, list[int]] = {}
+    for at in scored:
+        members_of.setdefault(groups[at], []).append(at)
+    values = np.array(rewards, float)
+    batch_spread = float(values[scored].std(ddof=1)) if len(scored) > 1 else 0.0
     centred, divisors = np.zeros(len(values)), np.ones(len(values))
-    for group in set(groups):
-        members = np.flatnonzero(scored & (group_of == group))
-        if len(members) < 2:
-            continue
-        own = values[members]
-        for place, member in enumerate(members):
-            others = np.delete(own, place)
-            if own.min() < own.max():
-                centred[member] = own[place] - (others if baseline == "leave_one_out" else own).mean()
-            divisors[member] = _divisor(std, own, others, values[scored], eps)
+    for members in members_of.values():
+        group = values[members]
+        if len(group) > 1:
+            divisors[members] = DEVIATIONS[std](group, batch_spread, eps)
+        if group.min() < group.max():
+            centred[members] = group - BASELINES[baseline](group)
     return centred, divisors
-
-
-def _divisor(std: str, group: Floats, others: Floats, batch: Floats, eps: float) -> float:
-    if std == "none":
-        return 1.0
-    if std == "leave_one_out_sample":
-        return float(others.std(ddof=1)) + eps if others.min() < others.max() else 1.0
-    spread = batch.std(ddof=1) if std == "batch_sample" else group.std(ddof=int(std == "group_sample"))
-    return float(spread) + eps or 1.0

@@ -1,14 +1,15 @@
-"""Per-token loss terms and their slopes by the token's log-probability. Arrays are [token], over one sample."""
+"""The built-in losses, and the terms that go with any loss. Arrays are [token], over one trajectory."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.reference.formulas import Changes, Tokens, loss
 
-OBJECTIVES = ("grpo", "rltt")
-KL_ESTIMATORS = ("k1", "k2", "k3")
 IMPORTANCE_MODES = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 TAIL_FLOOR = 1e-6
 
@@ -18,23 +19,46 @@ class Term(NamedTuple):
     slope: Floats
 
 
-def surrogate(logprobs: Floats, old: Floats, advantage: float, objective: DeclaredObjective) -> Term:
-    ratio = np.exp(logprobs - old)
-    if advantage >= 0:
-        held = np.minimum(ratio, 1 + objective.clip_high)
-    else:
-        held = np.clip(ratio, 1 - objective.clip_low, objective.dual_clip or np.inf)
-    return Term(-advantage * held, np.where(held == ratio, -advantage * ratio, 0.0))
+def _wrong_clips(objective: DeclaredObjective) -> list[Changes]:
+    return [
+        {"clip_low": np.inf, "clip_high": np.inf},
+        {"clip_low": objective.clip_high, "clip_high": objective.clip_low},
+        {"clip_high": objective.clip_low},
+        {"dual_clip": None},
+    ]
+
+
+@loss("grpo", mistakes=_wrong_clips)
+def grpo(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    ratio, advantages = tokens.ratio, tokens.advantages
+    floor = np.where(advantages >= 0, 0.0, 1 - objective.clip_low)
+    ceiling = np.where(advantages >= 0, 1 + objective.clip_high, objective.dual_clip or np.inf)
+    return np.where((floor <= ratio) & (ratio <= ceiling), -advantages * ratio, 0.0)
+
+
+@loss("rltt", mistakes=lambda _: [{"loop_weights": name} for name in ("uniform", "progressive", "last")])
+def rltt(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    return -tokens.advantages
+
+
+@loss("score_centering")
+def score_centering(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    """The sampled token's part; `centering_coefficients` gives the candidates'."""
+    if objective.score_centering is None:
+        raise Unmeasured("`objective.score_centering` does not say how tokens are weighted")
+    return -tokens.advantages * centering_weight(np.exp(tokens.logprobs - tokens.sampler), objective)
+
+
+# Of the gap between the policy's log-probability and the reference's.
+KL_ESTIMATORS: dict[str, Callable[[Floats], Term]] = {
+    "k1": lambda gap: Term(gap, np.ones_like(gap)),
+    "k2": lambda gap: Term(gap**2 / 2, gap),
+    "k3": lambda gap: Term(np.expm1(-gap) + gap, -np.expm1(-gap)),
+}
 
 
 def kl(logprobs: Floats, old: Floats, reference: Floats, objective: DeclaredObjective) -> Term:
-    gap = logprobs - reference
-    if objective.kl_estimator == "k1":
-        value, slope = gap, np.ones_like(gap)
-    elif objective.kl_estimator == "k2":
-        value, slope = gap**2 / 2, gap
-    else:
-        value, slope = np.expm1(-gap) + gap, -np.expm1(-gap)
+    value, slope = KL_ESTIMATORS[objective.kl_estimator](logprobs - reference)
     if not objective.kl_times_ratio:
         return Term(value, slope)
     ratio = np.exp(logprobs - old)
@@ -42,8 +66,6 @@ def kl(logprobs: Floats, old: Floats, reference: Floats, objective: DeclaredObje
 
 
 def importance(old: Floats, sampler: Floats, objective: DeclaredObjective) -> Floats:
-    if objective.importance == "none":
-        return np.ones_like(old)
     level, rule = objective.importance.split("_")
     gap = old - sampler
     ratio = np.exp(np.full_like(gap, gap.sum()) if level == "sequence" else gap)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ import transformers
 
 from rlqual.evidence.declaration import Declaration, DeclaredOptimizer
 from rlqual.reference.adamw import AdamSettings, AdamState, adam_step, scheduled_rate
-from rlqual.reference.advantages import advantages
+from rlqual.reference.advantages import BASELINES, DEVIATIONS, centred_and_divisors
 from rlqual.reference.filters import filter_token
 from rlqual.reference.paired import paired_interval
 
@@ -36,11 +38,18 @@ def test_schedules_are_those_of_transformers(name, theirs, warmup):
 
 
 def test_an_unscored_sample_joins_no_statistic():
-    with_none = advantages([1.0, None, 0.0, 0.5], [0, 0, 0, 0], "group_mean", "group_sample", 1e-6)
-    assert (
-        with_none.tolist()
-        == np.insert(advantages([1.0, 0.0, 0.5], [0] * 3, "group_mean", "group_sample", 1e-6), 1, 0).tolist()
-    )
+    for baseline, std in itertools.product(BASELINES, DEVIATIONS):
+        with_none = np.divide(*centred_and_divisors([1.0, None, 0.0, 0.25], [0] * 4, baseline, std, 1e-6))
+        without = np.divide(*centred_and_divisors([1.0, 0.0, 0.25], [0] * 3, baseline, std, 1e-6))
+        assert with_none.tolist() == np.insert(without, 1, 0).tolist()
+
+
+@pytest.mark.parametrize("rewards", [[1, 1 + 1e-9, 0], [0, 0, 0, 1], [0, 0, 1, 1], [0, 1], [0.1] * 3, [3, -1, 0.5, 9]])
+def test_the_deviation_of_the_others_is_that_of_each_rest(rewards):
+    rests = [np.delete(rewards, at) for at in range(len(rewards))]
+    expected = [rest.std(ddof=1) if np.ptp(rest) else 1.0 for rest in rests]
+    _, divisors = centred_and_divisors(rewards, [0] * len(rewards), "leave_one_out", "leave_one_out_sample", 0.0)
+    np.testing.assert_allclose(divisors, expected, rtol=1e-12)
 
 
 def filtered_by_transformers(logprobs, top_k, top_p):

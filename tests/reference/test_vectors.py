@@ -10,7 +10,7 @@ import pytest
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.reference import token_loss
-from rlqual.reference.advantages import advantages
+from rlqual.reference.advantages import group_relative
 from rlqual.reference.aggregation import BatchShape, row_weights
 from rlqual.reference.slopes import row_slopes
 
@@ -32,6 +32,12 @@ def entropy_and_its_gradient(logprobs):
     return entropy, -p * (finite + entropy[..., None])
 
 
+def clipped_loss(ratio, advantage, objective):
+    if advantage >= 0:
+        return -advantage * np.minimum(ratio, 1 + objective.clip_high)
+    return -advantage * np.clip(ratio, 1 - objective.clip_low, objective.dual_clip or np.inf)
+
+
 def shape_of(batch):
     arrays = (np.array(batch[key]) for key in ("trained_length", "group_id", "microbatch_id"))
     return BatchShape(*arrays, batch["constant_length"])
@@ -42,7 +48,8 @@ def shape_of(batch):
 )
 def test_advantages(case):
     case = VECTORS["advantages"] | case
-    found = advantages(case["rewards"], case["group_id"], case["baseline"], case["std"], case["eps"])
+    objective = DeclaredObjective(baseline=case["baseline"], std=case["std"], std_eps=case["eps"])
+    found = group_relative(np.array(case["rewards"], float), np.array(case["group_id"]), objective)
     assert_close(found, case["expected"])
 
 
@@ -89,10 +96,9 @@ def test_policy_loss_and_gradient(case):
         slope = slopes.reward + config["beta"] * slopes.kl
         gradient[own] = weight * slope[:, None] * (onehot - np.exp(distribution))[own]
         gradient[own] -= weight * config["entropy_coef"] * entropy_gradient[own]
-        values = (
-            token_loss.importance(old, sampler, objective)
-            * token_loss.surrogate(logprobs, old, advantage, objective).value
-        )
+        values = clipped_loss(np.exp(logprobs - old), advantage, objective)
+        if config["is_mode"]:
+            values *= token_loss.importance(old, sampler, objective)
         values += (
             config["beta"] * token_loss.kl(logprobs, old, ref, objective).value - config["entropy_coef"] * entropy[own]
         )
