@@ -13,25 +13,41 @@ from rlqual.gates.judgement import judge
 from rlqual.gates.result import Judgement
 from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import SUMS
+from rlqual.reference.registry import BUILT_IN, Registry, using
 
 
-def audit(folder: RunFolder) -> Judgement:
+def audit(folder: RunFolder, reference: Registry = BUILT_IN) -> Judgement:
     """Every gate's result, from the evidence alone."""
-    return judge(read_run(folder.path))
+    return judge_by(reference, read_run(folder.path))
 
 
-def audit_saved(folder: RunFolder, waivers: Waivers | None = None) -> Judgement:
+def judge_by(reference: Registry, run: RunEvidence) -> Judgement:
+    """`reference` comes from the user. The run only says which file it was checked with."""
+    used = next((arm.plan.reference for arm in run.arms if arm.plan.reference), None)
+    reference = reference.for_a_run_with(used)
+    with using(reference):
+        judgement = judge(run)
+    if reference.file:
+        note = f"A user's own reference was used, and its formulas are taken as right: {reference.file}."
+    elif used:
+        note = f"A user's own formulas are lacking: {reference.remedy}."
+    else:
+        return judgement
+    return replace(judgement, notes=[note, *judgement.notes])
+
+
+def audit_saved(folder: RunFolder, waivers: Waivers | None = None, reference: Registry = BUILT_IN) -> Judgement:
     """As `audit`, for anyone but the run's own driver: a run that is not over is never qualified."""
     unfinished = driver_notes.why_unfinished(folder)
     if unfinished and not folder.header.exists():
         return Judgement([], [], [unfinished], [])
     run = with_waivers(read_run(folder.path), waivers or Waivers())
     if unfinished:
-        judgement = judge(run)
+        judgement = judge_by(reference, run)
         return replace(judgement, breakages=[unfinished, *judgement.breakages])
     for arm in run.arms:
         arm.damage = arm.damage or list(_changed_since_signing(folder, arm.name))
-    judgement = judge(run)
+    judgement = judge_by(reference, run)
     if any(arm.damage for arm in run.arms):
         return judgement
     return replace(judgement, notes=[*_signed_otherwise(folder, judgement), *judgement.notes])

@@ -27,6 +27,7 @@ from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.recipe.waivers import gate_problems
 from rlqual.redaction import redact_command
+from rlqual.reference.registry import BUILT_IN, Registry
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Check:
     timeout: float | None = None  # seconds, for each phase
     waivers: Waivers = field(default_factory=Waivers)
     stall_seconds: float = STALL_SECONDS
+    reference: Registry | None = None  # the user's own formulas
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """Each as the key or flag, and what to say after its name."""
@@ -71,12 +73,13 @@ def check(
     def run_phase(arm: str, phase: str, tell: Progress) -> Outcome:
         return attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, folder, phase, tell))
 
-    return folder, conduct(folder, run_phase, key, progress, ended)
+    return folder, conduct(folder, run_phase, key, progress, ended, wanted.reference or BUILT_IN)
 
 
 def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
     folder = folders.create(out, RunHeader(name, [ARM], folders.now(), command=redact_command(wanted.command)))
-    write_record(folder.plan(ARM), Plan(require=list(wanted.require), waivers=wanted.waivers))
+    reference = wanted.reference.file if wanted.reference else None
+    write_record(folder.plan(ARM), Plan(require=list(wanted.require), waivers=wanted.waivers, reference=reference))
     return folder
 
 
@@ -86,7 +89,9 @@ def launch_phase(wanted: Check, folder: RunFolder, phase: str, progress: Progres
     scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=driver_notes.home(folder)))
     places = str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch)
     guarded = str(folder.path), str(journal_of(folder, ARM).folder)
-    session = Session(phase, *places, os.uname().nodename, os.getpid(), wanted.options, *guarded)
+    own = wanted.reference
+    reference = (str(own.path), own.file.sha256) if own and own.file else None
+    session = Session(phase, *places, os.uname().nodename, os.getpid(), wanted.options, *guarded, reference)
     try:
         outcome = run_command(wanted.command, session, wanted.timeout, wanted.stall_seconds, progress)
     finally:

@@ -31,6 +31,7 @@ def build_predicate(folder: RunFolder, run: RunEvidence, judgement: Judgement) -
         "finished": folders.now(),
         "recipe": run.header.recipe,
         "command": run.header.command,
+        "reference": next((to_json(arm.plan.reference) for arm in run.arms if arm.plan.reference), None),
         "digests": {arm.name: _digests(arm) for arm in run.arms},
         "model_files": {arm: _model_files(folder, arm) for arm in run.header.arms},
         "checkpoints": _checkpoint_digests(folder, run.header.arms),

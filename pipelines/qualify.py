@@ -16,6 +16,7 @@ from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
 from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact
+from rlqual.reference.registry import BUILT_IN, Registry
 from rlqual.workers import Launcher
 
 Ended = Callable[[str, str, Outcome], None]  # hears of each phase's end, with its arm
@@ -54,6 +55,7 @@ def conduct(
     key: SigningKey,
     progress: Progress = silent,
     ended: Ended = silent,
+    reference: Registry = BUILT_IN,
 ) -> Judgement:
     """Takes a prepared folder, a recipe's or a script's, through `run_phase(arm, phase, progress)` to its receipt."""
     schedule = [(arm, phase) for arm in read_record(folder.header, RunHeader).arms for phase in PHASES]
@@ -80,7 +82,7 @@ def conduct(
             if stop:
                 _close_remaining(folder, schedule, stop)
             progress("judging the evidence")
-            judgement = _judge(folder)
+            judgement = _judge(folder, reference)
             progress("signing the receipt")
             stages.sign(folder, judgement, key)
         except OSError as error:
@@ -90,9 +92,9 @@ def conduct(
     return judgement
 
 
-def _judge(folder: RunFolder) -> Judgement:
+def _judge(folder: RunFolder, reference: Registry) -> Judgement:
     try:
-        return stages.audit(folder)
+        return stages.audit(folder, reference)
     except Exception as error:  # the evidence is still worth signing, and can be audited again
         logging.getLogger(__name__).exception("The gates could not be evaluated on %s.", folder.path)
         crash = Breakage(redact(f"The gates could not be evaluated: {error!r}. {OWN_BUG}"), "own bug")

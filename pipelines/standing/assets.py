@@ -8,7 +8,6 @@ import dagster as dg
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.records import PHASES, RunHeader
 from rlqual.gates.names import GATE_NAMES
-from rlqual.pipelines import stages
 from rlqual.pipelines.standing import ledger, metadata, overrides
 from rlqual.pipelines.standing.claims import claim
 from rlqual.pipelines.standing.steps import PACKET, QUALIFIED, SIGNED, Steps, explained
@@ -82,7 +81,7 @@ def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.
     def gates(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
         with explained():
             folder = rlqual_steps.folder(context)
-            judgement, name = stages.audit(folder), read_record(folder.header, RunHeader).name
+            judgement, name = rlqual_steps.audit(folder), read_record(folder.header, RunHeader).name
         run = rlqual_steps.about(context, folder)
         for warning in judgement.warnings:
             context.log.warning(line(f"{warning.about}: {warning.text}"))
@@ -142,7 +141,7 @@ def _qualified(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition
         elif changes:
             raise dg.Failure(f"Refused: changed since the run began: {listed(changes)}.", allow_retries=False)
         else:
-            verdict = metadata.of_verdict(stages.audit(folder))
+            verdict = metadata.of_verdict(rlqual_steps.audit(folder))
             receipt = {"receipt": dg.MetadataValue.path(folder.path / RECEIPT), "key": verification.key_id}
             yield dg.MaterializeResult(metadata=verdict | receipt | rlqual_steps.about(context, folder))
 

@@ -25,6 +25,7 @@ _SHELL_WORDS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>&1"}
 class CheckFile:
     check: Check  # without the held-out prompts
     heldout: str | None
+    reference: str | None
     watch: list[str]  # files and folders that the command depends on
 
 
@@ -52,7 +53,7 @@ def read_check_file(path: Path) -> CheckFile:
             (path.parent / Path(name).expanduser()).stat()
         except (OSError, RuntimeError):
             raise InputError(f"{entries['watch'].where}: `watch`: there is no {name[:200]} in {path.parent}.") from None
-    return CheckFile(check, given.get("heldout"), given.get("watch", []))
+    return CheckFile(check, given.get("heldout"), given.get("reference"), given.get("watch", []))
 
 
 def _entries(root: Entry) -> dict[str, Entry]:

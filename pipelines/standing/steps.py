@@ -20,10 +20,11 @@ from rlqual.pipelines.qualify import Interrupted, conduct
 from rlqual.pipelines.standing import ledger, metadata, retention
 from rlqual.pipelines.standing.fingerprints import Fingerprint, changed, digest
 from rlqual.pipelines.standing.settings import Settings
-from rlqual.pipelines.standing.subjects import Subject
+from rlqual.pipelines.standing.subjects import CheckSubject, Subject
 from rlqual.receipts import RECEIPT, Verification, signing_key, verify
 from rlqual.recipe.schema import Recipe
 from rlqual.redaction import redact, redact_command
+from rlqual.reference.registry import BUILT_IN, Registry
 from rlqual.report.phrases import line
 from rlqual.workers import Launcher
 from rlqual.workers.worker import explain
@@ -114,8 +115,19 @@ class Steps:
             raise RlqualError(f"The run stopped, and is signed as far as it got: {explain(error)}") from error
         return broken
 
+    def audit(self, folder: RunFolder) -> Judgement:
+        return stages.audit(folder, self._reference(folder))
+
+    def _reference(self, folder: RunFolder) -> Registry:
+        """The one that the partition's check file names. If that is gone, the gates say which file they lack."""
+        origin = ledger.origin_of(folder)
+        subject = self.subjects.get(origin.partition) if origin else None
+        with suppress(InputError):
+            return subject.reference() if isinstance(subject, CheckSubject) else BUILT_IN
+        return BUILT_IN
+
     def sign(self, context: dg.AssetExecutionContext, folder: RunFolder) -> Judgement:
-        judgement = stages.audit(folder)
+        judgement = self.audit(folder)
         stages.sign(folder, judgement, signing_key(self.settings.key))
         in_use = ledger.folders_in_use(context.instance, but_for=context.run.run_id)
         if judgement.broke_off:
@@ -134,7 +146,7 @@ class Steps:
             raise why
 
         with suppress(Interrupted):
-            conduct(folder, stop, signing_key(self.settings.key))
+            conduct(folder, stop, signing_key(self.settings.key), reference=self._reference(folder))
 
     def verify(self, folder: RunFolder) -> Verification:
         trusted = [Path(key) for key in self.settings.trusted_keys]

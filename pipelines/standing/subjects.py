@@ -32,6 +32,7 @@ from rlqual.recipe.document import read_file
 from rlqual.recipe.loading import load_recipe, shipped_recipes
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import redact_command, seal
+from rlqual.reference.registry import Registry, load
 from rlqual.text import printable
 from rlqual.workers import Launcher
 
@@ -81,7 +82,8 @@ class CheckSubject:
         named = [home / value for option, value in values(command) if value and not OUTPUT_NAME.fullmatch(option)]
         models = [path for path in named if os.path.isfile(path / "config.json")]  # noqa: PTH113 (any word may be here)
         files = [path for path in named if os.path.isfile(path)]  # noqa: PTH113
-        watched = [file for name in wanted.watch for file in self._files_under(home / Path(name).expanduser())]
+        names = filter(None, [*wanted.watch, wanted.reference])
+        watched = [file for name in names for file in self._files_under(home / Path(name).expanduser())]
         written = to_json(wanted)
         return {
             "check": digest(written) if redact_command(command) == command else seal(digest(written)),
@@ -102,6 +104,10 @@ class CheckSubject:
         last_pins.remember(str(self.path), folder, phase)
         return outcome
 
+    def reference(self) -> Registry:
+        name = read_check_file(self.path).reference
+        return load(self.path.parent / Path(name).expanduser() if name else None)
+
     def _begin(self, out: Path) -> Check:
         if out not in self._begun:
             file, home = read_check_file(self.path), self.path.parent
@@ -111,7 +117,7 @@ class CheckSubject:
                     check_command(file.check.command)
                 except InputError as error:
                     raise InputError(f"{self.path}: {error}") from None
-            self._begun[out] = replace(file.check, options=options)
+            self._begun[out] = replace(file.check, options=options, reference=self.reference())
         return self._begun[out]
 
     def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:

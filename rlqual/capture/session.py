@@ -12,6 +12,7 @@ from rlqual.capture import SESSION_VARIABLE
 from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.records import BreakKind, Outcome
 from rlqual.redaction import redact
+from rlqual.reference.registry import adopt
 
 PROGRESS = "progress.log"
 ERRORS = "error-*.json"  # outcomes in the scratch folder; the first by name is the earliest
@@ -41,10 +42,14 @@ class Session:
     options: Options
     run: str = ""  # the run folder
     journal: str = ""  # the folder for what the script touches
+    reference: tuple[str, str] | None = None  # the path and digest of the user's own formulas
 
     @classmethod
     def current(cls) -> "Session":
-        return read_record(Path(os.environ[SESSION_VARIABLE]), cls)
+        session = read_record(Path(os.environ[SESSION_VARIABLE]), cls)
+        if session.reference:
+            adopt(Path(session.reference[0]), session.reference[1])
+        return session
 
     def folder(self, phase: str | None = None) -> Path:
         return Path(self.evidence, phase or self.phase)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlqual.cli.flags import Accept, AllowUnmeasured, read_waivers
+from rlqual.cli.flags import Accept, AllowUnmeasured, Reference, read_waivers
 from rlqual.cli.output import JsonFlag, conclude
 from rlqual.errors import InputError
 from rlqual.text import printable
@@ -39,6 +39,7 @@ def audit(
     folder: Annotated[Path, typer.Argument(help="A run folder, or another trainer's dumps.", metavar="DIR")],
     allow_unmeasured: AllowUnmeasured = None,
     accept: Accept = None,
+    reference: Reference = None,
     as_json: JsonFlag = False,
     resumed: Resumed = None,
     resumed_at: ResumedAt = None,
@@ -60,8 +61,8 @@ def audit(
     """
     from rlqual.adapters.dumps.options import DumpOptions
     from rlqual.evidence.layout import RunFolder
-    from rlqual.gates.judgement import judge
-    from rlqual.pipelines.audit import audit_saved, with_waivers
+    from rlqual.pipelines.audit import audit_saved, judge_by, with_waivers
+    from rlqual.reference.registry import load
 
     options = DumpOptions(
         resumed=resumed,
@@ -79,9 +80,10 @@ def audit(
         logprob_tolerance=logprob_tolerance,
     )
     waivers = read_waivers(allow_unmeasured, accept)
+    formulas = load(reference)
     if _holds_a_run(folder, options):
-        conclude(audit_saved(RunFolder(folder), waivers), folder, as_json)
-    conclude(judge(with_waivers(_read(folder, options), waivers)), folder, as_json)
+        conclude(audit_saved(RunFolder(folder), waivers, formulas), folder, as_json)
+    conclude(judge_by(formulas, with_waivers(_read(folder, options), waivers)), folder, as_json)
 
 
 def _rollout_range(text: str | None) -> range | None:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rlqual.cli.flags import Accept, AllowUnmeasured, Key, Out, read_waivers, refuse_first
+from rlqual.cli.flags import Accept, AllowUnmeasured, Key, Out, Reference, read_waivers, refuse_first
 from rlqual.cli.output import JsonFlag, announced_key, conclude, interruptible
 from rlqual.guard.stalls import STALL_SECONDS
 
@@ -26,6 +26,7 @@ def check(
     ] = None,
     allow_unmeasured: AllowUnmeasured = None,
     accept: Accept = None,
+    reference: Reference = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Launch once. This waives resume-recovery and heldout-equality.")
     ] = False,
@@ -58,12 +59,13 @@ def check(
         from rlqual.pipelines import check as stage
         from rlqual.pipelines.folders import check_free
         from rlqual.pipelines.qualify import Interrupted
+        from rlqual.reference.registry import load
 
         check_command(command or [])
         prompts = stage.heldout_prompts(heldout, Path.cwd())
         options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
         waivers = read_waivers(allow_unmeasured, accept, quick)
-        wanted = stage.Check(command or [], options, require or [], timeout, waivers, stall_seconds)
+        wanted = stage.Check(command or [], options, require or [], timeout, waivers, stall_seconds, load(reference))
         refuse_first(wanted.problems())
         check_free(out)
         signer = announced_key(key)

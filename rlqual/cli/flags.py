@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rlqual.evidence.records import Waivers
 
 Out = Annotated[Path | None, typer.Option(help="The run folder. By default, a new one under runs/.", metavar="DIR")]
+Reference = Annotated[Path | None, typer.Option(help="Your own losses and estimators, in Python.", metavar="FILE")]
 Key = Annotated[Path | None, typer.Option(help="The private key that signs the receipt.", metavar="FILE")]
 AllowUnmeasured = Annotated[
     list[str] | None, typer.Option(help="Qualify even if this gate cannot be measured. Repeatable.", metavar="GATE")

@@ -19,6 +19,7 @@ from rlqual.reference.formulas import Formula, describe
 class Registry:
     formulas: tuple[Formula, ...]
     file: ReferenceFile | None = None
+    path: Path | None = None  # of `file`, absolute
     remedy: str = "`--reference FILE` gives your own"  # for a name that is not here
 
     def names(self, kind: str) -> list[str]:
@@ -65,7 +66,7 @@ def load(path: Path | None) -> Registry:
         source = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: the reference cannot be read: {error.strerror}.") from None
-    own = [formula for formula in _formulas_in(_run(source, path.name)) if formula not in BUILT_IN.formulas]
+    own = [formula for formula in _formulas_in(_run(source, path)) if formula not in BUILT_IN.formulas]
     if not own:
         raise InputError(
             f'{path}: the reference names no formula. Put `@loss("NAME")` or `@estimator("NAME")`, '
@@ -78,16 +79,26 @@ def load(path: Path | None) -> Registry:
             raise InputError(f"{path}: the name `{formula.name}` is taken by {holder}. Choose another.")
         registry = Registry((*registry.formulas, replace(formula, file=path.name)))
     file = ReferenceFile(path.name, hashlib.sha256(source).hexdigest())
-    return Registry(registry.formulas, file, f"{path.name} names only {', '.join(f'`{one.name}`' for one in own)}")
+    names = ", ".join(f"the {formula.kind} `{formula.name}`" for formula in own)
+    return Registry(registry.formulas, file, path.absolute(), f"{path.name} names only {names}")
 
 
-def _run(source: bytes, name: str) -> ModuleType:
+def adopt(path: Path, sha256: str) -> None:
+    """For the rest of a script's process."""
+    registry = load(path)
+    if registry.file is None or registry.file.sha256 != sha256:
+        raise InputError(f"{path}: the reference changed after the check began. Run the check again.")
+    IN_FORCE.set(registry)
+
+
+def _run(source: bytes, path: Path) -> ModuleType:
     module = sys.modules["own_reference_of_rlqual"] = ModuleType("own_reference_of_rlqual")  # dataclasses look it up
+    module.__file__ = str(path.absolute())
     try:
         with redirect_stdout(sys.stderr):
-            exec(compile(source, name, "exec"), vars(module))
+            exec(compile(source, path.name, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"{name}: the reference cannot be loaded: {describe(error, name)}") from None
+        raise InputError(f"{path}: the reference cannot be loaded: {describe(error, path.name)}") from None
     finally:
         sys.modules.pop(module.__name__, None)
     return module

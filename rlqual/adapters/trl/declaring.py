@@ -17,7 +17,9 @@ from rlqual.capture.tensors import dtype_name
 from rlqual.evidence.declaration import Declaration, DeclaredData, DeclaredModel, DeclaredObjective, DeclaredSampling
 
 TESTED = {"TRL": "1.20", "transformers": "5.27"}
-AGGREGATIONS = {"dapo": "token_mean", "grpo": "sample_mean", "bnpo": "microbatch_token_mean", "dr_grpo": "constant"}
+_CLIPPED = {"dapo": "token_mean", "grpo": "sample_mean", "bnpo": "microbatch_token_mean", "dr_grpo": "constant"}
+# By `loss_type`. The others are losses of their own, which a user's reference gives under these names.
+AGGREGATIONS = _CLIPPED | {"cispo": "token_mean", "vespo": "token_mean", "sapo": "sample_mean"}
 _DEVIATIONS = {"group": "group_sample", "batch": "batch_sample", "none": "none"}
 _STD_EPS = 1e-4
 
@@ -126,6 +128,7 @@ def tokenizer_of(trainer: Any) -> Any:
 def _objective(config: Any, run: ShortRun) -> DeclaredObjective:
     summed_first = getattr(config, "multi_objective_aggregation", "sum_then_normalize") == "sum_then_normalize"
     return DeclaredObjective(
+        name="grpo" if config.loss_type in _CLIPPED else config.loss_type,
         aggregation=_aggregation(config.loss_type, config, run),
         constant_length=config.max_completion_length,
         mask_truncated=bool(config.mask_truncated_completions),
@@ -141,6 +144,6 @@ def _objective(config: Any, run: ShortRun) -> DeclaredObjective:
 
 
 def _aggregation(loss_type: str, config: Any, run: ShortRun) -> str | None:
-    if loss_type == "dapo" and run.job.update_parts % config.steps_per_generation:
+    if AGGREGATIONS.get(loss_type) == "token_mean" and run.job.update_parts % config.steps_per_generation:
         return "rollout_token_mean"  # dapo divides by the generation's tokens, scaled to the update's share of it
     return AGGREGATIONS.get(loss_type)

@@ -1,6 +1,6 @@
 """What the check cannot observe or replay in a TRL script."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -37,12 +37,12 @@ def is_single_turn(trainer: Any) -> bool:
     return not any(getattr(trainer, name, None) for name in ("tools", "environment_factories", "rollout_func"))
 
 
-def absent_gates(trainer: Any, loss_types: Collection[str], whole_generations: bool) -> dict[str, str]:
+def absent_gates(trainer: Any, aggregations: Mapping[str, str], whole_generations: bool) -> dict[str, str]:
     config, absent = trainer.args, {}
-    straddles = config.loss_type == "dapo" and not whole_generations
+    straddles = aggregations.get(config.loss_type) == "token_mean" and not whole_generations
     unreferenced = {
-        f"`loss_type={config.loss_type!r}`": config.loss_type not in loss_types,
-        "dapo with several generations in one update": straddles,
+        f"`loss_type={config.loss_type!r}`": config.loss_type not in aggregations,
+        f"{config.loss_type} with several generations in one update": straddles,
         "`importance_sampling_level='sequence'`": getattr(config, "importance_sampling_level", "token") != "token",
         "`top_entropy_quantile`": getattr(config, "top_entropy_quantile", 1.0) < 1,
         "`off_policy_mask_threshold`": getattr(config, "off_policy_mask_threshold", None) is not None,
