@@ -1,11 +1,20 @@
-"""resume-recovery: new processes hold what was saved, and go on as if nothing had happened."""
+"""resume-recovery: new processes hold what was saved, and go on as if nothing had happened.
+
+The files that a trainer saves by itself show no processes, no restored state and no split phase: only how it went on.
+"""
+
+from dataclasses import replace
+from itertools import takewhile
 
 from rlqual.evidence.records import State
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.divergence import Difference, differences, may_be_idle, state_differences
+from rlqual.gates.divergence.difference import Difference, Excuse
+from rlqual.gates.divergence.state import paired_checkpoints, state_differences, update_of
+from rlqual.gates.divergence.walk import Walk
 from rlqual.gates.phrases import some
 from rlqual.gates.waivers import NONDETERMINISTIC
 
+_GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
 _ORDER_AND_SCHEDULE = ("prompts", "resampling", "schedule", "scheduler", "cursor")
 _ADVICE = {
     "weights": "Save every trained tensor, in the dtype that it is trained in, and load it before training.",
@@ -22,36 +31,77 @@ _ADVICE = {
     "rewards": "The reward keeps state of its own; save it with the checkpoint.",
 }
 _OTHER_ADVICE = "Something that this stage reads is not in the checkpoint; save and restore it."
-SWITCHES = (
-    "Seed every generator, use torch.use_deterministic_algorithms(True), set CUBLAS_WORKSPACE_CONFIG=:4096:8 and keep "
-    "the thread count fixed; or declare the stack nondeterministic (training.deterministic: false, or "
-    "`rlqual check --nondeterministic`)"
-)
+
+
+class _Runs:
+    """The continuous run beside the restarted one."""
+
+    def __init__(self, case: Case) -> None:
+        declared, walk = case.declared, Walk(case.continuous, case.restarted)
+        self.partial, self.compared = walk.partial, list(walk)
+        self.restart: int | None = declared.split_after + 1  # the first update after it
+        ours, theirs = ([b.index for b in way.batches] + [s.index for s in way.steps] for way in case.arm.timelines)
+        self._start = min(theirs, default=None)
+        if self.partial:
+            self.restart = declared.resumed_at
+            if self.restart is None and ours and theirs and min(theirs) > min(ours):
+                self.restart = min(theirs)
+            differing = (item.differences for item in self.compared if item.differences)
+            self.differences = [min(found, key=lambda own: own.excuse is not Excuse.NONE) for found in differing]
+        else:
+            done = {item.update for item in self.compared if item.is_step and item.update <= declared.updates}
+            found = (own for item in self.compared if item.update in done for own in item.differences)
+            self.differences = [own for own in found if own.topic != "sampler"]  # logprob-agreement judges those
+        self.after = [item for item in self.compared if item.update >= (self.restart or 0)]
+        self.first = next((own for own in self.differences if not _may_be_idle(own.topic)), None)
+        self.unlike = {own.topic for own in self.differences if self.precedes(own.update)}
+        self.exact = self.first is None or self._repeats(case, self.first)
+
+    def precedes(self, update: int) -> bool:
+        """A run's very first update lies before its restart, wherever that is."""
+        if self.restart is not None:
+            return update < self.restart
+        return update == self._start and update <= 1 and self.compared[0].update < self.compared[-1].update
+
+    def _repeats(self, case: Case, first: Difference) -> bool:
+        if first.update < (self.restart or 0) or (first.topic == "rewards" and case.declared.reward.random):
+            return False
+        if "deterministic" not in case.declared.assumed:
+            return case.declared.deterministic
+        # Two equal updates show that the stack repeats itself, its training included.
+        alike = list(takewhile(lambda item: not item.differences, self.compared))
+        updates = {item.update for item in alike if item.update < first.update}
+        return len(updates) > 1 or any(item.what == "checkpoints" for item in alike)
+
+    def label(self, difference: Difference) -> str:
+        labels = (item.label for item in self.compared if self.partial and difference in item.differences)
+        return next(labels, f"update {difference.update}")
 
 
 def nondeterminism(case: Case) -> Difference | None:
     """Where the two runs first differ, if no checkpoint is to blame: before it, or as the user declared they might."""
-    declared = case.declared
-    found = differences(case.continuous, case.restarted, range(1, declared.updates + 1))
-    first = next((difference for difference in found if not may_be_idle(difference.stage)), None)
-    by_chance = not declared.deterministic or (first and first.stage == "rewards" and declared.reward.random)
-    return first if first and (by_chance or first.update <= declared.split_after) else None
+    runs = _Runs(case)
+    return None if runs.exact else runs.first
 
 
 def resume_recovery(case: Case) -> None:
-    arm, split_after = case.arm, case.declared.split_after
-    if not (arm.split.workers and arm.resume.workers):
+    arm, split_after, runs = case.arm, case.declared.split_after, _Runs(case)
+    if not arm.resume.workers or not (runs.partial or arm.split.workers):
         raise Unmeasured("the split and resume phases did not both run")
     with case.check("processes"):
         _require_new_processes(case)
-    lost = _restoration(case)
-    unstable = nondeterminism(case)
-    parted = _continuation(case, exact=not unstable)
-    case.measured.update(split_after=split_after, updates_compared=len(arm.resume.steps), bit_for_bit=not unstable)
-    _require_recorded(case, exact=not unstable)
+    lost = {} if runs.partial else _restoration(case)
+    parted = _continuation(case, runs)
+    if runs.partial:
+        case.measured.update(resumed_at=runs.restart, compared=sorted({item.what for item in runs.after}))
+        case.measured["updates_compared"] = len({item.update for item in runs.after})
+    else:
+        case.measured.update(split_after=split_after, updates_compared=len(arm.resume.steps), bit_for_bit=runs.exact)
+        _require_recorded(case, runs)
+        parted = parted or _ending(case, runs.exact)
 
     # What may be idle counts once the run shows that it matters.
-    for topic in [topic for topic in lost if may_be_idle(topic) and not (unstable or parted)]:
+    for topic in [topic for topic in lost if _may_be_idle(topic) and runs.exact and not parted]:
         case.did_not_arise(f"{topic}: it was not restored, but the resumed updates do not depend on it")
         del lost[topic]
     if lost:
@@ -60,23 +110,28 @@ def resume_recovery(case: Case) -> None:
         cause += f". Then, in update {parted.update}, {parted.detail}" if parted else ""
         raise Failed(Place("resume", split_after), cause, _advice(topic), topic)
     if parted:
+        place = Place("resume", parted.update if runs.partial else split_after, runs.label(parted))
         cause = f"the resumed run parts from the continuous one: {parted.detail}"
-        raise Failed(
-            Place("resume", split_after, f"update {parted.update}"), cause, _advice(parted.stage), parted.stage
-        )
-    _require_judgeable(case, unstable)
-    _note_unexercised(case)
+        raise Failed(place, cause, _advice(parted.topic), parted.topic)
+    if runs.partial:
+        _require_shown(case, runs)
+    else:
+        _require_judgeable(case, None if runs.exact else runs.first)
+        _note_unexercised(case)
 
 
-def _require_recorded(case: Case, exact: bool) -> None:
+def _require_recorded(case: Case, runs: _Runs) -> None:
     """What is missing on one side does not differ from the other, and is not equal to it either."""
-    whole = [
-        all(
-            share.state and step.index in worker.probes for worker, share in zip(step.workers, step.shares, strict=True)
+    if unsteady := sorted(runs.unlike.intersection(_ORDER_AND_SCHEDULE)):
+        case.could_not_look(
+            f"two launches differ in their {some(unsteady)} before any checkpoint, so it cannot be told whether a "
+            "resume keeps to the order and the schedule; seed the shuffle"
         )
+    whole = [
+        all(worker.updates[step.index].state and step.index in worker.probes for worker in step.workers)
         for _, step in case.all_steps()
     ]
-    case.cover("updates", recorded=len(whole), compared=sum(whole) if exact else 0)
+    case.cover("updates", recorded=len(whole), compared=sum(whole) if runs.exact else 0)
     ends = [worker.done and worker.done.state for worker in (*case.arm.continuous.workers, *case.arm.resume.workers)]
     if not all(whole) or (case.arm.resume.finished and not all(ends)):
         case.could_not_look("the probes or the state of an update were not recorded, so the runs cannot be compared")
@@ -108,42 +163,72 @@ def _restoration(case: Case) -> dict[str, str]:
         case.measured.update(tensors_restored=len(saved.weights) + len(saved.optimizer), parts=sorted(saved.parts))
         if saved.updates != held.updates:
             lost.setdefault("updates", f"it counts {held.updates} updates done for {saved.updates}")
-        for topic, detail in state_differences(saved, held):
-            if not may_be_idle(topic) or _advances(saver.start.state, saved, topic):
-                lost.setdefault(topic, detail)
+        for found in state_differences(saved, held):
+            if not _may_be_idle(found.topic) or _advances(saver.start.state, saved, found.topic):
+                lost.setdefault(found.topic, found.detail)
     return lost
 
 
-def _continuation(case: Case, exact: bool) -> Difference | None:
-    declared, resume = case.declared, case.arm.resume
-    later = range(declared.split_after + 1, declared.updates + 1)
-    unlike = {d.stage for d in differences(case.continuous, case.restarted, range(1, later.start))}
-    if unsteady := sorted(unlike & set(_ORDER_AND_SCHEDULE)):
-        case.could_not_look(
-            f"two launches differ in their {some(unsteady)} before any checkpoint, so it cannot be told whether a "
-            "resume keeps to the order and the schedule; seed the shuffle"
-        )
-    for difference in differences(case.continuous, case.restarted, later):
-        if difference.stage in unlike or not (exact or difference.stage in _ORDER_AND_SCHEDULE):
+def _continuation(case: Case, runs: _Runs) -> Difference | None:
+    """The first difference that the restart is to blame for."""
+    for found in runs.differences:
+        on_any_stack = found.excuse is Excuse.NONE if runs.partial else found.topic in _ORDER_AND_SCHEDULE
+        if found.topic in runs.unlike or not (runs.exact or on_any_stack):
             continue
-        if not may_be_idle(difference.stage) or _in_use_after_split(case, difference.stage):
-            return difference
-    done, expected = ([step.index for step in steps] for steps in (case.restarted.steps, case.continuous.steps))
-    if resume.finished and case.arm.continuous.finished and done != expected:
-        ran = (
-            f"it ran the updates {some(done, 8)}"
-            if len(done) >= len(expected)
-            else f"it ended after {len(done)} updates"
-        )
-        return Difference(
-            "cursor", later.start, f"{ran} where {len(expected)} were expected, as when an epoch is skipped or repeated"
-        )
-    for worker, twin in zip(case.arm.continuous.workers, resume.workers, strict=False):
-        if exact and worker.done and twin.done and worker.done.state and twin.done.state:
-            for topic, detail in state_differences(worker.done.state, twin.done.state):
-                if not may_be_idle(topic):
-                    return Difference(topic, declared.updates, f"at the end {detail}")
+        if not _may_be_idle(found.topic) or _in_use_after_split(case, found.topic):
+            return found
     return None
+
+
+def _ending(case: Case, exact: bool) -> Difference | None:
+    arm, declared = case.arm, case.declared
+    expected, done = ([step.index for step in timeline.steps] for timeline in arm.timelines)
+    if arm.resume.finished and arm.continuous.finished and done != expected:
+        ran = f"ended after {len(done)} updates" if len(done) < len(expected) else f"ran the updates {some(done, 8)}"
+        detail = f"it {ran} where {len(expected)} were expected, as when an epoch is skipped or repeated"
+        return Difference("state", "cursor", detail, Excuse.NONE, declared.split_after + 1)
+    for worker, twin in zip(arm.continuous.workers, arm.resume.workers, strict=False):
+        if exact and worker.done and twin.done and worker.done.state and twin.done.state:
+            for found in state_differences(worker.done.state, twin.done.state):
+                if not _may_be_idle(found.topic):
+                    return replace(found, detail=f"at the end {found.detail}", update=declared.updates)
+    return None
+
+
+def _require_shown(case: Case, runs: _Runs) -> None:
+    """What a trainer's own files leave open. Most engines do not repeat themselves, so a difference needs a control."""
+    if runs.first:
+        seen = f"in {runs.label(runs.first)} of the resumed run {runs.first.detail}"
+        if runs.precedes(runs.first.update):
+            raise Unmeasured(
+                "the runs differ before the restart, so the stack is nondeterministic or they are set up unlike: "
+                f"{seen}. Turn on the engine's and the trainer's deterministic modes"
+            )
+        raise Unmeasured(
+            f"{seen}, which a lost state or a nondeterministic engine may cause. If this stack repeats itself bit for "
+            "bit, pass --deterministic, which makes this a failure"
+        )
+    if not runs.after or (runs.restart is None and runs.after[-1].update < _last_update(case)):
+        raise Unmeasured(
+            "the two runs share nothing that is known to follow the restart. Let both save the same updates to the "
+            "end, or name the first rollout after the restart with --resumed-at"
+        )
+    case.held_in_part("the runs agree, but the files do not show what the new processes loaded, or that they are new")
+    pairs = paired_checkpoints(case.arm.continuous.checkpoints, case.arm.resume.checkpoints)
+    later = (pairs[item.update] for item in runs.after if item.what == "checkpoints")
+    if not any(one.of_role("second") and other.of_role("second") for one, other in later):
+        case.could_not_look("the runs share no checkpoint with Adam's state from after the restart")
+    if not any(item.what == "samples" for item in runs.after):
+        case.could_not_look("the runs share no rollout from after the restart, to show the order of prompts")
+
+
+def _last_update(case: Case) -> int:
+    """Of the continuous run, in a kind of file that the resumed one saves too."""
+    ours, theirs = (
+        [[b.index for b in phase.batches], [s.index for s in phase.steps], list(map(update_of, phase.checkpoints))]
+        for phase in (case.arm.continuous, case.arm.resume)
+    )
+    return max((max(own) for own, other in zip(ours, theirs, strict=True) if own and other), default=0)
 
 
 def _require_judgeable(case: Case, unstable: Difference | None) -> None:
@@ -153,7 +238,9 @@ def _require_judgeable(case: Case, unstable: Difference | None) -> None:
             when = f"the reward is declared random, and in update {unstable.update}"
         raise Unmeasured(
             "restoration is exact, but continuation cannot be judged, as the stack is nondeterministic: "
-            f"{when}, {unstable.detail}. {SWITCHES}"
+            f"{when}, {unstable.detail}. Seed every generator, use torch.use_deterministic_algorithms(True), set "
+            "CUBLAS_WORKSPACE_CONFIG=:4096:8 and keep the thread count fixed; or declare the stack nondeterministic "
+            "(training.deterministic: false, or `rlqual check --nondeterministic`)"
         )
     if unstable:
         case.could_not_look(
@@ -185,6 +272,11 @@ def _note_unexercised(case: Case) -> None:
         case.did_not_arise("a checkpoint past the end of an epoch")
     if declared.data.updates_per_rollout > 1 and not declared.split_after % declared.data.updates_per_rollout:
         case.did_not_arise("a checkpoint inside a rollout batch")
+
+
+def _may_be_idle(part: str) -> bool:
+    """A global generator may serve only a logger, and a buffer outside the state dict may be a cache."""
+    return part in _GLOBAL_GENERATORS or part.startswith("unsaved buffer ")
 
 
 def _in_use_after_split(case: Case, generator: str) -> bool:

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 from rlqual.gates.case import Case
-from rlqual.gates.partial import adam, advantages, logprobs, resume, signal, tokens
+from rlqual.gates.partial import adam, advantages, logprobs, signal, tokens
 
 PARTIAL_GATES: dict[str, Callable[[Case], None]] = {
     "nonzero-masked-advantages": signal.nonzero_masked_advantages,
     "finite-gradients": signal.finite_gradients,
     "adam-state-change": adam.adam_state_change,
-    "resume-recovery": resume.resume_recovery,
     "token-ledger": tokens.token_ledger,
     "logprob-agreement": logprobs.logprob_agreement,
     "advantage-replay": advantages.advantage_replay,

@@ -7,7 +7,7 @@ from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, Timeline, WorkerEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.signal import is_mixed
-from rlqual.gates.divergence import prompts_of
+from rlqual.gates.divergence.samples import prompts_of
 from rlqual.gates.objective import trainable_tokens
 from rlqual.gates.phrases import some
 from rlqual.gates.replay.order import check_order

@@ -6,7 +6,7 @@ from dataclasses import replace
 from rlqual.evidence.declaration import DeclaredData
 from rlqual.evidence.views import Batch, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.divergence import prompts_of
+from rlqual.gates.divergence.samples import prompts_of
 from rlqual.gates.phrases import some
 
 _COINCIDENCE = 1e-7  # that a fair shuffle repeats an order

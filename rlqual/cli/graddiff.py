@@ -20,8 +20,8 @@ def graddiff(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the first stage at which two arms, or two runs, part."""
-    from rlqual.graddiff.as_text import as_text
     from rlqual.graddiff.comparison import compare_runs
+    from rlqual.graddiff.terminal import as_text
 
     comparison = compare_runs(folders, arms, window)
     if as_json:

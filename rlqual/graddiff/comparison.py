@@ -1,20 +1,34 @@
 """All that `rlqual graddiff` finds."""
 
 import dataclasses
+import math
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlqual.evidence.codec import DamagedEvidence
+from rlqual.gates.divergence.difference import STAGES, Difference, Excuse, token_key
+from rlqual.gates.divergence.tensors import TensorPair, shared_tensors
+from rlqual.gates.divergence.walk import Setups, Walk
 from rlqual.gates.phrases import short, some
+from rlqual.gates.probes import ProbedTensor
 from rlqual.graddiff.aggregation import InEffect, in_effect
-from rlqual.graddiff.learning import Learning, compare_learning
 from rlqual.graddiff.members import Member, differing_settings, line_up
-from rlqual.graddiff.parting import Parting, Walk, walk
-from rlqual.graddiff.shared_probes import Layer, by_layer, shared_tensors
+from rlqual.graddiff.reward_curves import Learning, compare_learning
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    cosine: float | None  # None where a side has no gradient
+    scale: float | None  # the second side's norm over the first's
+    probes: int
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,9 @@ class Pair:
     settings: dict[str, tuple[Any, Any]]
     same_prompts: bool | None
     prompts: str
-    walk: Walk
+    first: Difference | None  # that rounding does not explain
+    first_rounding: Difference | None  # if it comes before that
+    updates_alike: int
     gradients: Gradients | None
     aggregations: tuple[InEffect, InEffect]
     problems: list[str]  # why "no difference" cannot be said
@@ -38,17 +54,13 @@ class Pair:
 
     def to_json(self) -> dict[str, Any]:
         document = dataclasses.asdict(self)
-        walked, real = document.pop("walk"), self.walk.real
-        aggregations = [{**own.pop("found"), **own} for own in document.pop("aggregations")]
-        return {
-            "arms": document.pop("arms"),
-            "first_difference": real and real.stage,
-            "update": real and real.update,
-            "detail": real and real.detail,
-            "first_rounding": walked["rounding"],
-            "updates_alike": self.walk.updates,
-            "aggregations": aggregations,
-            **document,
+        first, rounding = document.pop("first") or {}, document["first_rounding"]
+        return document | {
+            "first_difference": first.get("stage"),
+            "update": first.get("update"),
+            "detail": first.get("detail"),
+            "first_rounding": rounding and {key: rounding[key] for key in ("stage", "update", "detail")},
+            "aggregations": [{**own.pop("found"), **own} for own in document["aggregations"]],
         }
 
 
@@ -59,8 +71,8 @@ class Comparison:
     notes: list[str]
 
     @property
-    def first(self) -> Parting | None:
-        return min((pair.walk.real for pair in self.pairs if pair.walk.real), key=lambda p: p.earliness, default=None)
+    def first(self) -> Difference | None:
+        return min((pair.first for pair in self.pairs if pair.first), key=_earliness, default=None)
 
     @property
     def conclusive(self) -> bool:
@@ -90,30 +102,48 @@ def compare_runs(folders: Sequence[Path], arms: tuple[str, str] | None = None, w
 
 
 def _compare(one: Member, other: Member) -> Pair:
-    walked = walk(one, other)
+    first, rounding, alike = _first_differences(one, other)
     problems = [f"{m.label} has damaged evidence: {some(m.arm.damage, 2)}" for m in (one, other) if m.arm.damage]
-    counts = [len(member.timeline.steps) for member in (one, other)]
-    if not walked.real:
-        broken = [
-            (m, count)
-            for m, count in zip((one, other), counts, strict=True)
-            if not (count and m.arm.continuous.finished)
-        ]
-        problems += [f"{member.label} did not finish: it recorded {count} updates" for member, count in broken]
-        pairs = zip(one.timeline.steps, other.timeline.steps, strict=False)
-        if blind := [step.index for step, twin in pairs if not shared_tensors(step, twin)]:
+    steps, other_steps = one.timeline.steps, other.timeline.steps
+    if not first:
+        for member in (one, other):
+            if not (member.timeline.steps and member.arm.continuous.finished):
+                problems.append(f"{member.label} did not finish: it recorded {len(member.timeline.steps)} updates")
+        if blind := [a.index for a, b in zip(steps, other_steps, strict=False) if not shared_tensors(a, b)]:
             problems.append(f"the arms share no probe in update {some(blind)}, so its gradient and step are unseen")
-    notes = [f"They have {counts[0]} and {counts[1]} updates; only those of both count."] * (counts[0] != counts[1])
-    return Pair(
-        (one.label, other.label),
-        differing_settings(one, other),
-        *_pinned_prompts(one, other),
-        walked,
-        _gradients(one, other, walked.real),
-        (in_effect(one), in_effect(other)),
-        problems,
-        notes,
-    )
+    notes = []
+    if len(steps) != len(other_steps):
+        notes.append(f"They have {len(steps)} and {len(other_steps)} updates; only those of both count.")
+    setting = (one.label, other.label), differing_settings(one, other), *_pinned_prompts(one, other)
+    gradients, aggregations = _gradients(one, other, first), (in_effect(one), in_effect(other))
+    return Pair(*setting, first, rounding, alike, gradients, aggregations, problems, notes)
+
+
+def _first_differences(one: Member, other: Member) -> tuple[Difference | None, Difference | None, int]:
+    """The first beyond rounding, the first by rounding before it, and how many updates were alike until then."""
+    rounding, alike, damaged = None, 0, one.arm.damage or other.arm.damage
+    for _, group in groupby(Walk(one.timeline, other.timeline, _setups(one, other)), key=lambda item: item.update):
+        items = list(group)
+        for found in sorted((own for item in items for own in item.differences), key=_earliness):
+            lost_file = damaged and found.topic == "resampling"
+            if found.excuse is Excuse.ROUNDING:
+                rounding = rounding or found
+            elif not (found.excuse is Excuse.LAYOUT or found.stage == "state" or lost_file):
+                return found, rounding, alike
+        alike += sum(item.is_step for item in items)
+    return None, rounding, alike
+
+
+def _earliness(found: Difference) -> tuple[int, int, bool]:
+    return found.update, STAGES.index(found.stage), found.excuse is Excuse.ROUNDING
+
+
+def _setups(one: Member, other: Member) -> Setups:
+    seen = [own for m in (one, other) for w in m.arm.continuous.workers for own in w.witnessed_updates.values()]
+    logprob_noise = max(filter(math.isfinite, (own.logprob_noise for own in seen)), default=0.0)
+    gradient_noise = max(filter(math.isfinite, (own.gradient_noise for own in seen)), default=0.0)
+    same_kernels = one.stack == other.stack and one.declared.deterministic and other.declared.deterministic
+    return Setups((one.declared, other.declared), logprob_noise, gradient_noise, same_kernels)
 
 
 def _pinned_prompts(one: Member, other: Member) -> tuple[bool | None, str]:
@@ -122,9 +152,11 @@ def _pinned_prompts(one: Member, other: Member) -> tuple[bool | None, str]:
     for key in ("packet", "data"):
         digest = one.inputs.hashes.get(key)
         if digest and digest == other.inputs.hashes.get(key):
-            alike = all(tokens == other_encoded.get(name, tokens) for name, tokens in encoded.items())
-            return alike, f"both pin the same {key} ({short(digest)})" + ", but encode it differently" * (not alike)
-    ours, theirs = ({tuple(tokens) for tokens in side.values()} for side in (encoded, other_encoded))
+            alike = all(np.array_equal(tokens, other_encoded.get(name, tokens)) for name, tokens in encoded.items())
+            return alike, f"both pin the same {key} ({short(digest)})" + (
+                "" if alike else ", but encode it differently"
+            )
+    ours, theirs = (set(map(token_key, side.values())) for side in (encoded, other_encoded))
     if not (ours and theirs):
         return None, "a side pins none, so only those that were drawn are compared"
     if ours == theirs:
@@ -135,12 +167,40 @@ def _pinned_prompts(one: Member, other: Member) -> tuple[bool | None, str]:
     return False, f"they are NOT the same: {counts}"
 
 
-def _gradients(one: Member, other: Member, parting: Parting | None) -> Gradients | None:
+def _gradients(one: Member, other: Member, parting: Difference | None) -> Gradients | None:
     """In the update where the arms part, or else the nearest in which both have a gradient."""
     pairs = zip(one.timeline.steps, other.timeline.steps, strict=False)
     wanted = parting.update if parting else 1
     for step, twin in sorted(pairs, key=lambda pair: (pair[0].index != wanted, pair[0].index)):
         if step.gradient_norm and twin.gradient_norm and (tensors := shared_tensors(step, twin)):
-            same = sorted(row.tokens for row in step.rows) == sorted(row.tokens for row in twin.rows)
-            return Gradients(step.index, same, by_layer(tensors))
+            ours, theirs = (sorted(token_key(row.tokens) for row in own.rows) for own in (step, twin))
+            return Gradients(step.index, ours == theirs, _by_layer(tensors))
     return None
+
+
+def _by_layer(tensors: dict[str, TensorPair]) -> list[Layer]:
+    """The whole model comes last."""
+    layers = defaultdict(list)
+    for name, pair in tensors.items():
+        numbered = re.match(r"(.*?\.\d+)\.", name)
+        layers[numbered[1] if numbered else name.rpartition(".")[0] or name].append(pair)
+    return [*(_layer(name, pairs) for name, pairs in layers.items()), _layer("all", list(tensors.values()))]
+
+
+def _layer(name: str, pairs: list[TensorPair]) -> Layer:
+    """Probes give each tensor's cosine; its exact norms say how much it counts."""
+    seen = [(a, b) for a, b in pairs if a.gradient.any() or b.gradient.any()]
+    dot = sum(_cosine(a, b) * _norm(a) * _norm(b) for a, b in seen)
+    size = math.prod(math.hypot(*(_norm(pair[side]) for pair in seen)) for side in (0, 1))
+    ours, theirs = (math.hypot(*(_norm(pair[side]) for pair in pairs)) for side in (0, 1))
+    cosine = float(np.clip(dot / size, -1, 1)) if size else None
+    return Layer(name, cosine, theirs / ours if ours else None, sum(len(a.index) for a, _ in pairs))
+
+
+def _norm(tensor: ProbedTensor) -> float:
+    return tensor.record.gradient_norm or 0.0
+
+
+def _cosine(one: ProbedTensor, other: ProbedTensor) -> float:
+    size = float(np.linalg.norm(one.gradient) * np.linalg.norm(other.gradient))
+    return float(one.gradient @ other.gradient) / size if size else 0.0

@@ -1,8 +1,7 @@
 """The arms on the command line, and which are compared with which."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +11,9 @@ from rlqual.errors import InputError
 from rlqual.evidence import read_run
 from rlqual.evidence.codec import to_json
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.records import Inputs, Start
+from rlqual.evidence.records import Inputs
 from rlqual.evidence.views import ArmEvidence, Timeline
+from rlqual.gates.divergence.walk import start_of
 from rlqual.gates.phrases import short, some
 from rlqual.text import suggest
 
@@ -42,12 +42,18 @@ class Member:
         return self.arm.declared or Declaration(updates=1, split_after=1)
 
     @property
-    def start(self) -> Start | None:
-        return self.arm.continuous.workers[0].start if self.arm.continuous.workers else None
+    def inputs(self) -> Inputs:
+        return (start_of(self.timeline) or self.arm.plan).inputs
 
     @property
-    def inputs(self) -> Inputs:
-        return self.start.inputs if self.start else self.arm.plan.inputs
+    def stack(self) -> object:
+        """What decides the order of its sums, beside the rows themselves."""
+        start = start_of(self.timeline)
+        return (
+            self.declared.trainer,
+            start and (start.device, start.process.host),
+            self.settings().get("training.layout"),
+        )
 
     @property
     def seed(self) -> object:
@@ -65,22 +71,14 @@ class Member:
         return {key: value for key, value in settings.items() if not key.startswith(_NO_EFFECT)}
 
 
-@dataclass(frozen=True)
-class Side:
-    """Arms that are equal but for the seed."""
-
-    members: list[Member]
-
-    @property
-    def label(self) -> str:
-        return some((member.label for member in self.members), 3)
+Side = list[Member]  # arms that are equal but for the seed
 
 
 @dataclass(frozen=True)
 class Lineup:
     pairs: list[tuple[Member, Member]]
     contests: list[tuple[Side, Side]]
-    notes: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def differing_settings(one: Member, other: Member) -> dict[str, tuple[Any, Any]]:
@@ -93,8 +91,8 @@ def line_up(folders: Sequence[Path], names: tuple[str, str] | None = None) -> Li
     everyone = [member for run in runs for member in run]
     if names:
         pools = runs if len(runs) == 2 else [everyone, everyone]
-        one, other = (Side(_named(pool, name)) for pool, name in zip(pools, names, strict=True))
-        if set(one.members) & set(other.members):
+        one, other = map(_named, pools, names)
+        if set(one) & set(other):
             raise InputError(f"--arms {' '.join(names)}: both name the same arm. Name two different ones.")
         return Lineup(_by_seed(one, other), [(one, other)])
     if len(everyone) < 2:
@@ -102,13 +100,13 @@ def line_up(folders: Sequence[Path], names: tuple[str, str] | None = None) -> Li
     if len(runs) == 2:
         pairs = _arm_by_arm(*runs)
         partners = dict(pairs)
-        contests = [(side, Side([partners[member] for member in side.members])) for side in _sides(list(partners))]
+        contests = [(side, [partners[member] for member in side]) for side in _sides(list(partners))]
         # Folders that differ in the seed alone are repeats of one experiment, whose arms are the sides.
         if all(differing_settings(*pair).keys() <= {SEED} and pair[0].recipe for pair in pairs):
             first, *others = _sides(everyone)
             contests = [(first, other) for other in others]
         alone = [member.label for member in everyone if not any(member in pair for pair in pairs)]
-        return Lineup(pairs, contests, [f"Not compared, for want of a partner: {some(alone, 8)}."] * bool(alone))
+        return Lineup(pairs, contests, [f"Not compared, for want of a partner: {some(alone, 8)}."] if alone else [])
     first, *others = _sides(everyone)
     if not others:
         return Lineup([(everyone[0], member) for member in everyone[1:]], [])
@@ -147,18 +145,18 @@ def _arm_by_arm(ours: list[Member], theirs: list[Member]) -> list[tuple[Member, 
 def _sides(members: list[Member]) -> list[Side]:
     sides: list[Side] = []
     for member in members:
-        alike = next((side for side in sides if differing_settings(side.members[0], member).keys() <= {SEED}), None)
+        alike = next((side for side in sides if differing_settings(side[0], member).keys() <= {SEED}), None)
         if alike is None:
-            sides.append(Side([member]))
+            sides.append([member])
         else:
-            alike.members.append(member)
+            alike.append(member)
     return sides
 
 
 def _by_seed(one: Side, other: Side) -> list[tuple[Member, Member]]:
-    partners = {repr(member.seed): member for member in reversed(other.members) if member.seed is not None}
-    pairs = [(member, partners.pop(repr(member.seed))) for member in one.members if repr(member.seed) in partners]
-    return pairs or list(zip(one.members, other.members, strict=False))
+    partners = {repr(member.seed): member for member in reversed(other) if member.seed is not None}
+    pairs = [(member, partners.pop(repr(member.seed))) for member in one if repr(member.seed) in partners]
+    return pairs or list(zip(one, other, strict=False))
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,33 +2,37 @@
 
 from dataclasses import dataclass
 
-from rlqual.evidence.views import ArmEvidence, PhaseEvidence, Step, Timeline
+import numpy as np
+
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence, Step
+from rlqual.gates.divergence.difference import Difference
+from rlqual.gates.divergence.samples import drew_alike
+from rlqual.gates.divergence.walk import Walk
 
 _MOST_ROWS = 12
 
 
 @dataclass(frozen=True)
 class Pair:
-    """One update on both ways. Each comparison is None where a side did not record it."""
-
     update: int
     phase: str
     gradient_norms: tuple[float | None, float | None]
-    samples: bool | None
-    weights: bool | None
-    optimizer: bool | None
-    other_state: bool | None
-
-    @property
-    def comparisons(self) -> list[bool | None]:
-        return [self.samples, self.weights, self.optimizer, self.other_state]
+    comparisons: list[bool | None]  # samples, weights, optimizer, other state: the same? None: not recorded
 
 
+@np.errstate(all="ignore")
 def pairs(arm: ArmEvidence) -> list[Pair]:
     """Of a long run, the updates at its ends, around the restart and around the first difference."""
-    continuous, restarted = arm.timelines
-    straight = {step.index: step for step in continuous.steps}
-    found = [_pair(continuous, straight[s.index], restarted, s) for s in restarted.steps if s.index in straight]
+    one, other = arm.timelines
+    steps, other_steps = ({step.index: step for step in timeline.steps} for timeline in (one, other))
+    walk, found, same_samples = Walk(one, other), [], None
+    for item in walk:
+        if item.what == "samples":
+            same_samples = drew_alike(item.differences)
+        elif item.is_step:
+            found.append(_pair(steps[item.update], other_steps[item.update], same_samples, item.differences))
+            if walk.partial:  # else a rollout serves until the next one
+                same_samples = None
     if len(found) <= _MOST_ROWS:
         return found
     restart = next((index for index, pair in enumerate(found) if pair.phase == "resume"), 0)
@@ -45,29 +49,14 @@ def heldout_agreement(arm: ArmEvidence) -> tuple[int, int] | None:
     return sum(resumed.get(prompt) == tokens for prompt, tokens in continuous.items()), len(continuous)
 
 
-def _pair(first_way: Timeline, first: Step, second_way: Timeline, second: Step) -> Pair:
-    def same_state(part: str) -> bool | None:
-        sides = ([getattr(share.state, part, None) for share in step.shares] for step in (first, second))
-        return _same(*([state for state in side if state] for side in sides))
-
-    return Pair(
-        second.index,
-        second.phase,
-        (first.gradient_norm, second.gradient_norm),
-        _same(_trained_on(first_way, first), _trained_on(second_way, second)),
-        same_state("weights"),
-        same_state("optimizer"),
-        same_state("parts"),
-    )
-
-
-def _same(first: object, second: object) -> bool | None:
-    return first == second if first and second else None
-
-
-def _trained_on(timeline: Timeline, step: Step) -> list[tuple[list[int], list[int], str]]:
-    samples = filter(None, map(timeline.sample_of, step.rows))
-    return sorted((sample.prompt_tokens, sample.tokens, repr(sample.reward)) for sample in samples)
+def _pair(step: Step, twin: Step, same_samples: bool | None, differences: list[Difference]) -> Pair:
+    topics = {own.topic for own in differences if own.stage in ("update", "state")}
+    parts = {own.topic for own in differences if own.stage == "state"} - {"weights", "optimizer", "reference"}
+    comparisons = [same_samples]
+    for field, differs in (("weights", "weights" in topics), ("optimizer", "optimizer" in topics), ("parts", parts)):
+        recorded = all(getattr(share.state, field, None) for share in (*step.shares, *twin.shares))
+        comparisons.append(not differs if recorded else None)
+    return Pair(twin.index, twin.phase, (step.gradient_norm, twin.gradient_norm), comparisons)
 
 
 def _decodes(phase: PhaseEvidence) -> dict[str, list[int]]:

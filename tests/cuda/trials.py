@@ -14,7 +14,7 @@ from rlqual.evidence import read_run
 from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.records import PHASES, Plan
 from rlqual.faults.catalogue import catalogue
-from rlqual.gates.divergence import differences
+from rlqual.gates.divergence.walk import Walk
 from rlqual.pipelines import stages
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.check import Check, launch_phase, prepare_check
@@ -100,7 +100,7 @@ def noise(bench, shape, dtype, dropout):
     run = _train(bench, _of_shape(bench, shape) | keys, phases=PHASES[:2], dropout=dropout)
     gates, (arm,) = _findings(run)["gates"], read_run(run.path).arms
     first, again = (phase.workers[0].probes[1].gradient for phase in (arm.continuous, arm.split))
-    parted = next(differences(*arm.timelines, range(1, 3)), None)
+    parted = next((found for item in Walk(*arm.timelines) for found in item.differences), None)
     replays = {name: gate for name, gate in gates.items() if name.endswith(("-replay", "-agreement"))}
     dropped = bool(arm.continuous.steps[0].shares[0].dropout_active)
     return {
@@ -108,7 +108,7 @@ def noise(bench, shape, dtype, dropout):
         "dropout_active": dropped,
         "gates": replays,
         "between_launches": {
-            "first_difference": parted and dataclasses.asdict(parted),
+            "first_difference": parted and {key: getattr(parted, key) for key in ("stage", "update", "detail")},
             "gradient_residual": float((((again - first) ** 2).sum() / (first**2).sum()) ** 0.5),
         },
     }

@@ -38,7 +38,7 @@ def batches_of(path):
 @on_both_models
 def test_aggregation(tmp_path, overrides):
     (pair,) = compare_runs([qualified("aggregation", tmp_path, overrides)]).pairs
-    assert pair.walk.real.stage == "gradient"
+    assert pair.first.stage == "gradient"
     assert [side.as_declared for side in pair.aggregations] == [True, True]
     assert "sample_mean" not in pair.aggregations[0].found.matches
     assert pair.aggregations[1].found.matches == ["sample_mean"]

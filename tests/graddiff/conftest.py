@@ -1,8 +1,9 @@
 import pytest
 
 from tests.graddiff.arms import train_arm
+from tests.support.shared import made_once
 
 
 @pytest.fixture(scope="session")
-def base(tmp_path_factory):
-    return train_arm(tmp_path_factory.mktemp("base"), witness=True)
+def base():
+    return made_once("graddiff", lambda folder: train_arm(folder, witness=True, updates=2))

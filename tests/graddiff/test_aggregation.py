@@ -37,9 +37,10 @@ def test_the_opposite_direction_matches_nothing():
     assert identify(np.array([1.0, 2.0]), {"a": np.array([-1.0, -2.0]), "b": np.zeros(2)}, 1e-6).verdict == "no_match"
 
 
-@pytest.mark.parametrize("name", ["constant", "microbatch_token_mean"])
-def test_a_real_trainer_s_aggregation_is_identified(base, tmp_path, name):
-    sides = pair_of(base, train_arm(tmp_path, witness=True, objective={"aggregation": name})).aggregations
+@pytest.mark.parametrize(("name", "updates"), [("constant", 2), ("microbatch_token_mean", 1)])
+def test_a_real_trainer_s_aggregation_is_identified(base, tmp_path, name, updates):
+    other = train_arm(tmp_path, witness=True, updates=updates, objective={"aggregation": name})
+    sides = pair_of(base, other).aggregations
     assert [(side.found.matches, side.as_declared) for side in sides] == [(["token_mean"], True), ([name], True)]
 
 
@@ -50,7 +51,7 @@ def test_a_real_trainer_s_aggregation_is_identified(base, tmp_path, name):
 )
 def test_a_declared_token_mean_that_trains_as_sample_mean_is_named(tmp_path, change):
     pair = pair_of(train_arm(tmp_path / "a", **change), train_arm(tmp_path / "b", "per_sample", **change))
-    assert (pair.settings, pair.walk.real.stage) == ({}, "gradient")
+    assert (pair.settings, pair.first.stage) == ({}, "gradient")
     assert [side.as_declared for side in pair.aggregations] == [True, False]
     assert pair.aggregations[1].sentence == "declares `token_mean`, but trains as `sample_mean`"
 

@@ -5,7 +5,9 @@ from typer.testing import CliRunner
 
 from rlqual.cli.app import app
 from rlqual.errors import InputError
-from tests.support.runs import run_tiny
+from rlqual.pipelines import stages
+from rlqual.recipe.loading import load_recipe
+from tests.support.runs import shared_launcher
 
 
 def command(*arguments):
@@ -15,7 +17,11 @@ def command(*arguments):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     arms = "arms={one: {}, two: {workers: {count: 2}}, fast: {optimizer: {lr: 2e-3}}}"
-    return run_tiny(tmp_path_factory.mktemp("run"), arms, "training.replay=false")[0].path
+    recipe = load_recipe("tiny", [arms, "training={replay: false, updates: 2, prompts_per_update: 2}"])
+    folder = stages.prepare(recipe, tmp_path_factory.mktemp("run"))
+    for arm in recipe.arms:
+        stages.run_phase(folder, arm, "continuous", shared_launcher())
+    return folder.path
 
 
 def test_a_second_worker_is_rounding_and_the_earliest_pair_stands_at_the_top(run):
@@ -23,7 +29,7 @@ def test_a_second_worker_is_rounding_and_the_earliest_pair_stands_at_the_top(run
     document = json.loads(result.stdout)
     workers, rate = document["pairs"]
     assert (result.exit_code, document["first_difference"], rate["first_difference"]) == (0, "update", "update")
-    assert (workers["first_difference"], workers["first_rounding"]["update"], workers["updates_alike"]) == (None, 1, 3)
+    assert (workers["first_difference"], workers["first_rounding"]["update"], workers["updates_alike"]) == (None, 1, 2)
     assert [side["as_declared"] for side in workers["aggregations"]] == [True, True]
 
 

@@ -7,9 +7,9 @@ from rlqual.errors import InputError
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder, WorkerFolder
 from rlqual.evidence.records import Done, Outcome, Plan, Rollout, RunHeader, Sample, TrainedRow, Update
-from rlqual.graddiff.as_text import as_text
 from rlqual.graddiff.comparison import compare_runs
-from rlqual.graddiff.intervals import difference_of, mean_of, t_quantile
+from rlqual.graddiff.reward_curves import difference_of, mean_of, t_quantile
+from rlqual.graddiff.terminal import as_text
 
 
 def write_run(path, arms, updates=9):

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from rlqual.evidence.layout import RunFolder
-from rlqual.graddiff.as_text import as_text
 from rlqual.graddiff.comparison import compare_runs
+from rlqual.graddiff.terminal import as_text
 from rlqual.packets import freeze
 from tests.graddiff.arms import pair_of, train_arm
 
@@ -13,10 +13,10 @@ BANDS = {"length_bonus": {"profile_band": {"enabled": True, "defaults": {"total"
 
 
 def test_a_run_and_its_repeat_part_nowhere(base, tmp_path):
-    comparison = compare_runs([base, train_arm(tmp_path)])
+    comparison = compare_runs([base, train_arm(tmp_path, updates=2)])
     (pair,) = comparison.pairs
     assert comparison.to_json()["first_difference"] is None
-    assert (comparison.conclusive, pair.walk.rounding, pair.walk.updates, pair.same_prompts) == (True, None, 2, True)
+    assert (comparison.conclusive, pair.first_rounding, pair.updates_alike, pair.same_prompts) == (True, None, 2, True)
     assert "bit for bit" in as_text(comparison)
 
 
@@ -39,16 +39,16 @@ def test_a_run_and_its_repeat_part_nowhere(base, tmp_path):
     ],
 )
 def test_one_change_shows_at_its_own_stage(base, tmp_path, change, stage, update):
-    real = pair_of(base, train_arm(tmp_path, **change)).walk.real
+    real = pair_of(base, train_arm(tmp_path, updates=update, **change)).first
     assert (real.stage, real.update) == (stage, update)
 
 
 def test_other_micro_batches_differ_by_rounding_alone_and_hide_no_real_change(base, tmp_path):
-    pair = pair_of(base, train_arm(tmp_path / "a", training={"micro_batch": 2, "layout": "padded"}))
-    assert (pair.walk.real, pair.walk.rounding.update, pair.walk.updates) == (None, 1, 2)
+    pair = pair_of(base, train_arm(tmp_path / "a", training={"micro_batch": 2, "layout": "padded"}, updates=2))
+    assert (pair.first, pair.first_rounding.update, pair.updates_alike) == (None, 1, 2)
     for name, optimizer in {"rate": {"lr": 1.01e-3}, "clip": {"clip_norm": 0.09}}.items():
         changed = train_arm(tmp_path / name, training={"micro_batch": 2}, optimizer=optimizer)
-        assert pair_of(base, changed).walk.real.stage == "update"
+        assert pair_of(base, changed).first.stage == "update"
 
 
 def test_layers_show_a_gradient_of_the_same_direction_and_half_the_size(base, tmp_path):
@@ -65,11 +65,11 @@ def test_other_pinned_prompts_are_said_even_before_they_are_drawn(base, tmp_path
     rows.write_text("".join(json.dumps({"prompt": f"{n} and {n}", "answer": "1"}) + "\n" for n in range(20)))
     freeze(rows, packet)
     pair = pair_of(base, train_arm(tmp_path / "run", packet=str(packet)))
-    assert (pair.same_prompts, pair.walk.real.stage) == (False, "prompts")
+    assert (pair.same_prompts, pair.first.stage) == (False, "prompts")
 
 
 def test_a_run_from_a_script_is_compared_by_what_it_declares(base, tmp_path):
-    header = RunFolder(train_arm(tmp_path, optimizer={"lr": 2e-3})).header
+    header = RunFolder(train_arm(tmp_path, optimizer={"lr": 2e-3}, updates=2)).header
     header.write_text(json.dumps(json.loads(header.read_text()) | {"recipe": None, "command": ["python", "train.py"]}))
     start = RunFolder(tmp_path).phase("arm", "continuous") / "rank-0" / "start.json"
     document = json.loads(start.read_text())
@@ -77,7 +77,7 @@ def test_a_run_from_a_script_is_compared_by_what_it_declares(base, tmp_path):
     start.write_text(json.dumps(document))
     pair = pair_of(base, tmp_path)
     assert pair.same_prompts
-    assert (pair.settings, pair.walk.real.stage) == ({"optimizer.lr": (1e-3, 2e-3)}, "update")
+    assert (pair.settings, pair.first.stage) == ({"optimizer.lr": (1e-3, 2e-3)}, "update")
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,8 @@ def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None]
         estimator_flags=declaring.estimators_by_flags(),
         assumed=[key for key, known in given.items() if not known],
     )
+    if options.resumed:
+        del declared.absent["resume-recovery"]
     arm.plan = Plan(declared=declared)
     return RunEvidence(RunHeader(root.name, [ARM], started=""), [arm])
 

@@ -1,16 +1,25 @@
 """How two sides learn, and whether their gap is more than a change of seed makes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from rlqual.errors import InputError
 from rlqual.evidence.records import Sample
-from rlqual.graddiff.intervals import FEWEST_SEEDS, Estimate, difference_of, mean_of
+from rlqual.gates.divergence.difference import token_key
 from rlqual.graddiff.members import SEED, Member, Side, differing_settings
 from rlqual.reference.paired import CONFIDENCE
 
 WIDEST_WINDOW = 10
-DECIDING = "late_reward"
+FEWEST_SEEDS = 3  # a side; two say next to nothing of the spread
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    interval: tuple[float, float] | None  # None: too few seeds
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,7 @@ def compare_learning(one: Side, other: Side, window: int | None) -> Learning | N
     for name in values[0][0]:
         first, second = ([own[name] for own in side] for side in values)
         measures[name] = Measure(mean_of(first), mean_of(second), difference_of(first, second))
-    verdict, sentence = _conclude(measures[DECIDING], len(ours), len(theirs))
+    verdict, sentence = _conclude(measures["late_reward"], len(ours), len(theirs))
     settings = [key for key in differing_settings(ours[0], theirs[0]) if key != SEED]
     labels = [member.label for member in ours], [member.label for member in theirs]
     return Learning(labels, settings, updates, window, measures, verdict, sentence, left_out)
@@ -56,9 +65,9 @@ def compare_learning(one: Side, other: Side, window: int | None) -> Learning | N
 def _independent(side: Side, left_out: list[str]) -> list[Member]:
     """A repeat of a seed would narrow the interval with no new information."""
     kept: dict[object, Member] = {}
-    for member in side.members:
-        drawn = [sample.tokens for batch in member.timeline.batches[:1] for sample in batch.samples]
-        key = repr(drawn if member.seed is None else member.seed)
+    for member in side:
+        drawn = tuple(token_key(sample.tokens) for batch in member.timeline.batches[:1] for sample in batch.samples)
+        key = drawn if member.seed is None else repr(member.seed)
         if member.arm.damage or not (member.arm.continuous.finished and member.timeline.steps):
             left_out.append(f"{member.label}, which broke off or is damaged")
         elif key in kept:
@@ -111,7 +120,32 @@ def _conclude(late: Measure, seeds: int, other_seeds: int) -> tuple[str, str]:
     rounding = 1e-6 * max(abs(late.first.mean), abs(late.second.mean))
     if low > rounding or high < -rounding:
         return "beyond_seed_noise", f"{found}, which is beyond seed noise."
-    return (
-        "within_seed_noise",
-        f"{found}, which is within seed noise; a true gap anywhere in that interval is possible.",
-    )
+    found += ", which is within seed noise; a true gap anywhere in that interval is possible."
+    return "within_seed_noise", found
+
+
+def mean_of(values: Sequence[float]) -> Estimate:
+    return _estimate(float(np.mean(values)), [values])
+
+
+def difference_of(one: Sequence[float], other: Sequence[float]) -> Estimate:
+    """The second less the first. Seeds are not paired: the question is whether another seed could give the gap."""
+    return _estimate(float(np.mean(other) - np.mean(one)), [one, other])
+
+
+def t_quantile(freedom: float) -> float:
+    """Two-sided. With t = sqrt(freedom) tan(angle), the density is a power of the angle's cosine."""
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+
+
+def _estimate(mean: float, samples: list[Sequence[float]]) -> Estimate:
+    if min(map(len, samples)) < FEWEST_SEEDS or not math.isfinite(mean):
+        return Estimate(mean, None)
+    shares = np.array([np.var(values, ddof=1) / len(values) for values in samples])
+    if not shares.any():
+        return Estimate(mean, (mean, mean))
+    freedom = 1 / np.sum((shares / shares.sum()) ** 2 / [len(values) - 1 for values in samples])
+    half = t_quantile(float(freedom)) * math.sqrt(shares.sum())
+    return Estimate(mean, (mean - half, mean + half))

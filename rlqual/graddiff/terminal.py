@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rlqual.gates.phrases import short, some
 from rlqual.graddiff.comparison import Comparison, Gradients, Pair
-from rlqual.graddiff.intervals import Estimate
-from rlqual.graddiff.learning import Learning
+from rlqual.graddiff.reward_curves import Estimate, Learning
 from rlqual.text import printable
 
 LONG_RUN = 8  # updates; a shorter run's curve is shown only if it has several seeds
@@ -27,22 +26,24 @@ def _headline(comparison: Comparison) -> str:
         return f"First difference: {first.stage}, in update {first.update}.{doubt}"
     if doubt:
         return f"No difference in what could be compared.{doubt}"
-    return f"First difference: none{', beyond rounding' * any(pair.walk.rounding for pair in comparison.pairs)}."
+    rounding = any(pair.first_rounding for pair in comparison.pairs)
+    return "First difference: none, beyond rounding." if rounding else "First difference: none."
 
 
 def _pair(pair: Pair, with_layers: bool) -> Iterator[str]:
-    walk = pair.walk
+    first, rounding = pair.first, pair.first_rounding
     settings = [f"{key}: {short(one)} against {short(other)}" for key, (one, other) in pair.settings.items()]
-    more = len(settings) - _SETTINGS_SHOWN
-    parting = [f"{walk.real.stage}, update {walk.real.update}: {walk.real.detail}"] if walk.real else []
-    if walk.real and walk.rounding and walk.rounding.update < walk.real.update:
+    if len(settings) > _SETTINGS_SHOWN:
+        settings[_SETTINGS_SHOWN:] = [f"and {len(settings) - _SETTINGS_SHOWN} more"]
+    parting = [f"{first.stage}, update {first.update}: {first.detail}"] if first else []
+    if first and rounding and rounding.update < first.update:
         parting.append("the weights had drifted by rounding before, which can grow into this")
-    alike = f"nowhere in {walk.updates} updates" + ("" if walk.rounding else ", bit for bit")
+    alike = f"nowhere in {pair.updates_alike} updates" + ("" if rounding else ", bit for bit")
     facts = {
-        "settings": settings[:_SETTINGS_SHOWN] + [f"and {more} more"] * (more > 0) or ["the same"],
+        "settings": settings or ["the same"],
         "prompts": [pair.prompts],
         "they part": parting or [alike],
-        "rounding": [f"{r.stage}, update {r.update}: {r.detail}" for r in [walk.rounding] if r],
+        "rounding": [f"{rounding.stage}, update {rounding.update}: {rounding.detail}"] if rounding else [],
         "aggregation": [
             f"{arm}: {own.sentence} [{own.found.verdict}]"
             for arm, own in zip(pair.arms, pair.aggregations, strict=True)
@@ -52,8 +53,8 @@ def _pair(pair: Pair, with_layers: bool) -> Iterator[str]:
     }
     yield f"{pair.arms[0]} against {pair.arms[1]}"
     for title, lines in facts.items():
-        yield from (f"  {title * (not number):<12} {line}" for number, line in enumerate(lines))
-    if pair.gradients and (walk.real or walk.rounding):
+        yield from (f"  {'' if number else title:<12} {line}" for number, line in enumerate(lines))
+    if pair.gradients and (first or rounding):
         yield from _gradients(pair.gradients, with_layers)
 
 
