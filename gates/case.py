@@ -6,6 +6,7 @@ A check holds, fails, finds that its situation did not arise, or could not look.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from rlqual.errors import Unmeasured as Unmeasured
@@ -52,19 +53,19 @@ class Case:
     not_exercised: list[str] = field(default_factory=list)
     warnings: list[Suspicion] = field(default_factory=list)
 
-    @property
+    @cached_property
     def continuous(self) -> Timeline:
         return Timeline([self.arm.continuous])
 
-    @property
+    @cached_property
     def restarted(self) -> Timeline:
         return Timeline([self.arm.split, self.arm.resume])
 
     def all_steps(self) -> Iterator[tuple[Timeline, Step]]:
-        return ((timeline, step) for timeline in self.arm.timelines for step in timeline.steps)
+        return ((timeline, step) for timeline in (self.continuous, self.restarted) for step in timeline.steps)
 
     def all_batches(self) -> Iterator[tuple[Timeline, Batch]]:
-        return ((timeline, batch) for timeline in self.arm.timelines for batch in timeline.batches)
+        return ((timeline, batch) for timeline in (self.continuous, self.restarted) for batch in timeline.batches)
 
     @contextmanager
     def check(self, name: str) -> Iterator[None]:
@@ -80,13 +81,15 @@ class Case:
     def could_not_look(self, reason: str, needs: str = "") -> None:
         self.blind_spots.setdefault(reason, Unmeasured(reason, needs))
 
-    def held_in_part(self, unseen: str) -> None:
+    def lacks(self, evidence: str, reason: str, needs: str = "") -> Unmeasured:
+        """In the trainer's own words, if it says how to save that evidence."""
+        return Unmeasured(self.declared.unsaved.get(evidence, reason), needs)
+
+    def held_in_part(self, unseen: str = "") -> None:
         """The checks that could look found nothing wrong, which is less than a pass."""
         self.measured["weaker_form_held"] = True
-        self.could_not_look(unseen)
-
-    def unrecorded(self, gate: str) -> Unmeasured:
-        return Unmeasured(self.declared.absent.get(gate, "the files do not show it"))
+        if unseen:
+            self.could_not_look(unseen)
 
     def did_not_arise(self, situation: str) -> None:
         if situation not in self.not_exercised:

@@ -1,6 +1,7 @@
 """Runs every gate on every arm, and orders the failures."""
 
 import dataclasses
+import functools
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -10,39 +11,15 @@ import numpy as np
 from rlqual.errors import OWN_BUG
 from rlqual.evidence.consistency import contradictions
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.views import ArmEvidence, RunEvidence
-from rlqual.gates import convergence
-from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.chain import adam, heldout, inputs, resume, signal
-from rlqual.gates.consequences import explained
+from rlqual.evidence.views import ArmEvidence, RunEvidence, Timeline
+from rlqual.gates.case import Case, Failed, Place
 from rlqual.gates.inferred_settings import completed
-from rlqual.gates.names import CHAIN, GATE_NAMES
-from rlqual.gates.partial import PARTIAL_GATES
 from rlqual.gates.phrases import some
-from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.result import Breakage, GateResult, Judgement, Status
-from rlqual.gates.waivers import QUICK, waiver_of
+from rlqual.gates.table import GATES, Gate
+from rlqual.gates.waivers import waiver_of
 
-# In the order of the stages that they judge, so that the earliest failure is the likely root.
-GATES: dict[str, Callable[[Case], None]] = {
-    "input-audit": inputs.input_audit,
-    "effective-config": config.effective_config,
-    "data-ledger": data.data_ledger,
-    "sampler-weights": sampler.sampler_weights,
-    "token-ledger": tokens.token_ledger,
-    "reward-replay": rewards.reward_replay,
-    "mixed-reward-groups": signal.mixed_reward_groups,
-    "advantage-replay": advantages.advantage_replay,
-    "nonzero-masked-advantages": signal.nonzero_masked_advantages,
-    "logprob-agreement": logprobs.logprob_agreement,
-    "finite-gradients": signal.finite_gradients,
-    "gradient-replay": gradient.gradient_replay,
-    "adam-state-change": adam.adam_state_change,
-    "update-replay": update.update_replay,
-    "resume-recovery": resume.resume_recovery,
-    "heldout-equality": heldout.heldout_equality,
-    "convergence": convergence.convergence,
-}
+_UNDECLARED = Declaration(updates=1, split_after=1)
 
 
 def judge(run: RunEvidence) -> Judgement:
@@ -60,7 +37,7 @@ def judge_arm(arm: ArmEvidence) -> list[GateResult]:
 
 
 def judge_gate(arm: ArmEvidence, name: str) -> GateResult:
-    return _judge_gate(_with_contradictions(arm), name)
+    return _judge_gate(_with_contradictions(arm), GATES[name], _completer(arm))
 
 
 def _with_contradictions(arm: ArmEvidence) -> ArmEvidence:
@@ -68,32 +45,39 @@ def _with_contradictions(arm: ArmEvidence) -> ArmEvidence:
     return arm if arm.damage else dataclasses.replace(arm, damage=contradictions(arm))
 
 
+def _completer(arm: ArmEvidence) -> Callable[[], Declaration]:
+    """The first gate calls it, so that a crash in it is reported as one in a gate is."""
+    return functools.cache(lambda: completed(arm.declared or _UNDECLARED, Timeline([arm.continuous])))
+
+
 def _judge_arm(arm: ArmEvidence) -> list[GateResult]:
     results: list[GateResult] = []
-    for name in GATE_NAMES:
-        link = next((result.gate for result in results if name in CHAIN and result.rejects), None)
-        if link:
-            results.append(GateResult(arm.name, name, Status.BLOCKED, True, f"Blocked by {link}.", explained_by=link))
-        else:
-            results.append(_judge_gate(arm, name))
+    complete, broken_link = _completer(arm), None
+    for gate in GATES.values():
+        if gate.chain and broken_link:
+            cause = f"Blocked by {broken_link}."
+            results.append(GateResult(arm.name, gate.name, Status.BLOCKED, True, cause, explained_by=broken_link))
+            continue
+        results.append(_judge_gate(arm, gate, complete))
+        if gate.chain and results[-1].rejects:
+            broken_link = gate.name
     failures = sorted((result for result in results if result.status is Status.FAIL), key=_earliness)
-    return [explained(result, failures) for result in results]
+    return [_explained(result, failures) for result in results]
 
 
-def _judge_gate(arm: ArmEvidence, name: str) -> GateResult:
-    case = Case(arm, arm.declared or Declaration(updates=1, split_after=1))
-    crash = None
+def _judge_gate(arm: ArmEvidence, gate: Gate, complete: Callable[[], Declaration]) -> GateResult:
+    case, name, crash = Case(arm, arm.declared or _UNDECLARED), gate.name, None
     try:
-        with np.errstate(all="ignore"), case.check(name):  # NaN fails every comparison that a pass needs
-            case.declared = completed(case.declared, case.continuous)
-            _run_gate(name, case)
+        with np.errstate(all="ignore"):  # NaN fails every comparison that a pass needs
+            case.declared = complete()
+            _run_checks(gate, case)
     except Exception as error:
         crash = error
     result = GateResult(
         arm.name,
         name,
         Status.UNMEASURED,
-        required=name != "convergence" or name in arm.plan.require,
+        required=not gate.optional or name in arm.plan.require,
         measured=case.measured,
         not_exercised=case.not_exercised,
         warnings=case.warnings,
@@ -118,19 +102,15 @@ def _judge_gate(arm: ArmEvidence, name: str) -> GateResult:
     return dataclasses.replace(result, status=Status.PASS)
 
 
-def _run_gate(name: str, case: Case) -> None:
-    """Evidence that no recorder wrote, such as another trainer's dumps, may support a weaker form of a gate."""
-    try:
-        if name in case.declared.absent:
-            raise Unmeasured(case.declared.absent[name])
-        if case.arm.plan.waivers.quick and name in ("resume-recovery", "heldout-equality"):
-            raise Unmeasured("--quick launches once, so nothing was restarted", QUICK)
-        GATES[name](case)
-    except Unmeasured:
-        phase = case.arm.continuous
-        if name not in PARTIAL_GATES or not phase.finished or any(worker.start for worker in phase.workers):
-            raise
-        PARTIAL_GATES[name](case)
+def _run_checks(gate: Gate, case: Case) -> None:
+    if gate.name in case.declared.absent:
+        case.could_not_look(case.declared.absent[gate.name])
+        return
+    for check in gate.checks:
+        with case.check(check.__name__):
+            check(case)
+    if case.mismatches:
+        case.measured.pop("weaker_form_held", None)
 
 
 def _failed(result: GateResult, mismatches: list[Failed], case: Case) -> GateResult:
@@ -151,12 +131,33 @@ def _failed(result: GateResult, mismatches: list[Failed], case: Case) -> GateRes
     )
 
 
+def _explained(result: GateResult, failures: list[GateResult]) -> GateResult:
+    """Names the earlier failure that accounts for a result, so that a user mends the root and not its echoes."""
+    if result.status is Status.FAIL:
+        failures = failures[: failures.index(result)]
+    elif not result.withholds or result.explained_by or result.own_error:
+        return result
+    root = next((failure for failure in failures if _echoes_in(failure, result)), None)
+    if root is None:
+        return result
+    cause = f"{result.cause} The earlier failure of {root.gate} explains this, so mend that first."
+    return dataclasses.replace(result, cause=cause, explained_by=root.gate)
+
+
+def _echoes_in(failure: GateResult, result: GateResult) -> bool:
+    gate = GATES[failure.gate]
+    if gate.explains_phase:
+        return result.phase == gate.explains_phase
+    topics = [*failure.topics, *(key.partition(".")[0] for key in failure.topics)]
+    return result.gate in gate.explains or any(result.gate in gate.explains_by_topic.get(t, ()) for t in topics)
+
+
 def _where(opening: str, place: Place) -> str:
     return ", ".join(filter(None, [opening, place.phase and f"{place.phase} phase", place.label]))
 
 
 def _earliness(result: GateResult) -> tuple[int, ...]:
-    return *Place(result.phase, result.update).time, list(GATES).index(result.gate)
+    return *Place(result.phase, result.update).time, GATES[result.gate].stage
 
 
 def _never_trained(arm: ArmEvidence) -> bool:

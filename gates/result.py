@@ -80,7 +80,7 @@ class Breakage:
 
 @dataclass(frozen=True)
 class Judgement:
-    results: list[GateResult]  # arm by arm, each in the order of `rlqual.gates.names.GATE_NAMES`
+    results: list[GateResult]  # arm by arm, each in the order of `rlqual.gates.table.GATE_NAMES`
     failures: list[GateResult]  # those that are not accepted, the likely root first
     breakages: list[Breakage]
     notes: list[str]

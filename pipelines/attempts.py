@@ -13,7 +13,7 @@ from rlqual.evidence.reader import read_arm
 from rlqual.evidence.records import PHASES, Outcome
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.judgement import judge_arm
-from rlqual.gates.names import CHAIN
+from rlqual.gates.table import CHAIN
 from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import RECEIPT, SUMS
 from rlqual.redaction import redact

@@ -7,7 +7,8 @@ import numpy as np
 from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.reward_term import reward_term_pulls
-from rlqual.gates.chain.signal import lacks_advantages, signal_rows
+from rlqual.gates.chain.signal import has_signal, lacks_advantages
+from rlqual.gates.needs import PROBES, needs
 from rlqual.gates.probes import ProbedTensor, probed_tensors
 from rlqual.gates.rounding import rounding_of
 from rlqual.reference.adamw import AdamSettings, adam_step
@@ -16,13 +17,13 @@ from rlqual.reference.tolerances import epsilon, unit_in_last_place
 ROUNDING_ULPS = 2
 MOVED_SHARE = 0.001  # of the probes
 SMALLEST_WEIGHT = 1e-6  # that counts towards the usual size
+KEEP_STATE = "Build the optimizer once, and keep its state between updates."
 
 
-def adam_state_change(case: Case) -> None:
+@needs(PROBES)
+def steps_change_the_state(case: Case) -> None:
     timeline = case.continuous
     steps = [step for step in timeline.steps if step.index in step.workers[0].probes]
-    if not steps:
-        raise Unmeasured("no optimizer step was recorded")
     case.cover("updates", recorded=len(timeline.steps), compared=len(steps))
     if len(steps) < len(timeline.steps):
         case.could_not_look("the probes of an update were not recorded")
@@ -40,7 +41,7 @@ def adam_state_change(case: Case) -> None:
             raise Failed(step, cause, "Lower the rate, keep epsilon above 0, and keep the moments in float32.")
     _require_counting(case, steps)
 
-    taught = [s for s in steps if s.gradient_norm and signal_rows(timeline, s)]
+    taught = [s for s in steps if s.gradient_norm and has_signal(case, s)]
     taught = [s for s in taught if reward_term_pulls(timeline, s, case.declared) is not False]
     if not taught:
         raise Unmeasured("no update is known to have a gradient from the reward", lacks_advantages(case))
@@ -51,9 +52,9 @@ def adam_state_change(case: Case) -> None:
             "the optimizer holds none of the model's tensors", "Build it from the model that is trained."
         )
     tensors = [tensor for step in taught for tensor in _tensors(step)]
-    foreign = case.measured["optimizer"] not in ("adam", "adamw") and not any(t.after.second.any() for t in tensors)
+    foreign = name not in ("adam", "adamw") and not any(t.after.second.any() for t in tensors)
     if foreign or not all(tensor.record.moments_read for tensor in tensors):
-        raise Unmeasured(f"{case.measured['optimizer']} keeps its moments in a form that is not recorded")
+        raise Unmeasured(f"{name} keeps its moments in a form that is not recorded")
 
     moments = {step.index: _share(step, "moments") for step in taught}
     case.measured.update(
@@ -104,7 +105,7 @@ def _require_counting(case: Case, steps: list[Step]) -> None:
             last = max(counts.get(tensor.name, 0), tensor.step_before or 0)
             if tensor.step_after <= last:
                 cause = f"Adam's step count for {tensor.name} goes from {last} to {tensor.step_after}"
-                raise Failed(step, cause, "Build the optimizer once, and keep its state between updates.")
+                raise Failed(step, cause, KEEP_STATE)
             counts[tensor.name] = tensor.step_after
     case.measured["adam_steps"] = max(counts.values(), default=0)
     if not counts and any(step.gradient_norm and step.shares[0].optimizer_steps for step in steps):

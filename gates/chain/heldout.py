@@ -6,6 +6,7 @@ from rlqual.evidence.records import Decode, Export
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.resume import nondeterminism
+from rlqual.gates.needs import RESTART, needs
 from rlqual.gates.phrases import token_difference
 from rlqual.gates.waivers import NONDETERMINISTIC
 from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, USELESS_NATS, logprob_tolerance
@@ -13,18 +14,18 @@ from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, USELESS_NATS
 _SAME_DECODING = "Check that both decode greedily, in eval mode, with the same batching and restored buffers."
 
 
-def heldout_equality(case: Case) -> None:
+@needs(RESTART)
+def models_agree(case: Case) -> None:
     continuous, resumed = _decodes(case.arm.continuous), _decodes(case.arm.resume)
-    with case.check("leak"):
-        _require_unseen(case, continuous | resumed)
     if not (continuous and resumed):
         raise Unmeasured("held-out prompts were not decoded in both the continuous and the resume phase")
-    case.measured.update(prompts=len(continuous), tokens=sum(len(decode.tokens) for decode in continuous.values()))
+    tokens = sum(len(decode.tokens) for decode in continuous.values())
+    case.measured.update(prompts=len(continuous), tokens=tokens)
     case.cover("held-out prompts", recorded=len(continuous))
     place = Place("resume", case.declared.updates + 1, "held-out prompts")
     with case.check("decodes"):
         _compare_runs(case, place, continuous, resumed)
-    if not case.measured["tokens"]:
+    if not tokens:
         raise Unmeasured("the held-out decodes are empty")
     if case.arm.plan.declared is None:
         case.did_not_arise("the script's own final save")
@@ -53,7 +54,9 @@ def _decodes(phase: PhaseEvidence) -> dict[str, Decode]:
     return {decode.prompt_id: decode for worker in phase.workers if worker.heldout for decode in worker.heldout.decodes}
 
 
-def _require_unseen(case: Case, heldout: dict[str, Decode]) -> None:
+@needs(RESTART)
+def never_trained_on(case: Case) -> None:
+    heldout = _decodes(case.arm.continuous) | _decodes(case.arm.resume)
     by_tokens = {tuple(decode.prompt_tokens): prompt for prompt, decode in heldout.items()}
     for _, batch in case.all_batches():
         for sample in batch.samples:

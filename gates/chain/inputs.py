@@ -8,11 +8,15 @@ from rlqual.gates.phrases import short, some, token_difference
 _TOKENIZE = "Encode each prompt once, with the model's own chat template, no added special tokens and no length cut."
 
 
-def input_audit(case: Case) -> None:
+def pins_hold(case: Case) -> None:
     plan = case.arm.plan
     for what, pin in plan.pins.items():
         with case.check(what):
             _require_pinned(Place(), what, plan.inputs.hashes.get(what), pin)
+
+
+def workers_hold_the_inputs(case: Case) -> None:
+    plan = case.arm.plan
     starts = [
         (Place(phase.name, 0, f"worker {worker.rank}"), worker.start)
         for phase in case.arm.phases

@@ -2,16 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
 
 from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.reward_term import reward_term_pulls
+from rlqual.gates.needs import ROLLOUTS, TRAINED_ROWS, needs
 from rlqual.gates.phrases import some
 from rlqual.reference.slopes import advantage_of
 
 LUCKY_SHARE = 0.05
+_FINITE_REWARD = "Return a finite reward, or None for a completion that cannot be scored."
 
 
 def is_mixed(group: Sequence[Sample]) -> bool:
@@ -19,15 +22,18 @@ def is_mixed(group: Sequence[Sample]) -> bool:
     return bool(rewards) and all(map(math.isfinite, rewards)) and min(rewards) < max(rewards)
 
 
-def rows_of_mixed_groups(timeline: Timeline, step: Step) -> list[TrainedRow]:
-    batches = filter(None, map(timeline.batch, {row.rollout for row in step.rows}))
+def _rewarded_rows(case: Case, step: Step) -> list[TrainedRow]:
+    """Those whose advantage can come from the reward: of mixed groups, or all under a critic."""
+    if not case.declared.grouped:
+        return step.rows
+    batches = filter(None, map(case.continuous.batch, {row.rollout for row in step.rows}))
     mixed = {(b.index, s.id) for b in batches for group in b.groups.values() if is_mixed(group) for s in group}
     return [row for row in step.rows if (row.rollout, row.sample) in mixed]
 
 
-def signal_rows(timeline: Timeline, step: Step) -> list[TrainedRow]:
-    """Rows of mixed groups with a nonzero advantage on a token that the loss keeps."""
-    return [row for row in rows_of_mixed_groups(timeline, step) if row.trained and _has_advantage(timeline, row)]
+def has_signal(case: Case, step: Step) -> bool:
+    """Whether the reward gives a nonzero advantage to a token that the loss keeps."""
+    return any(len(row.trained) and _has_advantage(case.continuous, row) for row in _rewarded_rows(case, step))
 
 
 def lacks_advantages(case: Case) -> str:
@@ -38,10 +44,9 @@ def lacks_advantages(case: Case) -> str:
     )
 
 
+@needs(ROLLOUTS)
 def mixed_reward_groups(case: Case) -> None:
     groups = [group for batch in case.continuous.batches for group in batch.groups.values()]
-    if not groups:
-        raise Unmeasured("no rollout was recorded")
     mixed = sum(map(is_mixed, groups))
     case.measured.update(groups=len(groups), mixed=mixed, mixed_required=1)
     case.cover("groups", recorded=len(groups), compared=len(groups))
@@ -71,81 +76,61 @@ def _require_more_than_luck(samples: list[Sample]) -> None:
 
 
 def nonzero_masked_advantages(case: Case) -> None:
-    timeline = case.continuous
-    if not any(step.rows for step in timeline.steps):
-        raise Unmeasured("no trained batch was recorded")
-    mixed = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
-    if mixed and all(advantage_of(row, timeline.sample_of(row)) is None for row in mixed):
-        raise Unmeasured("no advantage was recorded", "advantages=")
-    signals = {step.index: signal_rows(timeline, step) for step in timeline.steps}
-    tokens = sum(len(row.trained) for rows in signals.values() for row in rows)
-    case.measured.update(updates=[index for index, rows in signals.items() if rows], tokens=tokens, tokens_required=1)
-    known = sum(advantage_of(row, timeline.sample_of(row)) is not None for row in mixed)
-    case.cover("rows of mixed groups", recorded=len(mixed), compared=known)
-    if tokens:
-        return
-    with_advantage = [row for row in mixed if _has_advantage(timeline, row)]
-    if not mixed:
-        raise case.never_seen("no mixed group was trained on", "Check which rows reach the loss, or run more updates.")
-    if not with_advantage:
+    timeline, updates = case.continuous, []
+    rows = known = nonzero = truncated = tokens = 0
+    for step in timeline.steps:
+        before = tokens
+        for row in _rewarded_rows(case, step):
+            sample = timeline.sample_of(row)
+            rows += 1
+            known += advantage_of(row, sample) is not None
+            if _has_advantage(timeline, row):
+                nonzero += 1
+                truncated += sample is not None and sample.finish == "length"
+                tokens += len(row.trained)
+        if tokens > before:
+            updates.append(step.index)
+    if not known:
+        raise _no_advantage_known(case, rows)
+    case.measured.update(updates=updates, tokens=tokens, tokens_required=1)
+    whose = "rows of mixed groups" if case.declared.grouped else "trained rows"
+    case.cover(whose, recorded=rows, compared=known)
+    if not nonzero:
         raise case.never_seen(
-            f"all {len(mixed)} rows of mixed groups have a zero or non-finite advantage",
+            f"all {rows} {whose} have a zero or non-finite advantage",
             "Check that baselines are taken over each prompt's group, from the rewards as scored.",
         )
-    cause = f"no unmasked token has an advantage: the loss mask drops all {len(with_advantage)} rows that have one"
-    samples = filter(None, map(timeline.sample_of, with_advantage))
-    if case.declared.objective.mask_truncated or all(sample.finish == "length" for sample in samples):
-        raise case.never_seen(
-            f"{cause}; they are all marked truncated, and truncated rows are masked",
-            "Raise sampling.max_new_tokens, and check that the trainer knows every stop token that the sampler uses.",
-        )
-    raise case.never_seen(cause, "Check how the loss mask is built.")
-
-
-def finite_gradients(case: Case) -> None:
-    _require_finite(case)
-    if case.mismatches:
-        return
-    timeline = case.continuous
-    starts = [worker.start for worker in case.arm.continuous.workers if worker.start]
-    if any(start.settings.get("model.trainable_parameters") == 0 for start in starts):
-        raise case.never_seen(
-            "the model has no trainable parameters, so there is no gradient and Adam's state stays empty",
-            "Load the model or adapter for training (PEFT: is_trainable=True).",
-        )
-    if not any(share.tensors for step in timeline.steps for share in step.shares):
-        raise Unmeasured("no gradient was recorded")
-    with_signal = [step for step in timeline.steps if step.shares[0].tensors and signal_rows(timeline, step)]
-    with_gradient = [step for step in timeline.steps if step.gradient_norm]
-    case.measured["gradient_norms"] = [step.gradient_norm for step in timeline.steps]
-    if not with_signal:
-        raise Unmeasured("no update is known to have a nonzero advantage on a kept token", lacks_advantages(case))
-    pulls = {step.index: reward_term_pulls(timeline, step, case.declared) for step in with_signal if step.gradient_norm}
-    case.measured["updates_with_all_three_signals"] = [index for index, pull in pulls.items() if pull]
-    if any(pulls.values()):
-        return
-    if None in pulls.values():
-        raise Unmeasured(
-            "the gradient is finite, but a KL or entropy term alone could have made it; record the tensor of "
-            "log-probabilities that the loss is computed from"
-        )
-    advice = "Look for a detach, a no_grad or a zero factor between the log-probabilities and the policy loss."
-    if pulls:
-        cause = (
-            f"in update {some(pulls)} the gradient comes from the KL or entropy term alone; the reward term adds none"
-        )
+    if not tokens:
+        cause = f"no unmasked token has an advantage: the loss mask drops all {nonzero} rows that have one"
+        advice = "Check how the loss mask is built."
+        if case.declared.objective.mask_truncated or truncated == nonzero:
+            cause += "; they are all marked truncated, and truncated rows are masked"
+            advice = (
+                "Raise sampling.max_new_tokens, and check that the trainer knows every stop token that the sampler "
+                "uses."
+            )
         raise case.never_seen(cause, advice)
-    cause = f"the gradient is zero in every update with a reward signal (update {some(s.index for s in with_signal)})"
-    if with_gradient:
-        cause += (
-            f", and nonzero only in update {some(s.index for s in with_gradient)}: the signals lie in different updates"
-        )
-    raise case.never_seen(cause, advice)
+    if not case.declared.grouped:
+        case.held_in_part("advantages are kept, but not relative to a group, so they may not come from the reward")
 
 
-def _require_finite(case: Case) -> None:
-    for timeline in case.arm.timelines:
-        problems = [*_nonfinite_rewards(timeline), *_nonfinite_gradients(timeline)]
+def _no_advantage_known(case: Case, rewarded_rows: int) -> Failed | Unmeasured:
+    """The rollouts' own masks can still show that none will reach the loss."""
+    groups = (group for batch in case.continuous.batches for group in batch.groups.values() if is_mixed(group))
+    kept = Counter(len(sample.kept_offsets) > 0 for group in groups for sample in group if len(sample.tokens))
+    if case.declared.grouped and kept[False] and not kept[True]:
+        cause = f"no unmasked token can have an advantage: all {kept[False]} samples of mixed groups are masked whole"
+        return case.never_seen(cause, "Check what masks or removes samples before training.")
+    if not TRAINED_ROWS.met(case):
+        return TRAINED_ROWS.lacking(case)
+    if rewarded_rows or "updates" in case.declared.assumed:  # then some may not have been saved
+        return case.lacks("advantages", "no advantage was recorded", "advantages=")
+    return case.never_seen("no mixed group was trained on", "Check which rows reach the loss, or run more updates.")
+
+
+def all_is_finite(case: Case) -> None:
+    for timeline in (case.continuous, case.restarted):
+        problems = [*islice(_nonfinite_rewards(timeline), 1), *islice(_nonfinite_gradients(timeline), 1)]
         with case.check("values"):  # one NaN makes the next
             if problems:
                 raise min(problems, key=lambda problem: problem.place.update or 0)
@@ -156,36 +141,77 @@ def _require_finite(case: Case) -> None:
         batch = case.continuous.batch(rescored.rollout)
         if batch and (count := sum(not math.isfinite(reward or 0) for reward in rescored.first)):
             cause = f"the reward function gives {count} completions a non-finite reward, which the trainer passes over"
-            raise Failed(batch, cause, "Return a finite reward, or None for a completion that cannot be scored.")
+            raise Failed(batch, cause, _FINITE_REWARD)
 
 
-def _nonfinite_rewards(timeline: Timeline) -> list[Failed]:
-    return [
-        Failed(
-            batch,
-            f"group {sample.group}, sample {sample.id} has the non-finite {what} {value}",
-            "Return a finite reward, or None for a completion that cannot be scored, and keep an epsilon in "
-            "the divisor.",
+def reward_makes_a_gradient(case: Case) -> None:
+    if case.mismatches:  # nothing can be read off a gradient that is not finite
+        return
+    timeline = case.continuous
+    starts = [worker.start for worker in case.arm.continuous.workers if worker.start]
+    if any(start.settings.get("model.trainable_parameters") == 0 for start in starts):
+        raise case.never_seen(
+            "the model has no trainable parameters, so there is no gradient and Adam's state stays empty",
+            "Load the model or adapter for training (PEFT: is_trainable=True).",
         )
-        for batch in timeline.batches
-        for what in ("reward", "raw_reward", "advantage")
-        for sample in batch.samples
-        if (value := getattr(sample, what)) is not None and not math.isfinite(value)
-    ]
+    steps = [step for step in timeline.steps if step.shares[0].tensors]
+    if not steps:
+        raise case.lacks("gradients", "no gradient was recorded")
+    if len(steps) < len(timeline.steps):
+        case.could_not_look(f"only {len(steps)} of {len(timeline.steps)} updates have a recorded gradient")
+    case.measured["gradient_norms"] = [step.gradient_norm for step in timeline.steps]
+    with_signal = [step for step in steps if has_signal(case, step)]
+    moving = [step.index for step in steps if step.gradient_norm]
+    if not with_signal:
+        of_other_updates = TRAINED_ROWS.met(case) and not any(step.rows for step in steps)
+        if not moving and not of_other_updates:
+            cause = f"the gradient is zero in every update (update {some(step.index for step in steps)})"
+            raise case.never_seen(
+                cause, "Look for rewards without spread, an empty loss mask, or a detach in the loss."
+            )
+        reason = "no update is known to have a nonzero advantage on a kept token"
+        raise case.lacks("signal", reason, lacks_advantages(case))
+    pulls = {step.index: reward_term_pulls(timeline, step, case.declared) for step in with_signal if step.gradient_norm}
+    case.measured["updates_with_all_three_signals"] = [index for index, pull in pulls.items() if pull]
+    if any(pulls.values()):
+        return
+    if None in pulls.values():
+        raise case.lacks(
+            "slopes",
+            "the gradient is finite, but a KL or entropy term alone could have made it; record the tensor of "
+            "log-probabilities that the loss is computed from",
+        )
+    advice = "Look for a detach, a no_grad or a zero factor between the log-probabilities and the policy loss."
+    if pulls:
+        cause = (
+            f"in update {some(pulls)} the gradient comes from the KL or entropy term alone; the reward term adds none"
+        )
+        raise case.never_seen(cause, advice)
+    cause = f"the gradient is zero in every update with a reward signal (update {some(s.index for s in with_signal)})"
+    if moving:
+        cause += f", and nonzero only in update {some(moving)}: the signals lie in different updates"
+    raise case.never_seen(cause, advice)
 
 
-def _nonfinite_gradients(timeline: Timeline) -> list[Failed]:
-    problems = []
+def _nonfinite_rewards(timeline: Timeline) -> Iterator[Failed]:
+    for batch in timeline.batches:
+        for what, sample in product(("reward", "raw_reward", "advantage"), batch.samples):
+            value = getattr(sample, what)
+            if value is not None and not math.isfinite(value):
+                cause = f"group {sample.group}, sample {sample.id} has the non-finite {what} {value}"
+                yield Failed(batch, cause, f"{_FINITE_REWARD} Keep an epsilon in the divisor.")
+
+
+def _nonfinite_gradients(timeline: Timeline) -> Iterator[Failed]:
     for step in timeline.steps:
         tensors = (tensor for share in step.shares for tensor in share.tensors)
         bad = list(dict.fromkeys(t.name for t in tensors if t.nonfinite or not math.isfinite(t.gradient_norm or 0)))
-        if bad and step.rows and not any(row.trained for row in step.rows):
+        if bad and step.rows and not any(len(row.trained) for row in step.rows):
             cause = "the gradient is non-finite at a step with no loss tokens, as when the loss divides 0 by 0"
-            problems.append(Failed(step, cause, "Floor the token count in the loss's denominator at 1."))
+            yield Failed(step, cause, "Floor the token count in the loss's denominator at 1.")
         elif bad:
             advice = "Look for 0 times infinity under the mask, an overflowing ratio or KL term, or too high a rate."
-            problems.append(Failed(step, f"the gradient is non-finite in {some(bad, 2)}", advice))
-    return problems
+            yield Failed(step, f"the gradient is non-finite in {some(bad, 2)}", advice)
 
 
 def _has_advantage(timeline: Timeline, row: TrainedRow) -> bool:
@@ -203,10 +229,10 @@ def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
     if len(values) == 1 and (only := values.pop()) is not None:
         cause += f"; all rewards are {only:g}"
     truncated = sum(sample.finish == "length" for sample in samples)
-    cause += (
-        f"; {'all ' if truncated == len(samples) else f'{truncated} of '}{len(samples)} samples were truncated"
-        * bool(truncated)
-    )
+    if truncated == len(samples):
+        cause += f"; all {truncated} samples were truncated"
+    elif truncated:
+        cause += f"; {truncated} of {len(samples)} samples were truncated"
 
     if all(len(group) < 2 for group in groups):
         return f"{cause}; each group holds one sample", "Set sampling.samples_per_prompt to 2 or more."
@@ -218,7 +244,7 @@ def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
     by_kind = {
         "all wrong": "Use easier prompts or a stronger model, and check that the reward can read the model's answers.",
         "all right": "Use harder prompts: the model already solves these.",
-        "non-finite": "Return a finite reward, or None for a completion that cannot be scored.",
+        "non-finite": _FINITE_REWARD,
     }
     return cause, by_kind.get(kinds.most_common(1)[0][0], "Check that the reward depends on the completion.")
 
@@ -229,4 +255,6 @@ def _flat_kind(group: list[Sample]) -> str:
         return "unscored"
     if not all(map(math.isfinite, rewards)):
         return "non-finite"
-    return "all wrong" if rewards[0] <= 0 else "all right" if rewards[0] >= 1 else "flat at partial credit"
+    if rewards[0] <= 0:
+        return "all wrong"
+    return "all right" if rewards[0] >= 1 else "flat at partial credit"

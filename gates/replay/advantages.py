@@ -1,17 +1,18 @@
 """advantage-replay: advantages follow from rewards by the declared estimator."""
 
-import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import with_inferred
-from rlqual.evidence.views import Batch
+from rlqual.evidence.records import Sample
+from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.needs import ROLLOUTS, Need, needs
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_slopes
@@ -21,20 +22,34 @@ from rlqual.reference.tolerances import epsilon, fits_16_bits
 ROUNDING = 4 * epsilon("float32")  # of a reward, in the trainer's mean and deviation
 COMMON_EPSILONS = (0.0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 SUSPECT_RESIDUE = 0.01
+WHITENING_EPS = 1e-8
 _GROUPING = "Take each baseline over all samples of one prompt, from every worker, by group id."
 
 
 @dataclass(frozen=True)
-class _Estimate:
+class Estimate:
     rewards: list[float | None]
     groups: list[int]
     baseline: str
     std: str
     eps: float
     eps_inside_root: bool = False
+    episodes: list[int | None] | None = None  # if the parts of one count once
+
+    def centred_and_divisors(self) -> tuple[Floats, Floats]:
+        if self.baseline == "none":
+            return np.array([reward or 0.0 for reward in self.rewards]), np.ones(len(self.rewards))
+        counted = list(range(len(self.rewards)))  # for each sample, the one that stands for it
+        first: dict[tuple[int, int], int] = {}
+        for at, episode in enumerate(self.episodes or []):
+            if episode is not None:
+                counted[at] = first.setdefault((self.groups[at], episode), at)
+        once = [reward if counted[at] == at else None for at, reward in enumerate(self.rewards)]
+        centred, divisors = centred_and_divisors(once, self.groups, self.baseline, self.std, self.eps)
+        return centred[counted], divisors[counted]
 
     def values_and_tolerances(self) -> tuple[Floats, Floats]:
-        centred, divisors = centred_and_divisors(self.rewards, self.groups, self.baseline, self.std, self.eps)
+        centred, divisors = self.centred_and_divisors()
         if self.eps_inside_root:
             divisors = np.sqrt((divisors - self.eps) ** 2 + self.eps)
         largest = dict.fromkeys(self.groups, 0.0)
@@ -64,44 +79,65 @@ class _Estimate:
         return [at for own in whole for at in own if fits_16_bits(np.array([self.rewards[at]]))]
 
 
-def advantage_replay(case: Case) -> None:
-    objective = case.declared.objective
-    if case.declared.omits("objective.std"):
-        raise Unmeasured("`objective.std` is not declared, so the estimator is not known", "objective.std")
-    if objective.baseline not in BASELINES or objective.std not in DEVIATIONS:
-        raise Unmeasured(
-            f"there is no reference for the estimator (baseline {objective.baseline}, std {objective.std})"
-        )
+def _has_reference(case: Case) -> bool:
+    baseline, std = case.declared.objective.baseline, case.declared.objective.std
+    return (baseline in BASELINES and std in DEVIATIONS) or baseline == std == "none"
+
+
+DECLARED_STD = Need(
+    "std",
+    lambda case: not case.declared.omits("objective.std"),
+    "`objective.std` is not declared, so the estimator is not known",
+    "objective.std",
+)
+REFERENCE = Need("estimator", _has_reference, "there is no reference for the declared baseline and std")
+
+
+@needs(DECLARED_STD)
+@needs(REFERENCE)
+@needs(ROLLOUTS)
+def follow_from_the_rewards(case: Case) -> None:
+    nonzero = 0
     for _, batch in case.all_batches():
         case.cover("samples", recorded=len(batch.samples))
         with case.check("estimator"):
             if batch.samples:
-                _check_batch(case, batch, _estimate(case, batch))
+                estimate = _estimate(case, batch)
+                nonzero += np.count_nonzero(estimate.values_and_tolerances()[0])
+                _check_batch(case, batch, estimate)
+    case.measured["nonzero"] = int(nonzero)
+    if nonzero or case.blind_spots:
+        return
+    if "estimator" in case.declared.assumed:
+        raise Unmeasured("every advantage is 0 but for rounding, which any estimator gives")
+    case.did_not_arise("the estimator's formula: every advantage is 0")
+
+
+@needs(DECLARED_STD)
+@needs(REFERENCE)
+def reach_the_loss(case: Case) -> None:
     for timeline, step in case.all_steps():
         case.cover("trained rows", recorded=len(step.rows))
         with case.check("way to the loss"):
             _check_arrival(case, TrainedBatch(timeline, step, case.declared))
-    if not case.compared("samples") and not case.blind_spots:
-        raise Unmeasured("no advantage was recorded")
-    if not case.measured.get("nonzero"):
-        case.did_not_arise("the estimator's formula: every advantage is 0")
 
 
-def _estimate(case: Case, batch: Batch) -> _Estimate:
+def _estimate(case: Case, batch: Batch) -> Estimate:
     """The declared one. A baseline or an epsilon that was left out is taken from the first batch that shows it."""
     rewards, objective = [sample.reward for sample in batch.samples], case.declared.objective
     if not all(math.isfinite(reward or 0) for reward in rewards):
         raise Unmeasured(f"a reward of rollout {batch.index} is not finite")
     if any(sample.advantage is None for sample in batch.samples):
-        raise Unmeasured(f"rollout {batch.index} has no advantage for each sample", "advantages=")
+        raise case.lacks("advantages", f"rollout {batch.index} has no advantage for each sample", "advantages=")
     groups = [sample.group for sample in batch.samples]
-    declared = _Estimate(rewards, groups, str(objective.baseline), str(objective.std), objective.std_eps)
     recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
+    declared = Estimate(rewards, groups, str(objective.baseline), str(objective.std), objective.std_eps)
+    declared = _by_episode(declared, batch, recorded)
     open_keys = set(case.declared.left_out) - set(case.declared.inferred)
     if declared.gives(recorded):
         return declared
     for baseline in BASELINES if "objective.baseline" in open_keys else [declared.baseline]:
-        for other in _with_fitted_eps(dataclasses.replace(declared, baseline=baseline), recorded):
+        for other in _with_fitted_eps(replace(declared, baseline=baseline), recorded):
             if other.gives(recorded) and (other.eps == declared.eps or "objective.std_eps" in open_keys):
                 settings = {"objective.baseline": baseline, "objective.std_eps": other.eps}
                 settings = {key: value for key, value in settings.items() if key in open_keys}
@@ -111,31 +147,76 @@ def _estimate(case: Case, batch: Batch) -> _Estimate:
     return declared
 
 
-def _with_fitted_eps(estimate: _Estimate, recorded: Floats) -> Iterator[_Estimate]:
+def _by_episode(estimate: Estimate, batch: Batch, recorded: Floats) -> Estimate:
+    """Trainers differ on whether the parts of one episode count once."""
+    if all(sample.episode is None for sample in batch.samples) or estimate.gives(recorded):
+        return estimate
+    once = replace(estimate, episodes=[sample.episode for sample in batch.samples])
+    return once if once.gives(recorded) else estimate
+
+
+def _with_fitted_eps(estimate: Estimate, recorded: Floats) -> Iterator[Estimate]:
     """An epsilon as large as a usual deviation would pass another estimator off as this one."""
     yield estimate
-    centred, divisors = centred_and_divisors(estimate.rewards, estimate.groups, estimate.baseline, estimate.std, 0.0)
+    centred, divisors = replace(estimate, eps=0.0).centred_and_divisors()
     fitted = np.median((centred / recorded - divisors)[centred != 0]) if centred.any() else 0.0
     for eps in (*COMMON_EPSILONS, float(f"{fitted:.2g}")):
         if 0 <= eps <= max(COMMON_EPSILONS):
-            yield dataclasses.replace(estimate, eps=eps)
+            yield replace(estimate, eps=eps)
 
 
 def _check_arrival(case: Case, batch: TrainedBatch) -> None:
-    step, unseen = batch.step, False
-    for row in step.rows:
-        sample = batch.timeline.sample_of(row)
-        if sample is None or sample.advantage is None or row.advantage is None:
-            unseen = True
-        elif not math.isclose(row.advantage, sample.advantage, rel_tol=ROUNDING, abs_tol=1e-30):
-            cause = (
-                f"sample {sample.id} reaches the loss with the advantage {row.advantage:.6g}, and its own "
-                f"is {sample.advantage:.6g}"
-            )
-            raise Failed(step, cause, "Keep advantages in float32, unchanged, and reorder them with their rows.")
-    if unseen and not _slopes_show_them(batch):
-        raise Unmeasured("the advantages that reach the loss were not recorded, one for each row", "advantages=")
+    step, estimator = batch.step, case.declared.estimator
+    rows = [row for row in step.rows if len(row.trained)]
+    samples = [batch.timeline.sample_of(row) for row in rows]
+    own = np.array([sample and sample.advantage for sample in samples], dtype=float)
+    arrived, lengths = np.array([row.advantage for row in rows], dtype=float), np.array([len(r.trained) for r in rows])
+    values, tolerances = _as_due(own, lengths, estimator.whitened)
+    seen = np.array([row.advantage is not None for row in rows], dtype=bool) & ~np.isnan(values)
+    wrong = np.flatnonzero(seen & ~(abs(arrived - values) <= tolerances))
+    if len(wrong):
+        at = wrong[0]
+        problem = (
+            f"sample {rows[at].sample} reaches the loss with the advantage {arrived[at]:.6g}, and its own "
+            f"is {values[at]:.6g}"
+        )
+        values, tolerances = _as_due(own, lengths, not estimator.whitened)
+        other = replace(estimator, whitened=not estimator.whitened)
+        flags = next((flags for flags, known in case.declared.estimator_flags.items() if known == other), None)
+        if flags and all(abs(arrived - values) <= tolerances):
+            raise _of_other_flags(case, step, problem, flags)
+        advice = "Keep advantages in float32, unchanged, and reorder them with their rows."
+        raise _unless_second_hand(case, filter(None, samples), Failed(step, problem, advice))
+    if not seen.all() and not _slopes_show_them(batch):
+        reason = "the advantages that reach the loss were not recorded, one for each row"
+        raise case.lacks("advantages", reason, "advantages=")
     case.cover("trained rows", compared=len(step.rows))
+
+
+def _as_due(advantages: Floats, lengths: Floats, whitened: bool) -> tuple[Floats, Floats]:
+    """What should reach the loss, and its tolerance. Whitening goes over the kept tokens."""
+    if not whitened or not len(advantages):
+        return advantages, ROUNDING * abs(advantages) + 1e-30
+    mean = advantages @ lengths / lengths.sum()
+    deviation = np.sqrt((advantages - mean) ** 2 @ lengths / max(lengths.sum() - 1, 1) + WHITENING_EPS)
+    values, size = (advantages - mean) / deviation, abs(advantages).max() / deviation
+    return values, 16 * ROUNDING * (size + abs(values) * (1 + size**2))  # float32 sums of squares
+
+
+def _of_other_flags(case: Case, where: Batch | Step, problem: str, flags: str) -> Failed | Unmeasured:
+    if "estimator" in case.declared.assumed:
+        return Unmeasured(
+            f"the advantages are those of {flags}, which no file records. If that was meant, pass it here"
+        )
+    return Failed(where, f"{problem}; they are those of {flags}", "Check that the flags reach the trainer.")
+
+
+def _unless_second_hand(case: Case, samples: Iterable[Sample], mismatch: Failed) -> Failed | Unmeasured:
+    """Some trainers keep other rewards in the trained batch than those that they normalised."""
+    doubt = case.declared.unsaved.get("rewards")
+    if doubt and any(sample.second_hand for sample in samples):
+        return Unmeasured(f"in {mismatch.place.label} {mismatch.cause}, but {doubt}")
+    return mismatch
 
 
 def _slopes_show_them(batch: TrainedBatch) -> bool:
@@ -148,7 +229,7 @@ def _slopes_show_them(batch: TrainedBatch) -> bool:
     return not batch.has_signal if fit is None else fit.proportional
 
 
-def _check_batch(case: Case, batch: Batch, declared: _Estimate) -> None:
+def _check_batch(case: Case, batch: Batch, declared: Estimate) -> None:
     for number, group in batch.groups.items():
         if len(prompts := {sample.prompt_id for sample in group}) > 1:
             raise Failed(
@@ -158,45 +239,56 @@ def _check_batch(case: Case, batch: Batch, declared: _Estimate) -> None:
     values, tolerances = declared.values_and_tolerances()
     gaps = abs(recorded - values)
     case.count("samples", len(recorded))
-    case.count("nonzero", int(np.count_nonzero(values)))
     case.cover("samples", compared=len(recorded))
-    for prefix, chosen in (("", values != 0), ("flat_group_", values == 0)):
-        for gap, tolerance in zip(gaps[chosen], tolerances[chosen], strict=True):
-            case.within(f"{prefix or 'largest_'}gap", gap, f"{prefix}tolerance", tolerance)
-    if declared.gives(recorded):
-        if gaps[values == 0].max(initial=0) > SUSPECT_RESIDUE:
-            case.warn(
-                "advantages",
-                "Groups of equal rewards get advantages that are not 0: float32 rounding, divided by little more than "
-                "the epsilon. They are trained on as if they had a signal. Raise objective.std_eps, or set them to 0.",
-            )
-        return
-    at = int(np.argmax(np.nan_to_num(gaps - tolerances, nan=np.inf)))
+    for value, gap, tolerance in zip(values, gaps, tolerances, strict=True):
+        if value:
+            case.within("largest_gap", gap, "tolerance", tolerance)
+        else:
+            case.within("flat_group_gap", gap, "flat_group_tolerance", tolerance)
+    if not declared.gives(recorded):
+        raise _explain(case, batch, declared, recorded)
+    if gaps[values == 0].max(initial=0) > SUSPECT_RESIDUE:
+        case.warn(
+            "advantages",
+            "Groups of equal rewards get advantages that are not 0: float32 rounding, divided by little more than "
+            "the epsilon. They are trained on as if they had a signal. Raise objective.std_eps, or set them to 0.",
+        )
+
+
+def _explain(case: Case, batch: Batch, declared: Estimate, recorded: Floats) -> Failed | Unmeasured:
+    values, tolerances = declared.values_and_tolerances()
+    at = int(np.argmax(np.nan_to_num(abs(recorded - values) - tolerances, nan=np.inf)))
     sample = batch.samples[at]
     numbers = f"group {sample.group}, sample {sample.id} has the advantage {recorded[at]:.6g} for {values[at]:.6g}"
-    fits = [(cause, advice) for cause, advice, estimate in _alternatives(batch, declared) if estimate.gives(recorded)]
+    for flags, other in case.declared.estimator_flags.items():
+        estimate = replace(declared, baseline=str(other.baseline), std=str(other.std))
+        if other.whitened == case.declared.whitened and _by_episode(estimate, batch, recorded).gives(recorded):
+            return _of_other_flags(case, batch, numbers, flags)
+    assumed = "estimator" in case.declared.assumed  # so another sound one accuses no one
+    rivals = [*_faults(batch, declared), *([] if assumed else _other_estimators(declared))]
+    fits = [(cause, advice) for cause, advice, estimate in rivals if estimate.gives(recorded)]
     if declared.gives(-recorded):
         fits.append(("their sign is flipped", "Subtract the baseline from the reward."))
-    if not fits and np.allclose(
-        np.sort(recorded), np.sort(values), rtol=0, atol=float(tolerances[values != 0].max(initial=0))
-    ):
+    order = np.argsort(values)
+    if not fits and all(abs(np.sort(recorded) - values[order]) <= tolerances[order]):
         fits.append(("they belong to other rows", "Reorder the advantages whenever the rows are reordered."))
-    if not fits:
-        raise Failed(
-            batch, f"{numbers}; no known estimator reproduces the advantages", "Compare the code with the formula."
-        )
-    causes = list(dict.fromkeys(cause for cause, _ in fits))
-    raise Failed(batch, f"{numbers}: {'; or, which this batch cannot tell apart, '.join(causes[:4])}", fits[0][1])
+    if fits:
+        causes = "; or, which this batch cannot tell apart, ".join(list(dict.fromkeys(cause for cause, _ in fits))[:4])
+        return _unless_second_hand(case, batch.samples, Failed(batch, f"{numbers}: {causes}", fits[0][1]))
+    cause = f"{numbers}; no known estimator reproduces the advantages"
+    if assumed:
+        return Unmeasured(f"in rollout {batch.index} {cause}. {case.declared.unsaved.get('hook', '')}".strip())
+    return _unless_second_hand(case, batch.samples, Failed(batch, cause, "Compare the code with the formula."))
 
 
-def _alternatives(batch: Batch, declared: _Estimate) -> Iterator[tuple[str, str, _Estimate]]:
-    replace = dataclasses.replace
+def _faults(batch: Batch, declared: Estimate) -> Iterator[tuple[str, str, Estimate]]:
     if None in declared.rewards:
         zeros: list[float | None] = [reward or 0.0 for reward in declared.rewards]
         advice = "Leave unscored rows out of the statistics, with advantage 0."
         yield "an unscored row is counted as reward 0", advice, replace(declared, rewards=zeros)
     raw = [sample.raw_reward for sample in batch.samples]
-    yield "they follow from the unshaped rewards", "Shape the rewards first.", replace(declared, rewards=raw)
+    if any(reward is not None for reward in raw):
+        yield "they follow from the unshaped rewards", "Shape the rewards first.", replace(declared, rewards=raw)
 
     places, count = range(len(batch.samples)), len(batch.groups)
     size = max(1, len(places) // count)
@@ -210,8 +302,11 @@ def _alternatives(batch: Batch, declared: _Estimate) -> Iterator[tuple[str, str,
             [s.group * len(batch.shares) + rank_of[s.id] for s in batch.samples],
         ),
     ):
-        yield how, _GROUPING, replace(declared, groups=groups)
+        for std in dict.fromkeys([declared.std, "group_sample", "none"]):
+            yield how, _GROUPING, replace(declared, groups=groups, std=std)
 
+
+def _other_estimators(declared: Estimate) -> Iterator[tuple[str, str, Estimate]]:
     advice = "Make the estimator the declared one, or declare the one that you mean."
     was = f"declared is baseline `{declared.baseline}`, std `{declared.std}`"
     for baseline in BASELINES:

@@ -9,6 +9,7 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
 from rlqual.gates.case import Case, Unmeasured
+from rlqual.gates.needs import Need
 from rlqual.gates.objective import forward_dtype
 from rlqual.reference.tolerances import USELESS_NATS, logprob_tolerance
 
@@ -36,14 +37,27 @@ class Allowance:
         return f"{abs(gaps).mean():.2g} nats on average (tolerance {self.mean:.2g})"
 
 
+def _noises(case: Case) -> list[float]:
+    workers = [worker for phase in case.arm.phases for worker in phase.workers]
+    noises = [seen.noise for worker in workers for seen in worker.witnessed_rollouts.values() if seen.samples]
+    return noises + [
+        seen.logprob_noise for worker in workers for seen in worker.witnessed_updates.values() if seen.rows
+    ]
+
+
+WITNESS = Need(
+    "witness",
+    lambda case: any(map(math.isfinite, _noises(case))),
+    "the witness did not run the model",
+    "training.replay",
+)
+
+
 class Noise:
     def __init__(self, case: Case) -> None:
         workers = [worker for phase in case.arm.phases for worker in phase.workers]
-        noises = [seen.noise for worker in workers for seen in worker.witnessed_rollouts.values() if seen.samples]
-        noises += [seen.logprob_noise for worker in workers for seen in worker.witnessed_updates.values() if seen.rows]
+        noises = _noises(case)
         finite = [noise for noise in noises if math.isfinite(noise)]
-        if not finite:
-            raise Unmeasured("the witness did not run the model", "training.replay")
         if len(finite) < len(noises):
             case.could_not_look("the model's own log-probabilities are not finite")
         self._dtype = forward_dtype(next(iter(case.continuous.steps), None), case.declared)

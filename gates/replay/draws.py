@@ -19,8 +19,8 @@ from rlqual.gates.replay.allowance import (
     joined,
     with_dropout,
 )
+from rlqual.gates.replay.on_policy import FILTERS, SAME_POLICY, on_policy_pairs
 from rlqual.reference.filters import jointly_inside
-from rlqual.reference.slopes import completion_offsets
 from rlqual.reference.tolerances import USELESS_NATS
 
 UNFAIR_DRAWS = 6.0  # standard deviations; fair draws go beyond it less than once in ten million runs
@@ -29,7 +29,6 @@ HIDDEN_FILTER = math.log(1e-8)
 _DEFAULTS = (
     "Look for a default of the library or of the model's generation_config that overrides the declared sampling."
 )
-_FILTERS = ("sampling.top_k", "sampling.top_p")
 
 Pairs = list[tuple[Sample, WitnessedSample]]
 
@@ -47,13 +46,14 @@ def check_sampler(case: Case, noise: Noise) -> None:
     if filters := case.declared.sampling.other_filters:
         raise Unmeasured(f"there is no reference for a sampler with {' and '.join(filters)}")
     drawn: list[WitnessedSample] = []
+    earlier = len(case.mismatches)
     for batch in case.continuous.batches:
         with case.check("sampler"):
             pairs = _as_sampled(case, batch)
             drawn += [seen for _, seen in pairs]
             _check_batch(case, batch, pairs, noise.of_sampler(witnesses_of(case, batch)))
-    filtered = any(spot.needs in _FILTERS for spot in case.blind_spots.values())
-    if "sampler" not in case.mismatches and not filtered:  # other probabilities make other draws
+    filtered = any(spot.needs in FILTERS for spot in case.blind_spots.values())
+    if len(case.mismatches) == earlier and not filtered:  # other probabilities make other draws
         _check_draws(case, drawn)
     for timeline, step in case.all_steps():
         with case.check("on-policy"):
@@ -151,7 +151,7 @@ def declared_temperature(case: Case) -> str:
 
 
 def _unread_filters(case: Case) -> list[str]:
-    return [key for key in _FILTERS if key not in case.declared.inferred]
+    return [key for key in FILTERS if key not in case.declared.inferred]
 
 
 def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
@@ -184,18 +184,10 @@ def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
 
 def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, drawn: list[WitnessedSample]) -> None:
     """Where the witness did not attend, sampler and trainer must still agree with each other."""
-    declared, sampling, parts = case.declared, case.declared.sampling, []
-    for row in step.rows:
-        sample, batch = timeline.sample_of(row), timeline.batch(row.rollout)
-        offsets = completion_offsets(row, sample)
-        fresh = batch and batch.shares[0].policy_version == step.index - 1
-        if fresh and offsets and sample and sample.logprobs and row.logprobs:
-            parts.append(np.take(sample.logprobs, offsets) - row.logprobs)
-    gaps = joined(parts)
+    declared = case.declared
+    gaps = joined(pair.gaps(case) for pair in on_policy_pairs(timeline, step))
     if not len(gaps):
         return
-    if sampling.filtered and not declared.objective.score_centering:  # a filter raises the sampler's, within a bound
-        gaps -= np.clip(gaps, 0, np.inf if sampling.top_k else -np.log(sampling.top_p))
     allowance = with_dropout(case, noise.widest, gaps / 2, drawn).times(2)
     if declared.model.dropout:  # a new adapter's dropout matters more with every update
         last = max(batch.after_update for batch in case.continuous.batches if witnesses_of(case, batch))
@@ -203,7 +195,7 @@ def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, d
     case.count("on_policy_tokens", len(gaps))
     if not allowance.covers(gaps):
         cause = f"sampler and trainer differ by {allowance.describe(gaps)}"
-        failure = Failed(step, cause, "Check that both run the same weights, positions and temperature.")
+        failure = Failed(step, cause, SAME_POLICY)
         keys = _unread_filters(case) if allowance.covers(np.minimum(gaps, 0)) else []
         raise case.unless_left_out(failure, *keys, fits=any(spot.needs in keys for spot in case.blind_spots.values()))
     if abs(gaps).max() > USELESS_NATS:

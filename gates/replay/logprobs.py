@@ -10,7 +10,8 @@ from rlqual.evidence.records import TrainedRow
 from rlqual.evidence.replays import WitnessedRow, WitnessedSample
 from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.replay.allowance import Allowance, Noise, agrees, far_closer, joined, with_dropout, worst
+from rlqual.gates.needs import needs
+from rlqual.gates.replay.allowance import WITNESS, Allowance, Noise, agrees, far_closer, joined, with_dropout, worst
 from rlqual.gates.replay.draws import check_sampler, declared_temperature, witnesses_of
 from rlqual.reference.slopes import completion_offsets
 
@@ -27,20 +28,19 @@ class _Seen(NamedTuple):
     noise: float
 
 
-def logprob_agreement(case: Case) -> None:
+@needs(WITNESS)
+def match_a_plain_forward_pass(case: Case) -> None:
     noise = Noise(case)
     for _, step in case.all_steps():
         case.cover("trained tokens", recorded=sum(len(row.trained) for row in step.rows))
         with case.check("trainer"):
             _check_trainer(case, step, noise)
-    for step in case.continuous.steps:
-        if "trainer" not in case.mismatches:  # the same code scores all three
+    if not case.mismatches:  # the same code scores all three
+        for step in case.continuous.steps:
             with case.check("old"):
                 _check_old(case, step, noise)
             with case.check("reference"):
                 _check_reference(case, step, noise)
-    with case.check("reference"):
-        _check_reference_stands_still(case)
     with case.check("draws"):
         check_sampler(case, noise)
     if not case.compared("trained tokens") and not case.blind_spots:
@@ -176,7 +176,7 @@ def _witnessed_samples(case: Case, rollout: int) -> list[WitnessedSample]:
     return [seen for witnessed in (witnesses_of(case, batch) if batch else []) for seen in witnessed.samples]
 
 
-def _check_reference_stands_still(case: Case) -> None:
+def reference_stands_still(case: Case) -> None:
     """Exact, where a reference that follows the policy would stay inside a wide tolerance."""
     declared = case.declared
     if declared.objective.moving_reference or (not declared.objective.kl_beta and declared.trainer != LOOP):
@@ -190,7 +190,9 @@ def _check_reference_stands_still(case: Case) -> None:
 
 
 def _note_unexercised(case: Case, noise: Noise) -> None:
-    if "reference_gap" not in case.measured:
+    if not any(
+        row.ref_logprobs is not None and len(row.trained) for step in case.continuous.steps for row in step.rows
+    ):
         case.did_not_arise("a KL reference")
     if case.declared.sampling.temperature == 1:
         case.did_not_arise("a temperature other than 1")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rlqual.evidence.records import Sample
 from rlqual.evidence.views import Batch, PhaseEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.needs import ROLLOUTS
 from rlqual.gates.phrases import number
 from rlqual.gates.waivers import RANDOM_REWARD
 
@@ -28,26 +29,27 @@ def reward_replay(case: Case) -> None:
     declared = case.declared
     if declared.reward.random:
         raise Unmeasured("the reward is declared random, so a second score need not equal the first", RANDOM_REWARD)
-    for needs in filter(declared.omits, ("reward=", "training.replay")):
-        raise Unmeasured("the rewards were not scored again", needs)
+    if keyword := next(filter(declared.omits, ("reward=", "training.replay")), None):
+        raise Unmeasured("the rewards were not scored again", keyword)
+    if not ROLLOUTS.met(case):
+        raise ROLLOUTS.lacking(case)
     case.measured["tolerance"] = TOLERANCE
-    replays = []
+    recorded: set[float | None] = set()
+    shaped = False
     for phase in case.arm.phases:
         for batch in phase.batches:
             case.cover("completions", recorded=len(batch.samples))
             with case.check("scores"):
-                replays.append(_replayed(phase, batch))
-                _check(batch, replays[-1])
+                replayed = _replayed(phase, batch)
+                recorded |= {sample.reward for sample in replayed.samples if sample.reward is not None}
+                shaped |= replayed.shaped != replayed.first
+                _check(batch, replayed)
                 case.count("completions", len(batch.samples))
                 case.cover("completions", compared=len(batch.samples))
-    if not replays and not case.blind_spots:
-        raise Unmeasured("no rollout was recorded")
-    recorded = {sample.reward for replayed in replays for sample in replayed.samples} - {None}
     if not all(math.isfinite(reward or 0) for reward in recorded):
         raise Unmeasured("a reward is not finite")
     if len(recorded) < 2:
         case.did_not_arise("rewards on the wrong rows: all are equal")
-    shaped = any(replayed.shaped != replayed.first for replayed in replays)
     if case.declared.reward.shaping != "{}" and not shaped:
         case.did_not_arise("the length shaping: it changed no reward")
 

@@ -3,6 +3,7 @@
 from rlqual.evidence.records import Rollout, SamplerReport
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.needs import ROLLOUTS, needs
 from rlqual.gates.phrases import some
 
 Versions = dict[int, dict[str, str]]  # the weights' fingerprints, by the updates in them
@@ -11,10 +12,17 @@ _SYNC = "Copy all trained weights to the sampler after every update and after a 
 _LAG = "If it is meant to lag, declare sampling.lag, and pass `policy_version=`."
 
 
-def sampler_weights(case: Case) -> None:
+def replicas_agree(case: Case) -> None:
     for _, step in case.all_steps():
         with case.check("replicas"):
             _check_replicas(case, step)
+    if len(case.arm.continuous.workers) == 1:
+        case.did_not_arise("replicas: there is one worker")
+
+
+@needs(ROLLOUTS)
+def holds_the_policy(case: Case) -> None:
+    after_a_change = 0
     for timeline, batch in case.all_batches():
         for rank, rollout in enumerate(batch.shares):
             with case.check("version"):
@@ -22,13 +30,10 @@ def sampler_weights(case: Case) -> None:
             if rollout.samples:
                 case.cover("rollouts", recorded=1)
                 with case.check("weights"):
-                    _check_rollout(case, timeline, batch, rollout, rank)
-    if not case.compared("rollouts") and not case.blind_spots:
-        raise Unmeasured("no rollout was recorded")
-    if not case.measured.get("rollouts_after_a_change"):
+                    after_a_change += _check_rollout(case, timeline, batch, rollout, rank)
+    case.measured["rollouts_after_a_change"] = after_a_change
+    if not after_a_change:
         case.did_not_arise("a rollout from weights that training had changed")
-    if len(case.arm.continuous.workers) == 1:
-        case.did_not_arise("replicas: there is one worker")
 
 
 def _check_replicas(case: Case, step: Step) -> None:
@@ -59,7 +64,8 @@ def _check_claim(case: Case, batch: Batch, rollout: Rollout) -> None:
         raise case.unless_left_out(Failed(batch, cause, _SYNC), "sampling.lag", fits=follows)
 
 
-def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollout, rank: int) -> None:
+def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollout, rank: int) -> bool:
+    """Returns whether training had changed the weights that were due."""
     if rollout.sampler is None:
         raise Unmeasured(f"the sampler's weights in rollout {batch.index} were not seen", "sampling()")
     versions, claimed = _versions(timeline, rank), rollout.policy_version
@@ -88,7 +94,7 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
             raise Unmeasured("none of the sampler's modules was seen to run")
     case.count("rollouts")
     case.cover("rollouts", compared=1)
-    case.count("rollouts_after_a_change", due != versions.get(0))
+    return due != versions.get(0)
 
 
 def _check_adapter(batch: Batch, sampler: SamplerReport, trained: set[str]) -> None:

@@ -7,7 +7,7 @@ import dagster as dg
 
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.records import PHASES, RunHeader
-from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.table import GATE_NAMES
 from rlqual.pipelines.standing import ledger, metadata, overrides
 from rlqual.pipelines.standing.claims import claim
 from rlqual.pipelines.standing.steps import PACKET, QUALIFIED, SIGNED, Steps, explained

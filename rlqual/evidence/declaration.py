@@ -139,7 +139,8 @@ class Declaration:
     logprob_tolerance: float | None = None  # the largest healthy mean gap between sampler and trainer, in nats
     whitened: bool = False
     estimator_flags: dict[str, Estimator] = field(default_factory=dict)  # the trainer's, fewest first
-    assumed: list[str] = field(default_factory=list)  # of `estimator` and `deterministic`, those that no flag gave
+    assumed: list[str] = field(default_factory=list)  # `estimator`, and keys, that no file or flag gave
+    unsaved: dict[str, str] = field(default_factory=dict)  # by evidence: what to say if it lacks, with the flag for it
 
     @property
     def estimator(self) -> Estimator:

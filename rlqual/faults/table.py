@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rlqual.faults.catalogue import Entry
 from rlqual.faults.trials import Finding, Trial
-from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.table import GATE_NAMES
 from rlqual.text import printable
 
 _WIDTH = 80

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from rlqual.gates.names import GATE_NAMES
 from rlqual.text import suggest
 
 
@@ -10,6 +9,10 @@ def gate_problems(
     require: Sequence[str], allow_unmeasured: Sequence[str], accept: Mapping[str, str]
 ) -> Iterator[tuple[str, str]]:
     """Each as the key, and what to say after its name."""
+    if not (require or allow_unmeasured or accept):
+        return
+    from rlqual.gates.table import GATE_NAMES  # it loads every gate, and most recipes name none
+
     for key, gates in (("require", require), ("allow_unmeasured", allow_unmeasured), ("accept", accept)):
         for name in gates:
             if name not in GATE_NAMES:

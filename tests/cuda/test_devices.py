@@ -12,7 +12,7 @@ from rlqual.evidence.declaration import Declaration, DeclaredModel, DeclaredObje
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Inputs, Sample
 from rlqual.gates.judgement import judge_gate
-from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.table import GATE_NAMES
 from rlqual.models.pretrained import load_model
 from rlqual.models.tiny import tiny_folder
 from rlqual.trainer.sampler import NextToken, SamplerSettings

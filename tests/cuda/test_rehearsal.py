@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.table import GATE_NAMES
 
 CHECKOUT = Path(__file__).parents[2]
 ON_THE_HOST = ["torch", "transformers", "accelerate", "safetensors", "numpy", "pyyaml", "jinja2", "pytest"]

@@ -4,8 +4,8 @@ import shutil
 import dagster as dg
 import pytest
 
-from rlqual.gates.names import GATE_NAMES
 from rlqual.gates.result import Suspicion
+from rlqual.gates.table import GATE_NAMES
 from rlqual.pipelines import stages
 from rlqual.pipelines.standing import definitions
 from rlqual.receipts import generate_keys, verify

@@ -10,7 +10,7 @@ import pytest
 
 from rlqual.evidence import read_run
 from rlqual.gates.judgement import judge
-from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.table import GATE_NAMES
 from rlqual.report.files import write_reports
 from tests.dagster_ui.serving import PATIENCE, serving
 from tests.dagster_ui.support import FAULTY, settings_in, webhook_server

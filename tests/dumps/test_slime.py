@@ -200,7 +200,7 @@ def _set(key, at, value):
     ("change", "words"),
     [
         (_set("tokens", -2, 2), "differ from the sampled ids"),
-        (_set("loss_masks", 4, 1), "keeps response tokens that the rollout masks"),
+        (_set("loss_masks", 4, 1), "1 tool tokens, or others that the rollout masks, at the completion's positions 4"),
         (_set("loss_masks", -1, 0), "stopping is never trained"),
         (lambda row: row.update(log_probs=row["log_probs"][1:]), "items of `log_probs`"),
     ],

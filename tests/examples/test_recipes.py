@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from rlqual.evidence import read_run
-from rlqual.gates.names import REPLAYS
+from rlqual.gates.table import CHAIN
 from rlqual.graddiff.comparison import compare_runs
 from rlqual.pipelines.qualify import qualify
 from rlqual.recipe.loading import load_recipe
@@ -27,7 +27,7 @@ def qualified(name, out, overrides):
     recipe = load_recipe(str(EXAMPLES / f"{name}.yaml"), overrides)
     folder, judgement = qualify(recipe, out, launcher=shared_launcher(), key=shared_key())
     assert judgement.verdict == "qualified", [r.cause for r in judgement.results if r.required and r.cause]
-    assert {result.status for result in judgement.results if result.gate in REPLAYS} == {"pass"}
+    assert {result.status for result in judgement.results if result.required and result.gate not in CHAIN} == {"pass"}
     return folder.path
 
 

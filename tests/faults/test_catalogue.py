@@ -7,7 +7,7 @@ import pytest
 
 from rlqual.faults.catalogue import RECIPES, catalogue
 from rlqual.faults.trials import Finding
-from rlqual.gates.names import GATE_NAMES
+from rlqual.gates.table import GATE_NAMES
 
 # What the message must say, by fault and gate.
 CAUSES = {

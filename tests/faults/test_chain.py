@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from rlqual.evidence import read_run
 from rlqual.evidence.records import Outcome
-from rlqual.gates.names import CHAIN
 from rlqual.gates.result import Status, Verdict
+from rlqual.gates.table import CHAIN
 from rlqual.models.folders import locate, weight_files_sha256
 from rlqual.pipelines import stages
 from rlqual.recipe.loading import load_recipe

@@ -12,8 +12,8 @@ from rlqual.faults import table
 from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import catalogue
 from rlqual.faults.trials import Finding, Trial
-from rlqual.gates.names import GATE_NAMES
 from rlqual.gates.result import Breakage
+from rlqual.gates.table import GATE_NAMES
 
 
 def invoke(*arguments):

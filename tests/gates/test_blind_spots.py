@@ -10,8 +10,9 @@ from rlqual.capture.probes import StepProbe
 from rlqual.evidence import read_run
 from rlqual.evidence.records import SamplerReport
 from rlqual.gates.case import Failed, Place
-from rlqual.gates.judgement import GATES, judge, judge_arm, judge_gate
+from rlqual.gates.judgement import judge, judge_arm, judge_gate
 from rlqual.gates.result import Status
+from rlqual.gates.table import GATES
 from tests.gates.editing import declare, edit_record, edit_samples, edit_update
 from tests.support.stored import stored_run
 from tests.trainer.support import tiny_arm, train
@@ -407,17 +408,25 @@ def test_an_accepted_failure_does_not_hide_a_crash(healthy_folder, monkeypatch):
             raise Failed(Place(), "wrong", "")
         raise KeyError
 
-    monkeypatch.setitem(GATES, "token-ledger", gate)
+    monkeypatch.setitem(GATES, "token-ledger", replace(GATES["token-ledger"], checks=[gate]))
     run = read_run(healthy_folder)
     run.arms[0].plan.waivers.accept["token-ledger"] = "known"
     assert judge(run).verdict == "inconclusive"
 
 
 def test_a_crash_in_a_gate_is_ours_and_cannot_be_waived(healthy_folder, monkeypatch):
-    monkeypatch.setitem(GATES, "token-ledger", lambda case: [][0])
+    monkeypatch.setitem(GATES, "token-ledger", replace(GATES["token-ledger"], checks=[lambda case: [][0]]))
     run = read_run(healthy_folder)
     run.arms[0].plan.waivers.allow_unmeasured.append("token-ledger")
     judgement = judge(run)
     assert (judgement.verdict, judgement.waived) == ("inconclusive", {})
     assert "IndexError" in judgement.broke_off[0]
     assert "a bug in rlqual" in judgement.broke_off[0]
+
+
+def test_without_a_witness_sampler_and_trainer_are_still_compared(arm):
+    for worker in (worker for phase in arm.phases for worker in phase.workers):
+        worker.witnessed_rollouts, worker.witnessed_updates = {}, {}
+    assert expect(arm, "logprob-agreement", UNMEASURED, "witness").measured["weaker_form_held"]
+    edit_samples(arm.continuous, lambda sample: {"logprobs": [value - 2 for value in sample.logprobs]}, only=2)
+    assert "weaker_form_held" not in expect(arm, "logprob-agreement", FAIL, "update 2", "differ by 2 nats").measured

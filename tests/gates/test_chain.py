@@ -7,8 +7,8 @@ import pytest
 from rlqual.evidence.records import Heldout, Outcome
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, WorkerEvidence
 from rlqual.gates.judgement import judge_arm, judge_gate
-from rlqual.gates.names import CHAIN
 from rlqual.gates.result import Status, Verdict
+from rlqual.gates.table import CHAIN
 from rlqual.packets import load_packet, locate_packet
 from tests.gates.editing import edit_samples, edit_update
 from tests.support.runs import ONE_ARM, result_of, run_tiny

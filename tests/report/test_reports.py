@@ -16,8 +16,8 @@ from rlqual.evidence import read_run
 from rlqual.evidence.records import Outcome, RunHeader
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
 from rlqual.gates.judgement import judge
-from rlqual.gates.names import GATE_NAMES
 from rlqual.gates.result import Breakage, GateResult, Judgement, Status, Suspicion
+from rlqual.gates.table import GATE_NAMES
 from rlqual.pipelines.attempts import broken_by
 from rlqual.receipts import verify
 from rlqual.report.figures import figure

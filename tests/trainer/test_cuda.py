@@ -5,8 +5,8 @@ import torch
 
 from rlqual.evidence.records import PHASES
 from rlqual.gates.judgement import judge_gate
-from rlqual.gates.names import GATE_NAMES
 from rlqual.gates.result import Status
+from rlqual.gates.table import GATE_NAMES
 from tests.trainer.support import assert_resumed_exactly, tiny_arm, train
 
 ON_A_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -119,7 +119,8 @@ def _read(found: Found, path: Path, options: DumpOptions) -> None:
             found.evaluations += 1
             return
         dumps = read_responses(path, options.samples_per_prompt)
-        found.ignored += [str(inner)] * (not dumps)
+        if not dumps:
+            found.ignored.append(str(inner))
         for dump in (dump for dump in dumps if options.wants(dump.rollout)):
             found.add(found.rollouts, dump.rollout, dump, path, f"rollout {dump.rollout}")
             found.texts_only = True
@@ -149,8 +150,8 @@ def _read_document(found: Found, path: Path, inner: Path, document: Any, options
     if "rollout_data" in document or "format_version" in document:
         read = training.read_version_1 if "rollout_data" in document else training.read_version_2
         file = read(rollout, document)
-        what = f"the trained batch of rollout {rollout}" + f" on rank {file.rank}" * (file.version == 1)
-        found.add(found.train_files, (rollout, file.rank if file.version == 1 else -1), file, path, what)
+        rank, whose = (file.rank, f" on rank {file.rank}") if file.version == 1 else (-1, "")
+        found.add(found.train_files, (rollout, rank), file, path, f"the trained batch of rollout {rollout}{whose}")
     else:
         dump = read_rollout(rollout, {"samples": None} | document, options)
         found.add(found.rollouts, rollout, dump, path, f"rollout {rollout}")

@@ -12,10 +12,9 @@ from rlqual.adapters.dumps.finding import Found
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
 from rlqual.adapters.dumps.training import TrainedRollout, TrainedSample, merge_ranks, require_count
-from rlqual.evidence.declaration import Estimator
 from rlqual.evidence.records import Outcome, Rollout, Sample, TensorStep, TrainedRow, Update
 from rlqual.evidence.views import PhaseEvidence, WorkerEvidence
-from rlqual.gates.partial.advantages import normalised
+from rlqual.gates.replay.advantages import Estimate
 
 
 @dataclass
@@ -91,9 +90,13 @@ def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) ->
         return sorted(samples, key=lambda sample: sample.index or 0)
     else:  # by index; the parts of an episode may share one, and are then told apart by their tokens
         times, free = Counter(dump.indices), defaultdict(list)
+
+        def key_of(index: int | None, tokens: list[int]) -> tuple[int | None, ...]:
+            return (index, *tokens) if times[index] > 1 else (index,)
+
         for index, drawn in zip(dump.indices, dump.samples, strict=True):
-            free[index, *(drawn.prompt_tokens + drawn.tokens) * (times[index] > 1)].append(drawn.id)
-        keys = [(s.index, *(s.prompt + s.response) * (times[s.index] > 1)) for s in samples]
+            free[key_of(index, drawn.prompt_tokens + drawn.tokens)].append(drawn.id)
+        keys = [key_of(sample.index, sample.prompt + sample.response) for sample in samples]
         places = [free[key].pop(0) if free[key] else -1 for key in keys]
     if sorted(places) != list(range(len(samples))):
         raise Unreadable(
@@ -131,17 +134,22 @@ def _samples_from_training(
     hidden = flat and np.isfinite(stored).all() and len(set(zip(groups, stored, strict=True))) > len(set(groups))
     if not size or len(samples) % size or not placed or hidden or all(s.reward is None for s in samples):
         joined.groups_known = False
-    return [dataclasses.replace(sample, group=group) for sample, group in zip(samples, groups, strict=True)]
+    prompts: dict[int, str] = {}  # later turns have longer prompts
+    return [
+        dataclasses.replace(sample, group=group, prompt_id=prompts.setdefault(group, sample.prompt_id))
+        for sample, group in zip(samples, groups, strict=True)
+    ]
 
 
 def _group_size(samples: list[Sample], stored: np.ndarray) -> int | None:
     """The largest whose blocks each hold one prompt, and normalise the raw rewards to the stored ones."""
-    if not all(sample.reward is not None and math.isfinite(sample.reward) for sample in samples):
+    rewards = [sample.reward for sample in samples]
+    if not all(reward is not None and math.isfinite(reward) for reward in rewards):
         return None
     run = math.gcd(len(samples), *(s.id for s in samples[1:] if s.prompt_id != samples[s.id - 1].prompt_id))
     for size in (size for size in range(run, 1, -1) if run % size == 0):
         groups = [sample.id // size for sample in samples]
-        if any(not normalised(samples, groups, Estimator(std=std)).misses(stored) for std in ("group_sample", "none")):
+        if any(Estimate(rewards, groups, "group_mean", std, 1e-6).gives(stored) for std in ("group_sample", "none")):
             return size
     return None
 
@@ -173,10 +181,13 @@ def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Traine
 
 
 def _completed(sample: Sample, trained: TrainedSample, row: TrainedRow) -> Sample:
-    broken = row.advantage is None or not math.isfinite(row.advantage)
-    if sample.logprobs is None and len(trained.response) == len(sample.tokens):
-        sample = dataclasses.replace(sample, logprobs=trained.per_token.get("rollout_log_probs"))
-    return dataclasses.replace(
-        sample,
-        advantage=row.advantage if broken or trained.normalised is None else trained.normalised,
-    )
+    advantage = row.advantage
+    if advantage is not None and math.isfinite(advantage):
+        if sample.reward is None:  # here that is a reward which was not saved, so there is nothing to replay
+            advantage = None
+        elif trained.normalised is not None:
+            advantage = trained.normalised
+    logprobs = sample.logprobs
+    if logprobs is None and len(trained.response) == len(sample.tokens):
+        logprobs = trained.per_token.get("rollout_log_probs")
+    return dataclasses.replace(sample, advantage=advantage, logprobs=logprobs)

@@ -15,8 +15,7 @@ from rlqual.errors import InputError
 from rlqual.evidence.checkpoints import CheckpointSummary
 from rlqual.evidence.declaration import CRITIC, Declaration, DeclaredObjective, Estimator
 from rlqual.evidence.records import Outcome, Plan, RunHeader
-from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, Timeline
-from rlqual.gates.chain.signal import rows_of_mixed_groups
+from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
 from rlqual.gates.phrases import some
 
 ARM = "dumps"
@@ -49,6 +48,9 @@ def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None]
         estimator = Estimator(None, None)
     given = {"estimator": declaring.declares_estimator(options), "deterministic": options.deterministic is not None}
     texts_only = found["continuous"].texts_only
+    absent = _absent(first, grouped, singles, texts_only)
+    if not options.resumed:
+        absent["resume-recovery"] = declaring.ONE_RUN
     declared = Declaration(
         updates=max(1, len(first.phase.steps)),
         split_after=1,
@@ -56,16 +58,14 @@ def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None]
         deterministic=options.deterministic is not False,
         objective=dataclasses.replace(_objective(first, options), baseline=estimator.baseline, std=estimator.std),
         notes=[note for phase in found for note in _notes(found[phase], joined[phase])],
-        absent=_reasons(estimator, first, texts_only, singles),
-        advice={"finite-gradients:record": declaring.RECORD_VERL_NORMS if texts_only else declaring.RECORD_NORMS},
+        absent=absent,
+        unsaved=_unsaved(arm, first, texts_only),
         resumed_at=options.resumed_at,
         logprob_tolerance=options.logprob_tolerance,
         whitened=estimator.whitened,
         estimator_flags=declaring.estimators_by_flags(),
-        assumed=[key for key, known in given.items() if not known],
+        assumed=["updates", "objective.mask_truncated", *(key for key, known in given.items() if not known)],
     )
-    if options.resumed:
-        del declared.absent["resume-recovery"]
     arm.plan = Plan(declared=declared)
     return RunEvidence(RunHeader(root.name, [ARM], started=""), [arm])
 
@@ -75,14 +75,15 @@ def _find(root: Path, options: DumpOptions, apart: Path | None) -> Found:
         raise InputError(f"{root}: no such folder. Name a run folder, or a folder of dumps.")
     found = find(root, options, apart)
     if found.empty:
-        seen = f" Only evaluation dumps ({found.evaluations}) were found, and they are not judged." * bool(
-            found.evaluations
-        )
-        seen += f" Not recognised: {some(found.ignored)}." * bool(found.ignored)
+        chosen = "" if options.rollouts is None else " of the chosen --rollouts"
+        problem = f"{root}: not a run folder, as it has no run.json, and it holds no dump{chosen}."
+        if found.evaluations:
+            problem += f" Only evaluation dumps ({found.evaluations}) were found, and they are not judged."
+        if found.ignored:
+            problem += f" Not recognised: {some(found.ignored)}."
         raise InputError(
-            f"{root}: not a run folder, as it has no run.json, and it holds no dump"
-            f"{' of the chosen --rollouts' * (options.rollouts is not None)}.{seen} Name a folder with slime, Miles "
-            "or vime dumps (.pt), torch distributed checkpoints, or verl's rollout files (.jsonl)."
+            f"{problem} Name a folder with slime, Miles or vime dumps (.pt), torch distributed checkpoints, or "
+            "verl's rollout files (.jsonl)."
         )
     return found
 
@@ -133,23 +134,22 @@ def _objective(joined: Joined, options: DumpOptions) -> DeclaredObjective:
     return dataclasses.replace(objective, kl_beta=None) if options.entropy_coef is None else objective
 
 
-def _reasons(estimator: Estimator, joined: Joined, texts_only: bool, singles: bool) -> dict[str, str]:
-    timeline, grouped = Timeline([joined.phase]), estimator.baseline != CRITIC
-    reasons = dict(declaring.VERL_REASONS if texts_only else declaring.SLIME_REASONS)
-    if not timeline.batches:
-        reasons["mixed-reward-groups"] = declaring.NO_ROLLOUT
-    elif not grouped:
-        reasons["mixed-reward-groups"] = declaring.SINGLES if singles else declaring.NOT_GROUPED
+def _absent(joined: Joined, grouped: bool, singles: bool, texts_only: bool) -> dict[str, str]:
+    absent = dict(declaring.ABSENT)
+    if not grouped:
+        absent["mixed-reward-groups"] = declaring.SINGLES if singles else declaring.NOT_GROUPED
     elif not joined.groups_known:
-        reasons["mixed-reward-groups"] = declaring.NO_VERL_GROUPS if texts_only else declaring.NO_GROUPS
-    rows = [row for step in timeline.steps for row in rows_of_mixed_groups(timeline, step)]
-    trained = any(step.rows for step in timeline.steps)
-    if not grouped or all(row.advantage is None for row in rows):
-        reason = declaring.NO_ADVANTAGE if joined.groups_known else declaring.NO_GROUPS
-        reasons.setdefault("nonzero-masked-advantages", reason)
-    if estimator.baseline in (None, CRITIC) and trained:
-        reasons["advantage-replay"] = declaring.NO_ESTIMATOR
-    return reasons
+        absent["mixed-reward-groups"] = declaring.NO_VERL_GROUPS if texts_only else declaring.NO_GROUPS
+    return absent
+
+
+def _unsaved(arm: ArmEvidence, joined: Joined, texts_only: bool) -> dict[str, str]:
+    unsaved = dict(declaring.VERL_UNSAVED if texts_only else declaring.SLIME_UNSAVED)
+    if not joined.groups_known and not texts_only:
+        unsaved["advantages"] = declaring.NO_GROUPS
+    if any(checkpoint.of_role("second") for phase in arm.phases for checkpoint in phase.checkpoints):
+        unsaved["probes"] = declaring.CHECKPOINTS_ONLY
+    return unsaved
 
 
 def _notes(found: Found, joined: Joined) -> list[str]:

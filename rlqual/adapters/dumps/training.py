@@ -134,7 +134,7 @@ def merge_ranks(files: list[TrainFile]) -> TrainedRollout:
 def require_count(merged: TrainedRollout, expected: int, files: list[TrainFile]) -> None:
     found, ranks = len(merged.samples), some(sorted(file.rank for file in files), 8)
     if found < expected:
-        repeats = f", and repeat {merged.repeats} across ranks" * bool(merged.repeats)
+        repeats = f", and repeat {merged.repeats} across ranks" if merged.repeats else ""
         raise Unreadable(
             f"the files (rank {ranks}) hold {found} of the batch's {expected} samples{repeats}. Add the missing "
             "ranks' files; if there are none, check that data-parallel ranks get different samples"

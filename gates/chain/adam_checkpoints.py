@@ -1,4 +1,4 @@
-"""adam-state-change from checkpoints: between two of them, more happened than decay."""
+"""The part of adam-state-change that reads saved checkpoints: between two of them, more happened than decay."""
 
 from itertools import pairwise
 
@@ -7,32 +7,36 @@ import numpy as np
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.checkpoints import CheckpointSummary, TensorSummary
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.chain.adam import MOVED_SHARE
+from rlqual.gates.chain.adam import KEEP_STATE, MOVED_SHARE
+from rlqual.gates.needs import PROBES
 from rlqual.gates.phrases import some
 from rlqual.reference.tolerances import epsilon
 
 _DECAY_ROUNDING = 64  # epsilons, gathered over the steps between two checkpoints
 
 
-def adam_state_change(case: Case) -> None:
-    by_phase = {phase.name: phase.checkpoints for phase in case.arm.phases}
-    everything = [(phase, checkpoint) for phase, own in by_phase.items() for checkpoint in own]
-    for phase, checkpoint in everything:
-        _require_sound(phase, checkpoint)
-    with_adam = {phase: [c for c in own if c.of_role("second")] for phase, own in by_phase.items()}
-    case.measured.update(checkpoints=[checkpoint.name for _, checkpoint in everything])
-    if not any(with_adam.values()):
-        raise case.unrecorded("adam-state-change")
-    for phase, own in with_adam.items():
+def checkpoints_change(case: Case) -> None:
+    """The recorded steps show more than checkpoints do, so a run need not have saved any."""
+    phases = [phase for phase in case.arm.phases if phase.checkpoints]
+    if not phases:
+        return
+    case.measured["checkpoints"] = [checkpoint.name for phase in phases for checkpoint in phase.checkpoints]
+    for phase in phases:
+        for checkpoint in phase.checkpoints:
+            _require_sound(phase.name, checkpoint)
+    with_adam = {phase.name: [c for c in phase.checkpoints if c.of_role("second")] for phase in phases}
+    for name, own in with_adam.items():
         stepped = own and (not own[-1].steps or any(own[-1].steps.values()))
         if stepped and not any(tensor.nonzero for tensor in own[-1].of_role("first", "second").values()):
             cause = "Adam's moments are all zero, so no gradient has reached the optimizer"
-            raise Failed(_place(phase, own[-1]), cause, "Check that nothing clears the gradient before the step.")
-    phase = next((phase for phase, own in with_adam.items() if len(own) > 1), "")
-    if not phase:
+            raise Failed(_place(name, own[-1]), cause, "Check that nothing clears the gradient before the step.")
+    name = max(with_adam, key=lambda name: min(len(with_adam[name]), 2))  # the first phase that has two
+    if len(with_adam[name]) == 1:
         raise Unmeasured("one checkpoint holds Adam's state, and a change needs two; save after two updates")
-    _require_change(case, phase, with_adam[phase])
-    case.held_in_part("moments and weights change, but checkpoints do not show that the reward's gradient did that")
+    if with_adam[name]:
+        _require_change(case, name, with_adam[name])
+        if not PROBES.met(case):
+            case.held_in_part()
 
 
 def _require_sound(phase: str, checkpoint: CheckpointSummary) -> None:
@@ -51,7 +55,7 @@ def _require_change(case: Case, phase: str, checkpoints: list[CheckpointSummary]
         earlier, later = (max(c.steps.values(), default=None) for c in (before, after))
         if earlier is not None and later is not None and later <= earlier:
             cause = f"Adam's step count goes from {earlier:g} in {before.name} to {later:g}"
-            raise Failed(_place(phase, after), cause, "Build the optimizer once, and keep its state between updates.")
+            raise Failed(_place(phase, after), cause, KEEP_STATE)
     if not checkpoints[-1].steps:
         case.could_not_look("the checkpoints' tensors hold no step counts")
 
