@@ -103,9 +103,9 @@ def follow_from_the_rewards(case: Case) -> None:
         with case.check("estimator"):
             if batch.samples:
                 estimate = _estimate(case, batch)
-                nonzero += np.count_nonzero(estimate.values_and_tolerances()[0])
+                nonzero += int(np.count_nonzero(estimate.values_and_tolerances()[0]))
                 _check_batch(case, batch, estimate)
-    case.measured["nonzero"] = int(nonzero)
+    case.measured["nonzero"] = nonzero
     if nonzero or case.blind_spots:
         return
     if "estimator" in case.declared.assumed:
