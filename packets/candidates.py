@@ -33,7 +33,7 @@ def doubt_spreadsheet_row(record: dict[str, str], columns: Columns) -> None:
     cells = [
         str(look_up(record, name, "")).strip() for name in (columns.prompt, columns.answer, columns.system) if name
     ]
-    for cell in filter(_FORMULA_ERROR.fullmatch, cells):
+    if cell := next(filter(_FORMULA_ERROR.fullmatch, cells), None):
         raise DoubtfulRow(f"`{cell[:20]}` is a spreadsheet's error. Format the cell as text, and type it again")
     label = next(filter(None, map(str.strip, record.values())))
     if _TOTAL.fullmatch(label) and (cells[0] == label or _NUMBER.fullmatch(cells[0])):

@@ -48,8 +48,7 @@ def find_key(record: dict[str, Any], name: str) -> str | None:
 
 def look_up(record: Any, name: str, default: Any = None) -> Any:
     """A field in any letter case. A dot reaches into a nested one, also where a table's cell spells that."""
-    if isinstance(record, str):
-        record = from_text(record)
+    record = from_text(record)
     if not isinstance(record, dict):
         return default
     if (key := find_key(record, name)) is not None:
@@ -96,7 +95,9 @@ def choose_system(record: dict[str, Any], taken: Columns, wanted: Wanted) -> str
 
 
 def _choose(record: dict[str, Any], given: str | None, tiers: Sequence[Sequence[str]], role: str) -> str:
-    for tier in [[given]] if given is not None else tiers:
+    if given is not None:
+        tiers = [[given]]
+    for tier in tiers:
         found = [find_key(record, name) or name for name in tier if look_up(record, name, _ABSENT) is not _ABSENT]
         if len(found) > 1:
             raise BadRow(f"both `{found[0]}` and `{found[1]}` could be the {role}. Choose with --{role}-field")
@@ -104,7 +105,6 @@ def _choose(record: dict[str, Any], given: str | None, tiers: Sequence[Sequence[
             return found[0]
     listed = ", ".join(f"`{name[:40]}`" for name in list(record)[:20])
     if given is not None:
-        hint = suggest(given, record) or f" Correct --{role}-field"
-        raise BadRow(f"there is no field `{given}` among {listed}.{hint}")
+        raise BadRow(f"there is no field `{given}` among {listed}.{suggest(given, record)} Correct --{role}-field")
     otherwise = ", or pass --no-answer if the reward needs none" if role == "answer" else ""
     raise BadRow(f"none of the fields {listed} is a usual name for the {role}. Name it with --{role}-field{otherwise}")

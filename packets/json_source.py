@@ -3,25 +3,24 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from rlqual.errors import InputError
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow
+from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, HeaderScore, Records
 
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")
 _MAX_TITLE_LINES = 20
 
 
-def read_json(file: TextIO, path: Path, header_score: Callable[[list[str]], int]) -> Iterator[tuple[int, Any]]:
+def read_json(file: TextIO, path: Path, header_score: HeaderScore) -> Records:
     cursor = _Cursor(file, path)
     cursor.skip_titles()
     if cursor.peek() == "{":
         line, first = cursor.value()
-        for record in [first] if cursor.peek() else _unwrap(first, header_score):
-            yield line, record
+        records = [first] if cursor.peek() else _unwrap(first, header_score)
+        yield from ((line, record) for record in records)
     while next_character := cursor.peek():
         if next_character == "[":
             yield from _read_array(cursor)
@@ -31,7 +30,7 @@ def read_json(file: TextIO, path: Path, header_score: Callable[[list[str]], int]
             yield cursor.value()
 
 
-def _read_array(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
+def _read_array(cursor: "_Cursor") -> Records:
     cursor.advance(1)
     while (next_character := cursor.peek()) != "]":
         if not next_character:
@@ -43,7 +42,7 @@ def _read_array(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
     cursor.advance(1)
 
 
-def _unwrap(document: dict[str, Any], header_score: Callable[[list[str]], int]) -> list[Any]:
+def _unwrap(document: dict[str, Any], header_score: HeaderScore) -> list[Any]:
     """The rows of a file that is one object: `{"data": [row, ...]}`, or a list or mapping for each column."""
     lists = [
         value

@@ -14,7 +14,7 @@ from rlqual.packets.candidates import as_candidate, as_record, doubt_spreadsheet
 from rlqual.packets.columns import Columns, Wanted, choose_columns, choose_system
 from rlqual.packets.packet import FORMAT_VERSION, MANIFEST, MAX_FILE_BYTES, SPLITS, Packet, load_packet
 from rlqual.packets.selection import Candidate, Repeats, Selection, prompt_hash
-from rlqual.packets.sources import Source, find_sources, open_source
+from rlqual.packets.sources import Source, find_sources
 from rlqual.packets.stored import store
 from rlqual.packets.values import BadRow, DoubtfulRow, as_text
 
@@ -47,9 +47,7 @@ def freeze(
         raise InputError("--no-answer and --answer-field contradict each other. Keep one.")
     wanted = Wanted(prompt_field, answer_field, system_field, no_answer)
     try:
-        sources, sha256 = find_sources(
-            source, split, subset, lambda file: open_source(file, wanted.header_score, encoding)
-        )
+        sources, sha256 = find_sources(source, split, subset, wanted.header_score, encoding)
     except OSError as error:
         raise InputError(f"{source}: cannot be read: {error.strerror}.") from None
     reading, chosen = _choose(sources, Reading(wanted, system, progress), train + heldout, salt)
@@ -108,8 +106,7 @@ class Reading:
                     if len(self.named) < _MOST_NAMED:
                         self.named.append(f"{source.name}, {source.unit} {position} is left out: {doubt}.")
                 except BadRow as error:
-                    problem = str(error) if str(error).endswith("?") else f"{error}."
-                    raise InputError(f"{source.name}, {source.unit} {position}: {problem}") from None
+                    raise InputError(f"{source.name}, {source.unit} {position}: {error}.") from None
 
     def warnings(self) -> Iterator[str]:
         yield from self.named

@@ -51,7 +51,7 @@ def locate_packet(name_or_path: str, base: Path) -> Path:
         raise InputError(f"packet: {folder} has no {MANIFEST}. Make a packet with `rlqual freeze`.")
     raise InputError(
         f"packet: `{name_or_path}` is neither shipped ({', '.join(sorted(shipped))}) nor a folder at {folder}."
-        + suggest(name_or_path, shipped)
+        f"{suggest(name_or_path, shipped)} Make it from your prompts with `rlqual freeze FILE --out {name_or_path}`."
     )
 
 

@@ -37,7 +37,7 @@ class Candidate:
 
 
 def untyped(value: Any) -> str:
-    return normalise(as_text(neutral(from_text(value) if isinstance(value, str) else value)))
+    return normalise(as_text(neutral(from_text(value))))
 
 
 class Selection:

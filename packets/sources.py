@@ -13,9 +13,8 @@ from rlqual.errors import InputError
 from rlqual.files import sha256_file
 from rlqual.packets.json_source import read_json
 from rlqual.packets.table_source import read_table
+from rlqual.packets.values import HeaderScore, Records
 from rlqual.streams import decompressed, detect
-
-Records = Iterator[tuple[int, Any]]
 
 _FORMATS = "Save the rows as JSON Lines, JSON, CSV, TSV or Parquet."
 
@@ -27,16 +26,12 @@ _DATA_SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parque
 class Source:
     name: str
     read: Callable[[], Records]
-    """Each record with its position, counted from 1."""
-    unit: str
-    """What a position counts."""
-    typed: bool
-    """False for a table, whose cells are all text."""
+    unit: str  # what a position counts
+    typed: bool  # false for a table, whose cells are all text
     encoding: str | None = None
 
 
-def open_source(path: Path, header_score: Callable[[list[str]], int], encoding: str | None) -> Source:
-    """`header_score` says how much some names look like the field names that are wanted; 0 is not at all."""
+def _open_file(path: Path, header_score: HeaderScore, encoding: str | None) -> Source:
     with _content(path) as content:
         detected = detect(content)
     if detected.binary == "application/vnd.apache.parquet":
@@ -74,7 +69,7 @@ def _is_json(suffixes: set[str], start: str) -> bool:
 
 
 def _read_text(
-    path: Path, encoding: str, read: Callable[[TextIO, Path, Any], Records], header_score: Callable[[list[str]], int]
+    path: Path, encoding: str, read: Callable[[TextIO, Path, Any], Records], header_score: HeaderScore
 ) -> Records:
     try:
         with _content(path) as content:
@@ -113,13 +108,13 @@ def _read_parquet(path: Path) -> Records:
 
 
 def find_sources(
-    path: Path, split: str | None, subset: str | None, open_file: Callable[[Path], Source]
+    path: Path, split: str | None, subset: str | None, header_score: HeaderScore, encoding: str | None
 ) -> tuple[list[Source], str]:
     """The sources, and the SHA-256 of their one file, or of their files' digests."""
     if path.is_file():
         if split or subset:
             raise InputError(f"{path}: a file has no splits. Leave out --split and --subset, or name its folder.")
-        return [open_file(path)], sha256_file(path)
+        return [_open_file(path, header_score, encoding)], sha256_file(path)
     if not path.is_dir() and not _is_hub_name(path):
         problem = "not a regular file" if path.exists() else "no such file"
         raise InputError(f"{path}: {problem}. Name a data file, a data set's folder, or a hub's OWNER/NAME.")
@@ -133,7 +128,7 @@ def find_sources(
             split = _split(path, by_split or builder.info.splits, split)
             if path.is_dir():  # our own readers, which name lines and keep `007`
                 files = list(map(Path, by_split[split]))
-                return list(map(open_file, files)), _sha256(files)
+                return [_open_file(file, header_score, encoding) for file in files], _sha256(files)
             rows = datasets.load_dataset(str(path), subset, split=split)
     source = Source(str(path), lambda: enumerate(rows.with_format(None), 1), "row", typed=True)
     return [source], _sha256(Path(file["filename"]) for file in rows.cache_files)

@@ -53,10 +53,13 @@ def restore(record: Any, fields: dict[str, Any]) -> Row:
 
 def is_sound(fields: Any) -> bool:
     """Whether `restore` can use a manifest's `fields`."""
-    return isinstance(fields, dict) and all(
-        isinstance(table := fields.get(key, {}), dict) and all(isinstance(item, kind) for item in table.values())
-        for key, kind in (("source_names", str), ("source_values", dict))
-    )
+
+    def holds(table: Any, kind: type) -> bool:
+        return isinstance(table, dict) and all(isinstance(item, kind) for item in table.values())
+
+    if not isinstance(fields, dict):
+        return False
+    return holds(fields.get("source_names", {}), str) and holds(fields.get("source_values", {}), dict)
 
 
 def _stored_names(chosen: list[Candidate]) -> dict[str, str]:

@@ -7,10 +7,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median_high
-from typing import Any, TextIO
+from typing import TextIO
 
 from rlqual.errors import InputError
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, DoubtfulRow
+from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, DoubtfulRow, HeaderScore, Records
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 20
@@ -20,7 +20,7 @@ _THOUSANDS = re.compile(r"(?<![\d.])\d{1,3},\d{3}(?!\d)")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d./]*\s*")
 
 
-def read_table(file: TextIO, path: Path, header_score: Callable[[list[str]], int]) -> Iterator[tuple[int, Any]]:
+def read_table(file: TextIO, path: Path, header_score: HeaderScore) -> Records:
     previous_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         yield from _read_rows(_lines(file, path), path, header_score)
@@ -35,7 +35,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def _read_rows(lines: Iterator[str], path: Path, score: Callable[[list[str]], int]) -> Iterator[tuple[int, Any]]:
+def _read_rows(lines: Iterator[str], path: Path, score: HeaderScore) -> Records:
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in head):
         return
@@ -112,7 +112,7 @@ def _names(line: str, separator: str) -> list[str]:
     return names
 
 
-def _find_header(head: list[str], score: Callable[[list[str]], int]) -> tuple[int, str]:
+def _find_header(head: list[str], score: HeaderScore) -> tuple[int, str]:
     """The first line that names the wanted fields best. Failing that, the first with several cells."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int, int, int]:
@@ -129,9 +129,7 @@ class Cuts:
     A cut moves the later cells to the right. If the last column may be empty, no count of cells gives that away.
     """
 
-    def __init__(
-        self, names: list[str], separator: str, score: Callable[[list[str]], int], opening: list[list[str]]
-    ) -> None:
+    def __init__(self, names: list[str], separator: str, score: HeaderScore, opening: list[list[str]]) -> None:
         """The opening rows show how this table is written."""
         self._separator = separator
         scores = [score([name]) for name in names]
@@ -169,11 +167,12 @@ class Cuts:
         """Whether the prompt's end, or an answer, stands further right than it should."""
         answer, last = self._needed - 1, len(cells) - 1
         ends_number = bool(_NUMBER.fullmatch(cells[last]))
-        for at in range(self._prompt + 1, last) if not _is_ended(cells[self._prompt]) else ():
-            is_odd = _is_ended(cells[at]) and not self._usually_ended[at]
-            asks = cells[at].endswith("?") and ends_number
-            if asks or (is_odd and (wide or self._usually_ended[self._prompt])):
-                return True
+        if not _is_ended(cells[self._prompt]):
+            for at in range(self._prompt + 1, last):
+                is_odd = _is_ended(cells[at]) and not self._usually_ended[at]
+                asks = cells[at].endswith("?") and ends_number
+                if asks or (is_odd and (wide or self._usually_ended[self._prompt])):
+                    return True
         strays = ends_number and self._usually_number[answer] and not self._usually_number[last]
         return strays and (wide or not _NUMBER.fullmatch(cells[answer]))
 

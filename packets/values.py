@@ -7,8 +7,12 @@ import json
 import math
 import re
 import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
+
+Records = Iterator[tuple[int, Any]]  # each with its position, counted from 1
+HeaderScore = Callable[[list[str]], int]  # how much some names look like those of the wanted fields; 0 is not at all
 
 MAX_DEPTH = 32
 MAX_ROW_CHARACTERS = 8_000_000
@@ -56,9 +60,9 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def from_text(cell: str) -> Any:
+def from_text(cell: Any) -> Any:
     """The number, truth value, list or mapping that a cell spells, or else the cell. `007` and `1.10` stay text."""
-    if not cell or cell[0] not in "-0123456789[{tfTF":
+    if not isinstance(cell, str) or not cell or cell[0] not in "-0123456789[{tfTF":
         return cell
     if cell[0] in "[{":
         with suppress(BadRow):
@@ -96,5 +100,5 @@ def neutral(value: Any) -> Any:
 
 def parse_column(values: list[Any]) -> list[Any] | None:
     """Numbers, lists and so on, with None for an empty cell. None if any cell is other text."""
-    parsed = [(from_text(value) if value else None) if isinstance(value, str) else value for value in values]
+    parsed = [None if value == "" else from_text(value) for value in values]
     return None if any(isinstance(value, str) for value in parsed) else parsed

@@ -16,13 +16,18 @@ def sha256_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def listing_digest(digests: Mapping[str, str]) -> str:
+    """The SHA-256 of what `sha256sum` prints for these files, sorted by name."""
+    listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
+    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
+
+
 def source_sha256() -> str:
     """Of every module of rlqual, named by its import path, so that a checkout and an installed wheel agree."""
     root = Path(rlqual.__file__).parent
     found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
     modules = {path.relative_to(root).as_posix(): path for path in found if path.suffix == ".py" and path.is_file()}
-    listing = "".join(f"{sha256_file(modules[name])}  rlqual/{name}\n" for name in sorted(modules))
-    return hashlib.sha256(listing.encode()).hexdigest()
+    return listing_digest({f"rlqual/{name}": sha256_file(path) for name, path in modules.items()})
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -139,19 +139,21 @@ def _finite(value: Any) -> Any:
 def _encode(value: Any, newline: str) -> Iterator[str]:
     if isinstance(value, _Encoded):
         yield value
-    elif isinstance(value, dict):
-        yield "{"
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{',' * bool(index)}{newline}  {json.dumps(key)}: "
+    elif isinstance(value, dict) and value:
+        separator = "{"
+        for key, item in value.items():
+            yield f"{separator}{newline}  {json.dumps(key)}: "
             yield from _encode(item, newline + "  ")
-        yield newline * bool(value) + "}"
+            separator = ","
+        yield newline + "}"
     elif isinstance(value, list | tuple | Iterator):
         yield "["
-        tall = False
-        for index, item in enumerate(value):
-            tall = not isinstance(item, int | float)
-            yield "," * bool(index) + (f"{newline}  " if tall else " " * bool(index))
+        comma = space = end = ""
+        for item in value:
+            end = "" if isinstance(item, int | float) else newline  # numbers share a line
+            yield f"{comma}{end}  " if end else comma + space
             yield from _encode(item, newline + "  ")
-        yield newline * tall + "]"
+            comma, space = ",", " "
+        yield end + "]"
     else:
         yield json.dumps(_finite(value))

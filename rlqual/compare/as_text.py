@@ -104,7 +104,10 @@ def _launches(comparison: Comparison) -> Section:
         launch, progress = run.launch, comparison.summaries[run].progress
         steps = f"{progress.first.number}-{progress.last.number}" if progress.first and progress.last else "none"
         config = _SOURCES.get(launch.source, launch.source)
-        config += f", {len(launch.config)} keys" * bool(launch.config) + ", damaged" * bool(launch.damage)
+        if launch.config:
+            config += f", {len(launch.config)} keys"
+        if launch.damage:
+            config += ", damaged"
         lines = f"{launch.first_line}-{launch.last_line}" if launch.last_line else ""
         section.rows.append((run.id, launch.framework, str(launch.pid or ""), lines, steps, config))
         if launch is run.log.launches[0]:
@@ -144,8 +147,10 @@ def _where(run: Run, cell: Cell) -> str:
     if not lines:
         return run.id
     cited = "+".join([run.cite(lines[0]), *map(str, lines[1:])])
-    remarks = [f"#{run.id.rpartition('#')[2]}"] * (len(run.log.launches) > 1)
-    remarks += ["declared"] * (cell.state is State.DECLARED) + list(cell.keys)
+    remarks = [f"#{run.id.rpartition('#')[2]}"] if len(run.log.launches) > 1 else []
+    if cell.state is State.DECLARED:
+        remarks.append("declared")
+    remarks += cell.keys
     return f"{cited} ({', '.join(remarks)})" if remarks else cited
 
 

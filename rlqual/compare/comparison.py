@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from rlqual.compare.conclusion import Conclusion, conclude, excuse_derived_facts, listed
-from rlqual.compare.curves import Summary, restart_warning, summarise
+from rlqual.compare.curves import Summary, restart_warnings, summarise
 from rlqual.compare.meanings import MEANINGS, meanings
 from rlqual.compare.runs import Run, read_runs
 from rlqual.compare.table import Row, build_table, matches
@@ -55,8 +55,9 @@ def compare_logs(paths: Sequence[Path], options: Options) -> Comparison:
     for earlier, later in pairwise(run for run in runs if summaries[run].progress.count):
         restarted = earlier.log is later.log and earlier.family == later.family != "rlqual"
         if restarted and earlier.launch.last_line < later.launch.first_line:
-            trouble = restart_warning(earlier.id, summaries[earlier], later.launch, summaries[later])
-            summaries[later].warnings += [trouble] if trouble else []
+            summaries[later].warnings += restart_warnings(
+                earlier.id, summaries[earlier], later.launch, summaries[later]
+            )
     return Comparison(options, runs, table, conclude(runs, table, options.intended), summaries)
 
 

@@ -56,11 +56,14 @@ def pair(table: Sequence[Row], a: Run, b: Run) -> Pair:
         if (known and one.identity == other.identity) or (row.kind is Kind.FACT and not known):
             continue
         (result.fact_differences if row.kind is Kind.FACT else result.differences).append(row.key)
-        if row.group is not Group.LABEL:
-            if not known:
-                result.unknown.append(row.key)
-            else:
-                (result.intended if row.group is Group.INTENDED else result.confounding).append(row.key)
+        if row.group is Group.LABEL:
+            continue
+        if not known:
+            result.unknown.append(row.key)
+        elif row.group is Group.INTENDED:
+            result.intended.append(row.key)
+        else:
+            result.confounding.append(row.key)
     return result
 
 

@@ -131,17 +131,16 @@ def summarise(launch: Launch, window: int, extra: Sequence[str] = ()) -> Summary
     return summary
 
 
-def restart_warning(earlier_id: str, earlier: Summary, launch: Launch, later: Summary) -> Trouble | None:
+def restart_warnings(earlier_id: str, earlier: Summary, launch: Launch, later: Summary) -> Iterable[Trouble]:
     """For a launch that follows another in one file."""
     end, start = earlier.progress.last, later.progress.first
     if not end or not start:
-        return None
+        return
     where = f"it starts at step {start.number}, and {earlier_id} ended at step {end.number}"
     if start.number <= end.number:
-        return Trouble("repeated-steps", f"steps are repeated after a restart: {where}", start.line)
-    if start.number - end.number > max(_stride(launch, later), earlier.progress.stride):
-        return Trouble("skipped-steps", f"steps are skipped after a restart: {where}", start.line)
-    return None
+        yield Trouble("repeated-steps", f"steps are repeated after a restart: {where}", start.line)
+    elif start.number - end.number > max(_stride(launch, later), earlier.progress.stride):
+        yield Trouble("skipped-steps", f"steps are skipped after a restart: {where}", start.line)
 
 
 def _follow(

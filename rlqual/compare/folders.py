@@ -1,10 +1,9 @@
 """Paths that may be folders: our own runs, checkpoints, and W&B's and Hydra's output."""
 
-import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 
 from rlqual.errors import InputError
+from rlqual.files import listing_digest
 from rlqual.launchlogs import Log, read_log
 
 _SAVED_FILES = ("training_args.bin", "trainer_state.json", "config.yaml", "files/config.yaml", ".hydra/config.yaml")
@@ -28,12 +27,6 @@ def read_path(path: Path) -> Log:
     if saved[:2] == ["training_args.bin", "trainer_state.json"]:
         return _trl_checkpoint(path, {name: read_log(path / name) for name in saved[:2]})
     return read_log(path / saved[0] if saved else path)
-
-
-def listing_digest(digests: Mapping[str, str]) -> str:
-    """The SHA-256 of what `sha256sum` prints for these files, sorted by name."""
-    listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
-    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
 
 
 def _trl_checkpoint(path: Path, logs: dict[str, Log]) -> Log:

@@ -31,6 +31,12 @@ class _Keys:
             raise _NotShown
         return value
 
+    def quotient(self, key: str, divisor: str) -> int:
+        whole, left_over = divmod(self.count(key), self.count(divisor))
+        if left_over:
+            raise _NotShown
+        return whole
+
     def on(self, key: str) -> bool:
         if not isinstance(value := self(key), bool):
             raise _NotShown
@@ -50,22 +56,12 @@ def _switched(switch: str, key: str, when: bool = True) -> _Rule:
 
 def _named(key: str, names: dict[Any, str]) -> _Rule:
     """A value without a counterpart keeps its key, so that it equals no other framework's."""
-    return lambda read: names.get(str(value := read(key)), f"{key}={value}")
-
-
-def _trl_prompts(read: _Keys) -> int:
-    prompts, left_over = divmod(read.count("generation_batch_size"), read.count("num_generations"))
-    if left_over:
-        raise _NotShown
-    return prompts
+    return lambda read: names.get(str(read(key)), f"{key}={read(key)}")
 
 
 def _trl_update(read: _Keys) -> int:
     # The process count is not saved, but a generation batch is `steps_per_generation` micro-batches of them all.
-    micro_batch, left_over = divmod(read.count("generation_batch_size"), read.count("steps_per_generation"))
-    if left_over:
-        raise _NotShown
-    return micro_batch * read.count("gradient_accumulation_steps")
+    return read.quotient("generation_batch_size", "steps_per_generation") * read.count("gradient_accumulation_steps")
 
 
 def _nemo_rate(read: _Keys) -> Any:
@@ -152,7 +148,7 @@ _RULES: dict[str, dict[str, str | _Rule]] = {
         "seed": "grpo.seed",
     },
     "trl": {
-        "prompts_per_step": _trl_prompts,
+        "prompts_per_step": lambda read: read.quotient("generation_batch_size", "num_generations"),
         "samples_per_prompt": "num_generations",
         "samples_per_update": _trl_update,
         "learning_rate": "learning_rate",

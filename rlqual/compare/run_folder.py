@@ -3,12 +3,11 @@
 import dataclasses
 from pathlib import Path
 
-from rlqual.compare.folders import listing_digest
 from rlqual.errors import InputError
 from rlqual.evidence import read_run
 from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.views import ArmEvidence
-from rlqual.files import sha256_file
+from rlqual.files import listing_digest, sha256_file
 from rlqual.launchlogs import Launch, Log, Setting
 from rlqual.launchlogs.launch import Config
 from rlqual.launchlogs.plain_yaml import read_yaml

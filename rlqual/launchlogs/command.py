@@ -130,10 +130,6 @@ def _declare(config: Config, key: str, text: str, line: int) -> None:
     config.put(key, value, line, Origin.DECLARED)
 
 
-def _command(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    ledger.open(_Command(ledger, writer, [(line, found.string)]))
-
-
 def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
     """Hydra repeats the overrides when a job fails. They count only where the log shows nothing better."""
     words = value_or_text(found[1].rstrip())
@@ -152,5 +148,5 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
 _FAILED = "Error executing job with overrides: "
 RECORDS = [
     Record((_FAILED,), re.compile(_FAILED + r"(\[.*)"), _hydra_error),
-    Record(_CUES, re.compile(_LAUNCHER), _command, driver_only=True),
+    Record(_CUES, re.compile(_LAUNCHER), _Command.begin, driver_only=True),
 ]

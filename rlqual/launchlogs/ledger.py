@@ -31,6 +31,17 @@ class Block(ABC):
     is_prelude: ClassVar[bool] = False  # it is over once a launch begins
     sign: ClassVar[bytes] = b""  # each of its lines holds this or a cue, so the others need no reading
 
+    @classmethod
+    def begin(cls, ledger: "Ledger", writer: Writer, line: int, found: re.Match[str]) -> None:
+        """Reads a record whose whole first line is the block's."""
+        ledger.open(cls(ledger, writer, [(line, found.string)]))
+
+    def enter_step(self, framework: str, number: int, metrics: Metrics) -> None:
+        if metrics[0]:
+            launch = self.ledger.owner(framework, self.writer, self.lines[0][0])
+            self.ledger.step(launch, number, self.lines[0][0], metrics)
+            launch.last_line = max(launch.last_line, self.lines[-1][0])
+
     def is_stale(self, line: int) -> bool:
         return line - self.lines[-1][0] > self.patience
 

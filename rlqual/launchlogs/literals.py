@@ -34,6 +34,11 @@ def number(text: str) -> int | float | None:
     return float(text) if _NUMBER.fullmatch(text) and not text.lstrip("+-").isdigit() else None
 
 
+def number_or_text(text: str) -> int | float | str:
+    found = number(text)
+    return text if found is None else found
+
+
 def unquote(literal: str) -> str:
     return _ESCAPE.sub(_unescape, literal[1:-1])
 
@@ -51,7 +56,7 @@ def value_or_text(text: str) -> Any:
         except Unreadable:
             return text
         return value if end == len(text) else text
-    return _ADDRESS.sub("", text) if (found := number(text)) is None else found
+    return _ADDRESS.sub("", text) if " at 0x" in text else number_or_text(text)
 
 
 def read_value(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
@@ -85,8 +90,7 @@ def read_value(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
         if items and _WRAPPERS.fullmatch(word[0]):
             return items[0], end
         return (named if named and not items else _ADDRESS.sub("", text[at:end])), end
-    found = number(word[0])
-    return _CONSTANTS.get(word[0], word[0] if found is None else found), word.end()
+    return _CONSTANTS.get(word[0], number_or_text(word[0])), word.end()
 
 
 def _read_items(text: str, at: int, depth: int) -> tuple[list[Any], dict[str, Any], int]:

@@ -34,11 +34,7 @@ class _Step(Block):
         return False
 
     def finish(self) -> None:
-        if self.found:
-            line = self.lines[0][0]
-            launch = self.ledger.owner("nemo-rl", self.writer, line)
-            self.ledger.step(launch, self.number, line, (tuple(self.found), tuple(self.found.values())))
-            launch.last_line = max(launch.last_line, self.lines[-1][0])
+        self.enter_step("nemo-rl", self.number, (tuple(self.found), tuple(self.found.values())))
 
 
 def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from rlqual.launchlogs.launch import Config
-from rlqual.launchlogs.literals import DEEPEST, number
-from rlqual.launchlogs.pretty import Lines
+from rlqual.launchlogs.literals import DEEPEST, number_or_text
+from rlqual.launchlogs.pretty import Lines, indent_of
 from rlqual.yaml_limits import BoundedComposer, TooLarge
 
 _MOST_VALUES = 200_000  # aliases count in full
@@ -31,9 +31,7 @@ class _Mapping(dict[str, Any]):
 
 
 def scalar(text: str) -> Any:
-    if text in _WORDS:
-        return _WORDS[text]
-    return text if (found := number(text)) is None else found
+    return _WORDS[text] if text in _WORDS else number_or_text(text)
 
 
 def flow_value(text: str) -> Any:
@@ -77,9 +75,9 @@ def _one_line(text: str) -> str:
 
 def _drop_broken(lines: Lines, row: int) -> None:
     """Drops a line, and those at its depth or deeper, whose parent is in doubt."""
-    depth = len(lines[row][1]) - len(lines[row][1].lstrip(" "))
+    depth = indent_of(lines[row][1])
     end = row + 1
-    while depth and end < len(lines) and lines[end][1].startswith(" " * depth):
+    while depth and end < len(lines) and indent_of(lines[end][1]) >= depth:
         end += 1
     del lines[row:end]
 

@@ -27,9 +27,13 @@ class _Level:
     last_key: str | None = None
 
 
+def indent_of(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
+
+
 def read_mapping(lines: Lines) -> Config:
     """The first line opens the mapping, unless it was lost."""
-    if len(lines) > 2 and len({len(text) - len(text.lstrip(" ")) for _, text in lines[1:]}) == 1:
+    if len(lines) > 2 and len({indent_of(text) for _, text in lines[1:]}) == 1:
         # Flat, or pasted where runs of spaces collapse. Only braces are left, so they must balance.
         by_braces = _Walk(lines, by_column=False, in_order=False).run()
         if not by_braces.damage:

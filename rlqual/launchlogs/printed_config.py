@@ -28,9 +28,13 @@ class _Printed(Block):
         return line - self.lines[-1][0] > (self.patience if promising and not self._may_have_ended else 200)
 
     @property
+    def _is_call(self) -> bool:
+        return self.lines[0][1].startswith("MasterConfig(")
+
+    @property
     def _may_have_ended(self) -> bool:
         """Every line but the last ends in a comma, or inside a wrapped string."""
-        return self.lines[-1][1].rstrip().endswith(")" if self.lines[0][1].startswith("MasterConfig(") else "}")
+        return self.lines[-1][1].rstrip().endswith(")" if self._is_call else "}")
 
     def take(self, line: int, text: str) -> bool:
         # pprint writes a line in many pieces, and Ray forwards whatever has arrived as a line of its own.
@@ -39,12 +43,12 @@ class _Printed(Block):
             return True
         if self._completes_line(text):
             first, start = self.lines.pop()
-            self.add(first, start + " " * start.endswith(":") + text, text)
+            gap = " " if start.endswith(":") else ""
+            self.add(first, start + gap + text, text)
             return True
         if self.indent and _ONLY_VALUES.fullmatch(text):
             text = self.indent + text
-        call = self.lines[0][1].startswith("MasterConfig(")
-        if self._may_have_ended or not (_CONTINUATION.match(text) or (call and _KEYWORD.match(text))):
+        if self._may_have_ended or not (_CONTINUATION.match(text) or (self._is_call and _KEYWORD.match(text))):
             return False
         if text != self.lines[-1][1] or "': " not in text:
             self.add(line, text, text)
@@ -69,8 +73,11 @@ class _Printed(Block):
         config = read_mapping(_with_verl_start(self.lines) if headless else self.lines)
         if headless:
             config.damaged(f"the start of the config is lost, before line {self.lines[0][0]}")
-        named = self.lines[0][1].startswith
-        framework = "nemo-rl" if named("MasterConfig(") else "verl" if named(_VERL_START) else identify(config.settings)
+        framework = identify(config.settings)
+        if self._is_call:
+            framework = "nemo-rl"
+        elif self.lines[0][1].startswith(_VERL_START):
+            framework = "verl"
         if framework in ("verl", "nemo-rl", "skyrl"):
             self.ledger.configure(framework, self.writer, config, self.lines)
 
@@ -89,7 +96,8 @@ def _with_verl_start(lines: Lines) -> Lines:
 
 def _open(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
     text = found.string[found.start(1) :].rstrip()
-    text = "{" * text.startswith("'") + text
+    if text.startswith("'"):
+        text = "{" + text
     block = _Printed(ledger, writer, [])
     block.add(line, text, text)
     ledger.open(block)

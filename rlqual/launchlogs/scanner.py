@@ -4,14 +4,13 @@ import io
 import re
 import string
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
+from itertools import chain, compress, count
 
 from rlqual.launchlogs import command, nemo, printed_config, shell, skyrl, slime, trl, verl
 from rlqual.launchlogs.launch import Launch
 from rlqual.launchlogs.ledger import MOST_LAUNCHES, Ledger, Record
 from rlqual.launchlogs.preludes import RayStart
 from rlqual.launchlogs.stream import LONGEST_LINE, clean
-from rlqual.launchlogs.verl import Templates
 from rlqual.launchlogs.writers import DRIVER, Writer, split_by_writer
 
 _KEPT = string.ascii_uppercase + "ghmpvyz" + "-:.{'\"=|_()\\" + "\x1b\n"
@@ -65,11 +64,15 @@ class Sieve:
 
 def _lines_with(cue: bytes | re.Pattern[bytes], text: bytes) -> Iterator[bytes]:
     """The text starts and ends with a newline, so that a cue may."""
+
+    def find(start: int) -> int:
+        if isinstance(cue, bytes):
+            return text.find(cue, start)
+        hit = cue.search(text, start)
+        return hit.start() if hit else -1
+
     end = 0
-    while True:
-        at = text.find(cue, end) if isinstance(cue, bytes) else hit.start() if (hit := cue.search(text, end)) else -1
-        if at < 0:
-            return
+    while (at := find(end)) >= 0:
         end = text.find(b"\n", at + 1)
         yield text[text.rfind(b"\n", 0, at + 1) + 1 : end]
 
@@ -81,11 +84,7 @@ def _banner(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> 
 
 
 _RECORDS = [
-    *(
-        record
-        for module in (verl, skyrl, slime, nemo, trl, printed_config, command, shell)
-        for record in module.RECORDS
-    ),
+    *chain.from_iterable(each.RECORDS for each in (verl, skyrl, slime, nemo, trl, printed_config, command, shell)),
     Record(_BANNERS, re.compile("|".join(_BANNERS)), _banner, driver_only=True),
 ]
 _SIEVE = Sieve(_RECORDS)
@@ -94,7 +93,7 @@ _SIEVE = Sieve(_RECORDS)
 class Scanner:
     def __init__(self, path: str) -> None:
         self.ledger = Ledger(path)
-        self._templates = Templates(self.ledger)
+        self._templates = verl.Templates(self.ledger)
         self._line = 1  # the number of the next line
         self._inside_line = False
 
@@ -140,7 +139,8 @@ class Scanner:
         for writer, piece in split_by_writer(clean(raw).removesuffix("\n")):
             if block := ledger.blocks.get(writer):
                 taken = block.take(line, piece)
-                block.size += len(piece) + 100 if taken else 0
+                if taken:
+                    block.size += len(piece) + 100
                 if block.done or block.size > _LARGEST_BLOCK:
                     ledger.close(writer)
                 if taken:

@@ -7,6 +7,7 @@ from rlqual.launchlogs import metrics
 from rlqual.launchlogs.launch import identify
 from rlqual.launchlogs.ledger import Block, Ledger, Record, fact
 from rlqual.launchlogs.plain_yaml import read_yaml
+from rlqual.launchlogs.pretty import indent_of
 from rlqual.launchlogs.writers import Writer
 
 _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
@@ -45,7 +46,7 @@ class _Yaml(Block):
         """The same process's warnings can land inside the record, with indented lines of source after them."""
         if text.startswith(" "):
             previous = self.lines[-1][1]
-            folded = (self.quote or len(previous) > _FOLDS_AFTER) and _indent(text) >= max(_indent(previous), 3)
+            folded = (self.quote or len(previous) > _FOLDS_AFTER) and indent_of(text) >= max(indent_of(previous), 3)
             self.in_noise = self.in_noise and not (folded or _ENTRY.match(text))
         elif text:
             self.in_noise = not _TOP_LEVEL.match(text)
@@ -81,16 +82,7 @@ class _Step(Block):
         return taken
 
     def finish(self) -> None:
-        line = self.lines[0][0]
-        numbers = metrics.from_dict("\n".join([text for _, text in self.lines if text]))
-        if numbers[0]:
-            launch = self.ledger.owner("skyrl", self.writer, line)
-            self.ledger.step(launch, self.number, line, numbers)
-            launch.last_line = max(launch.last_line, self.lines[-1][0])
-
-
-def _indent(text: str) -> int:
-    return len(text) - len(text.lstrip(" "))
+        self.enter_step("skyrl", self.number, metrics.from_dict("\n".join([text for _, text in self.lines if text])))
 
 
 def _config(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:

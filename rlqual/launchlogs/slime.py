@@ -45,10 +45,6 @@ class _Table(Block):
         self.ledger.configure(slime_fork(config.settings), self.writer, config, self.lines)
 
 
-def _table(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    ledger.open(_Table(ledger, writer, [(line, found.string)]))
-
-
 def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
     for other in [other for other, block in ledger.blocks.items() if isinstance(block, _Table)]:
         ledger.close(other)
@@ -76,7 +72,7 @@ def _one_step_per_rollout(launch: Launch) -> bool:
 
 
 RECORDS = [
-    Record(("--- arguments ---",), re.compile(r"--- arguments ---"), _table),
-    Record(("." * 16,), re.compile(r"^  \w+ \.{16,} "), _table),  # the rest of a table whose start is lost
+    Record(("--- arguments ---",), re.compile(r"--- arguments ---"), _Table.begin),
+    Record(("." * 16,), re.compile(r"^  \w+ \.{16,} "), _Table.begin),  # the rest of a table whose start is lost
     Record((": {'",), _STEP, _step),
 ]

@@ -43,8 +43,10 @@ def read_training_args(path: Path) -> Log | None:
         return None
     except (ValueError, LookupError, TypeError, AttributeError):  # the opcodes do not fit together
         return None
+    if not isinstance(attributes, dict):
+        return None
     config = Config()
-    for key, value in attributes.items() if isinstance(attributes, dict) else ():
+    for key, value in attributes.items():
         config.put(key, value, 0)
     if identify(config.settings) != "trl":
         return None

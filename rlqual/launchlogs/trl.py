@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from rlqual.launchlogs import metrics
@@ -47,21 +47,24 @@ def _members(text: str) -> Iterator[tuple[Any, Any, int]]:
         between = _BETWEEN.match(text, at)
         return between.end() if between else at
 
+    def member(key: Any, at: int) -> Generator[tuple[Any, Any, int], None, int]:
+        value, end = decode(text, at)
+        if end == len(text) or not isinstance(key, str):
+            raise ValueError("a number at the very end may be cut short")
+        yield key, value, at
+        return skip(end)
+
     at = skip(text.index("{") + 1)
     while not text.startswith("}", at):
         key, at = decode(text, at)
         at = skip(at)
-        history = key == "log_history" and text.startswith("[", at)
-        at = skip(at + history)
-        while not (history and text.startswith("]", at)):
-            value, end = decode(text, at)
-            if end == len(text) or not isinstance(key, str):
-                raise ValueError("a number at the very end may be cut short")
-            yield key, value, at
-            at = skip(end)
-            if not history:
-                break
-        at = skip(at + history)
+        if key == "log_history" and text.startswith("[", at):
+            at = skip(at + 1)
+            while not text.startswith("]", at):
+                at = yield from member(key, at)
+            at = skip(at + 1)
+        else:
+            at = yield from member(key, at)
 
 
 def _console(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:

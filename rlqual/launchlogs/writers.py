@@ -18,7 +18,7 @@ PREFIX = re.compile(
 )
 _MAYBE_PREFIX = re.compile(r"\((?:[^()]*?pid=|raylet|autoscaler|gcs_server)")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
-_BAR = re.compile(r"[^|'{]{0,200}?\d%\|[^|]{0,400}\|(?: *[\w.?]{1,20}/[\w.?]{1,20}(?: \[[^\]]{0,400}\])?)?")
+_BAR = re.compile(r"\A[^|'{]{0,200}?\d%\|[^|]{0,400}\|(?: *[\w.?]{1,20}/[\w.?]{1,20}(?: \[[^\]]{0,400}\])?)?")
 # What Kubernetes, torchrun and `srun --label` put before a line.
 _COLLECTOR = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(?:Z|[+-]\d\d:\d\d) |\[rank\d+\]: ?| ?\d{1,4}: ")
 
@@ -49,5 +49,5 @@ def _pieces(writer: Writer, text: str) -> list[tuple[Writer, str]]:
         text = _REPEATED.sub("", text)
     if "\r" not in text and "%" not in text:
         return [(writer, text)]
-    redraws = (piece[bar.end() :] if (bar := _BAR.match(piece)) else piece for piece in text.split("\r"))
+    redraws = (_BAR.sub("", piece) for piece in text.split("\r"))
     return [(writer, piece) for piece in redraws if piece.strip()]

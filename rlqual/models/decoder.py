@@ -113,8 +113,9 @@ class _InPlaceLayer(DynamicLayer):
         length = self.get_seq_length()
         if len(index) > len(self._stores[0]):
             self._resize(len(index), self._stores[0].shape[2])
-        for store in self._stores if len(moved) else ():
-            store[moved, :, :length] = store[index[moved], :, :length]
+        if len(moved):
+            for store in self._stores:
+                store[moved, :, :length] = store[index[moved], :, :length]
         self.keys, self.values = (store[: len(index), :, :length] for store in self._stores)
 
     def _resize(self, rows: int, tokens: int) -> None:

@@ -1,6 +1,5 @@
 """From a model's name to a folder, and that folder's digest."""
 
-import hashlib
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from rlqual.errors import InputError
-from rlqual.files import sha256_file
+from rlqual.files import listing_digest, sha256_file
 from rlqual.text import suggest
 
 TINY_MODELS = ("tiny", "tiny-ouro", "tiny-hrm")
@@ -62,7 +61,7 @@ def weight_files_sha256(folder: Path, hash_file: Callable[[Path], str] = sha256_
     files = weight_files(folder)
     if len(files) == 1:
         return hash_file(files[0])
-    return hashlib.sha256("".join(f"{hash_file(file)}  {file.name}\n" for file in files).encode()).hexdigest()
+    return listing_digest({file.name: hash_file(file) for file in files})
 
 
 def _download(name: str, revision: str) -> Path:

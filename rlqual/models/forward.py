@@ -41,7 +41,8 @@ def loop_count(model: nn.Module) -> int:
         return int(config.total_ut_steps)
     if config.model_type == "hrm_text":
         return int(config.H_cycles)
-    return loop.loops if (loop := damped_loop(model)) else 1
+    loop = damped_loop(model)
+    return loop.loops if loop else 1
 
 
 def loop_mix(model: nn.Module) -> Tensor | None:

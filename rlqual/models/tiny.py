@@ -90,8 +90,10 @@ def _draw_weights(model: Any, seed: int, divisor: float) -> None:
     random = np.random.RandomState(seed)  # its stream is the same in every NumPy release
     for name, weight in sorted(model.named_parameters(), key=lambda named: named[0]):
         drawn = torch.from_numpy(random.standard_normal(tuple(weight.shape)))
-        if weight.ndim == 1:
-            weight.copy_(0.1 * drawn + (0.3 if "layernorm_2" in name else 1.0 if "norm" in name else 0.0))
+        if "norm" in name:
+            weight.copy_(0.1 * drawn + (0.3 if "layernorm_2" in name else 1.0))
+        elif weight.ndim == 1:
+            weight.copy_(0.1 * drawn)
         elif "embed_tokens" in name or "lm_head" in name:
             weight.copy_(0.25 * drawn)
             weight[:, 0] = 1.0

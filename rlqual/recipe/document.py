@@ -24,10 +24,23 @@ _PASTED_SPACE = re.compile("^[ \xa0]+|(?<=[:,-])\xa0|\xa0(?=#|$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
+class Source:
+    """A recipe's file, or one `--set`."""
+
+    label: str
+    bases: tuple[Path, ...]  # where a relative path may start
+    has_lines: bool = False
+    shipped: bool = False  # it means the same in every working folder
+
+    def where(self, line: int) -> str:
+        return f"{self.label}, line {line + 1}" if self.has_lines else self.label
+
+
+@dataclass(frozen=True)
 class Entry:
     value: Any  # a scalar, a list of entries, or entries by key
     where: str  # "recipe.yaml, line 3" or "--set optimizer.lr"
-    bases: tuple[Path, ...] = ()  # where a relative path may start
+    source: Source
     text: str = ""  # a scalar as written, for `revision: 1234e56`
 
     def merged(self, override: "Entry") -> "Entry":
@@ -50,7 +63,7 @@ class Entry:
         return inner.get(*keys[1:]) if inner else None
 
 
-def read_file(path: Path, label: str, bases: tuple[Path, ...]) -> Entry:
+def read_file(path: Path, label: str, bases: tuple[Path, ...], shipped: bool = False) -> Entry:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -66,27 +79,27 @@ def read_file(path: Path, label: str, bases: tuple[Path, ...]) -> Entry:
     text = re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a")
     text = _PASTED_SPACE.sub(lambda found: " " * len(found.group()), text)
     text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
-    return _load(text, lambda line: f"{label}, line {line + 1}", label, bases)
+    return _load(text, Source(label, bases, has_lines=True, shipped=shipped))
 
 
 def read_value(text: str, label: str, bases: tuple[Path, ...]) -> Entry:
-    return _load(text, lambda line: label, label, bases)
+    return _load(text, Source(label, bases))
 
 
-def _load(text: str, where: Callable[[int], str], label: str, bases: tuple[Path, ...]) -> Entry:
+def _load(text: str, source: Source) -> Entry:
     try:
-        loader = yaml.load_all(text, lambda stream: _Loader(stream, where, bases))  # type: ignore[arg-type]
+        loader = yaml.load_all(text, lambda stream: _Loader(stream, source))  # type: ignore[arg-type]
         documents: list[Entry] = [document for document in loader if document.value is not None]
     except yaml.MarkedYAMLError as error:
-        raise _explained(error, where) from None
+        raise _explained(error, source.where) from None
     except yaml.reader.ReaderError as error:
-        place = where(text.count("\n", 0, error.position))
+        place = source.where(text.count("\n", 0, error.position))
         raise InputError(f"{place}: YAML cannot hold the character U+{error.character:04X}. Remove it.") from None
     except (ValueError, OverflowError) as error:  # an escape beyond Unicode
-        raise InputError(f"{label}: not valid YAML: {error}.") from None
+        raise InputError(f"{source.label}: not valid YAML: {error}.") from None
     if len(documents) > 1:
         raise InputError(f"{documents[1].where}: a second document begins. Remove the `---`.")
-    return documents[0] if documents else Entry(None, label, bases)
+    return documents[0] if documents else Entry(None, source.label, source)
 
 
 def _explained(error: yaml.MarkedYAMLError, where: Callable[[int], str]) -> InputError:
@@ -106,9 +119,9 @@ class _Loader(BoundedComposer, yaml.SafeLoader):
 
     max_depth, max_values = MAX_DEPTH, MAX_VALUES
 
-    def __init__(self, text: str, where: Callable[[int], str], bases: tuple[Path, ...]) -> None:
+    def __init__(self, text: str, source: Source) -> None:
         yaml.SafeLoader.__init__(self, text)
-        self.where, self.bases = where, bases
+        self.source, self.where = source, source.where
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML would keep the last of a repeated key, even of `<<`, without a word."""
@@ -145,7 +158,7 @@ class _Loader(BoundedComposer, yaml.SafeLoader):
             value = super().construct_object(node, deep=True)
         except (KeyError, ValueError):
             raise InputError(f"{where}: the value is no `{tag}`. Remove the tag.") from None
-        return Entry(value, where, self.bases, node.value if isinstance(node, yaml.ScalarNode) else "")
+        return Entry(value, where, self.source, node.value if isinstance(node, yaml.ScalarNode) else "")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Entry]:
         """Keys stay as written, so that an arm may be called `off` or `1.10`."""

@@ -12,6 +12,7 @@ from rlqual.recipe.paths import resolve_paths
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.recipe.validation import problems, validate
 from rlqual.redaction import redact
+from rlqual.rewards.settings import Refusal
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.text import suggest
 
@@ -29,10 +30,10 @@ def load_recipe(name_or_path: str, overrides: Sequence[str] = ()) -> Recipe:
     path = SHIPPED / f"{name_or_path}.yaml" if shipped else _user_file(name_or_path)
     label = f"the shipped recipe {name_or_path}" if shipped else name_or_path
     base = Path.cwd() if shipped else path.absolute().parent
-    root = _without_version(read_file(path, label, (base,)))
+    root = _without_version(read_file(path, label, (base,), shipped))
     arms = {}
     for name, tree in arm_trees(root, overrides, (Path.cwd(), base)).items():
-        arm = resolve_paths(_checked(validate(tree), tree, name), tree, label if shipped else None)
+        arm = resolve_paths(_checked(validate(tree), tree, name), tree)
         arms[name or arm.objective.name] = arm
     if len({arm.workers.address for arm in arms.values()}) > 1:
         raise InputError(f"{label}: `workers.address` differs between arms. One run uses one cluster; make two runs.")
@@ -75,10 +76,10 @@ def _checked(arm: Arm, tree: Entry, name: str | None) -> Arm:
         accept={gate.lower(): redact(reason) for gate, reason in arm.accept.items()},
     )
     in_arm = f" (arm {name})" if name else ""
-    for key, problem in problems(arm):
+    if broken_rule := next(problems(arm), None):
+        key, problem = broken_rule
         raise InputError(f"{tree.nearest(*key.split('.')).where}{in_arm}: `{key}` {problem}")
     try:
         return replace(arm, shaping=parse_shaping(arm.shaping).to_dict())
-    except InputError as error:
-        key = str(error).partition(":")[0]
-        raise InputError(f"{tree.nearest(*key.split('.')).where}{in_arm}: {error}") from None
+    except Refusal as error:
+        raise InputError(f"{tree.nearest(*error.field.split('.')).where}{in_arm}: {error}") from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 
 from rlqual.errors import InputError
@@ -40,13 +41,7 @@ def arm_trees(root: Entry, overrides: Sequence[str], bases: tuple[Path, ...]) ->
     layers: dict[str | None, list[Entry]] = {
         name: [arm, *for_all, *for_one.get(name, [])] for name, arm in arms.items()
     }
-    return {name: _stack(shared, stack) for name, stack in (layers or {None: for_all}).items()}
-
-
-def _stack(tree: Entry, layers: list[Entry]) -> Entry:
-    for layer in layers:
-        tree = tree.merged(layer)
-    return tree
+    return {name: reduce(Entry.merged, stack, shared) for name, stack in (layers or {None: for_all}).items()}
 
 
 def _parse(override: str, bases: tuple[Path, ...]) -> tuple[str, Entry]:

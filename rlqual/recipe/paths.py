@@ -13,7 +13,7 @@ from rlqual.rewards import resolve_reward
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def resolve_paths(arm: Arm, tree: Entry, shipped_label: str | None) -> Arm:
+def resolve_paths(arm: Arm, tree: Entry) -> Arm:
     model = arm.model
     if entry := tree.get("model", "name"):
         folder = _find(entry, holding="config.json")
@@ -21,7 +21,7 @@ def resolve_paths(arm: Arm, tree: Entry, shipped_label: str | None) -> Arm:
             raise InputError(
                 f"{entry.where}: `model.name` is neither a hub name nor a folder with a config.json: {_first(entry)}."
             )
-        if folder is not None and not _names_shipped(entry, shipped_label):
+        if folder is not None and not entry.source.shipped:
             model = replace(model, name=str(folder))
     if model.lora and model.lora.path is not None and (entry := tree.get("model", "lora", "path")):
         if (folder := _find(entry, holding="adapter_config.json")) is None:
@@ -31,22 +31,21 @@ def resolve_paths(arm: Arm, tree: Entry, shipped_label: str | None) -> Arm:
     return replace(
         arm,
         model=model,
-        packet=_packet(packet, shipped_label) if packet else arm.packet,
+        packet=_packet(packet) if packet else arm.packet,
         reward=_reward(reward) if reward else arm.reward,
     )
 
 
-def _packet(entry: Entry, shipped_label: str | None) -> str:
+def _packet(entry: Entry) -> str:
     """A shipped packet keeps its name, so that the resolved recipe does not depend on where rlqual is installed."""
     name: str = entry.value
     folder = _find(entry, holding="manifest.json")
-    if folder is not None and not (name == Arm.packet and _names_shipped(entry, shipped_label)):
+    if folder is not None and not (name == Arm.packet and entry.source.shipped):
         return str(folder)
     try:
-        locate_packet(name, entry.bases[0])
+        locate_packet(name, entry.source.bases[0])
     except InputError as error:
-        how = "" if "freeze" in str(error) else f" Make it from your prompts with `rlqual freeze FILE --out {name}`."
-        raise InputError(f"{entry.where}: {error}{how}") from None
+        raise InputError(f"{entry.where}: {error}") from None
     return name
 
 
@@ -57,7 +56,7 @@ def packet_folder(arm: Arm) -> Path:
 
 def _reward(entry: Entry) -> str:
     errors = []
-    for base in entry.bases:
+    for base in entry.source.bases:
         try:
             return resolve_reward(entry.value, base)
         except InputError as error:
@@ -65,13 +64,8 @@ def _reward(entry: Entry) -> str:
     raise InputError(f"{entry.where}: {errors[0]}")
 
 
-def _names_shipped(entry: Entry, shipped_label: str | None) -> bool:
-    """A shipped recipe means the same in every working folder."""
-    return shipped_label is not None and entry.where.startswith(shipped_label)
-
-
 def _find(entry: Entry, holding: str) -> Path | None:
-    for base in entry.bases:
+    for base in entry.source.bases:
         try:
             folder = (base / Path(entry.value).expanduser()).resolve()
             if (folder / holding).is_file():
@@ -82,4 +76,4 @@ def _find(entry: Entry, holding: str) -> Path | None:
 
 
 def _first(entry: Entry) -> str:
-    return str(entry.value if entry.value.startswith("~") else entry.bases[0] / entry.value)
+    return str(entry.value if entry.value.startswith("~") else entry.source.bases[0] / entry.value)

@@ -29,8 +29,9 @@ _ADDRESS = re.compile(r"auto|([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
 
 
 def validate(tree: Entry) -> Arm:
-    try:
-        return _arm_from_json({key: value for key, value in _plain(tree).items() if (key, value) != ("shaping", None)})
+    document = {key: value for key, value in _plain(tree).items() if (key, value) != ("shaping", None)}
+    try:  # strictly, so that neither `true` nor "1" is taken for a number
+        return _adapter().validate_json(json.dumps(document), strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
     keys = [key for key in problem["loc"] if isinstance(key, str) and key not in ("str", "int")]
@@ -47,13 +48,7 @@ def validate(tree: Entry) -> Arm:
     elif problem["type"] in ("float_type", "int_type") and isinstance(found.value, str):
         hint = " Write numbers without quotes, units or commas, such as 0.5 or 1e-6."
     expected = expected.replace("a integer", "a whole number").replace("a array", "a list")
-    shown = "empty" if found.value is None else found.text if isinstance(found.value, bool) else _shown(found)
-    raise InputError(f"{found.where}: `{'.'.join(keys)}` {expected}, not {shown}.{hint}")
-
-
-def _arm_from_json(document: Any) -> Arm:
-    """Strict, so that neither `true` nor "1" is taken for a number."""
-    return _adapter().validate_json(json.dumps(document), strict=True)
+    raise InputError(f"{found.where}: `{'.'.join(keys)}` {expected}, not {_shown(found)}.{hint}")
 
 
 def tidy(entry: Entry, kind: Any = Arm, keys: Keys = ()) -> Entry:
@@ -137,7 +132,9 @@ def _plain(entry: Entry) -> Any:
 
 
 def _shown(entry: Entry) -> str:
-    return reprlib.repr(_plain(entry))
+    if entry.value is None:
+        return "empty"
+    return entry.text if isinstance(entry.value, bool) else reprlib.repr(_plain(entry))
 
 
 @functools.cache

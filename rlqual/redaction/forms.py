@@ -79,8 +79,10 @@ def _is_gibberish(word: str) -> bool:
 
 
 def _after_names(text: str) -> Iterator[Span]:
+    if not MENTION.search(text):
+        return
     done = 0
-    for found in _NAME.finditer(text) if MENTION.search(text) else ():
+    for found in _NAME.finditer(text):
         if found.start() < done or not MENTION.search(found["name"]) or not _gives_a_value(found):
             continue
         name, before = found["name"], text[max(0, found.start() - 20) : found.start()]
@@ -89,7 +91,8 @@ def _after_names(text: str) -> Iterator[Span]:
             name = word[0] + name  # as in "unknown token: ..."
         sorts = found[0] == "key=" and before.endswith((" ", "(")) and _CALLABLE.fullmatch(text, start, end)
         if not sorts and names_secret(name, text[start:end]):
-            yield start, (done := end)
+            done = end
+            yield start, end
 
 
 def _gives_a_value(found: re.Match[str]) -> bool:

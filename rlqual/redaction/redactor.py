@@ -45,7 +45,8 @@ class Redactor:
             return value
         if names_secret(name, text):
             return Hidden(HIDDEN, value)
-        return Hidden(shown, value) if isinstance(value, str) and (shown := self.text(text)) != text else value
+        shown = self.text(text) if isinstance(value, str) else text
+        return value if shown == text else Hidden(shown, value)
 
 
 class Hidden(str):
@@ -63,7 +64,10 @@ class Hidden(str):
 
 
 def redact(text: str, command: Sequence[str] = ()) -> str:
-    """Hides what shows as a secret, and the secrets of the environment, of `command` and of this process's own."""
+    """Hides what shows as a secret, and the secrets of the environment, of `command` and of this process's own.
+
+    They are looked up anew, since a key may be loaded or written at any time. For many texts, keep a `Redactor`.
+    """
     return Redactor(command=command).text(text)
 
 

@@ -9,30 +9,49 @@ from rlqual.report.phrases import counted, line, number
 Measured = dict[str, Any]
 
 
-_WITHIN = " <= "
+# By gate, the names of each gap and its limit.
+_GAPS = {
+    "logprob-agreement": [
+        (f"{whose}_gap", f"{whose}_tolerance") for whose in ("sampler", "trainer", "old", "reference")
+    ],
+    "advantage-replay": [("largest_gap", "tolerance")],
+    "gradient-replay": [("residual", "tolerance")],
+    "update-replay": [("largest_error_ulps", "ulps_allowed")],
+}
 
 
 def figure(result: GateResult) -> str:
     """Empty where no number tells. Beside a failure, a count or a gap within its limit would read as an all-clear."""
-    tell = _MEASURES.get(result.gate)
-    if result.status is Status.PASS:
-        tell = tell or _COUNTS.get(result.gate)
-    elif result.status is not Status.FAIL and result.gate != "convergence":
-        tell = None
     try:
-        text = line(tell(result.measured), 40) if tell else ""
+        return line(_figure(result), 40)
     except (LookupError, TypeError, ValueError):  # the gate stopped before it measured this
         return ""
-    return "" if result.status is not Status.PASS and _WITHIN in text else text
 
 
-def _against(measured: Measured, *pairs: tuple[str, str], unit: str = "") -> str:
+def _figure(result: GateResult) -> str:
+    gate, passed = result.gate, result.status is Status.PASS
+    if not passed and result.status is not Status.FAIL and gate != "convergence":
+        return ""
+    if gate in _GAPS:
+        gap, limit = _worst(result.measured, _GAPS[gate])
+        unit = " ulp" if gate == "update-replay" else ""
+        return "" if gap <= limit and not passed else _against(gap, limit) + unit
+    tell = _MEASURES | _COUNTS if passed else _MEASURES
+    return tell[gate](result.measured) if gate in tell else ""
+
+
+def _worst(measured: Measured, pairs: list[tuple[str, str]]) -> tuple[float, float]:
     """Of the gaps that were measured, the one that is nearest to its limit, or furthest beyond it."""
     found = [(abs(measured[gap]), measured[limit]) for gap, limit in pairs if gap in measured and limit in measured]
-    gap, limit = max(found, key=lambda pair: (not pair[0] <= pair[1], pair[0] / pair[1] if pair[1] else 0.0))
-    sign = _WITHIN if gap <= limit else " > " if gap > limit else ", limit "
-    digits = next((d for d in range(2, 7) if gap <= limit or number(gap, d) != number(limit, d)), 2)
-    return f"{number(gap, digits)}{sign}{number(limit, digits)}{unit}"
+    return max(found, key=lambda pair: (not pair[0] <= pair[1], pair[0] / pair[1] if pair[1] else 0.0))
+
+
+def _against(gap: float, limit: float) -> str:
+    if gap <= limit:
+        return f"{number(gap, 2)} <= {number(limit, 2)}"
+    digits = next((digits for digits in range(2, 7) if number(gap, digits) != number(limit, digits)), 2)
+    sign = " > " if gap > limit else ", limit "
+    return f"{number(gap, digits)}{sign}{number(limit, digits)}"
 
 
 def _heldout(measured: Measured) -> str:
@@ -40,7 +59,7 @@ def _heldout(measured: Measured) -> str:
         return f"{counted(measured['tokens'], 'token')} equal"
     if measured.get("largest_gap"):  # its tolerance has a relative part, so no single limit stands beside it
         return f"gap {number(measured['largest_gap'], 2)}"
-    return _against(measured, ("export_gap", "export_tolerance"))
+    return _against(abs(measured["export_gap"]), measured["export_tolerance"])
 
 
 def _adam(measured: Measured) -> str:
@@ -57,12 +76,6 @@ _MEASURES: dict[str, Callable[[Measured], str]] = {
     "mixed-reward-groups": lambda m: f"{m['mixed']} of {m['groups']} mixed",
     "nonzero-masked-advantages": lambda m: counted(m["tokens"], "token"),
     "adam-state-change": _adam,
-    "logprob-agreement": lambda m: _against(
-        m, *((f"{whose}_gap", f"{whose}_tolerance") for whose in ("sampler", "trainer", "old", "reference"))
-    ),
-    "advantage-replay": lambda m: _against(m, ("largest_gap", "tolerance")),
-    "gradient-replay": lambda m: _against(m, ("residual", "tolerance")),
-    "update-replay": lambda m: _against(m, ("largest_error_ulps", "ulps_allowed"), unit=" ulp"),
     "convergence": lambda m: f"{m['before']:.2f} to {m['after']:.2f}",
 }
 _COUNTS: dict[str, Callable[[Measured], str]] = {

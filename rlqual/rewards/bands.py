@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from rlqual.rewards.settings import number, refuse, section, switch
+from rlqual.rewards.settings import Refusal, number, section, switch
 
 CHANNELS = ("total", "reasoning", "answer")
 _END_TOKEN = "reasoning_end_token_id"
@@ -74,7 +74,7 @@ class LengthBonus:
 def read_row(fields: Mapping[str, Any]) -> tuple[str | None, dict[str, Band]]:
     agent = fields.get("agent")
     if isinstance(agent, list | Mapping):
-        raise refuse("the row's agent", "bad_type", f"expected a name, found {reprlib.repr(agent)}.")
+        raise Refusal("the row's agent", "bad_type", f"expected a name, found {reprlib.repr(agent)}.")
     bands = _parse_bands(fields.get("profile_band"), "the row's profile_band")
     return None if agent is None else str(agent), bands
 
@@ -113,7 +113,7 @@ def _parse_settings(value: object, field: str, *more_keys: str) -> dict[str, Any
     token = settings.get(_END_TOKEN, 0)
     if type(token) is not int or token < 0:
         problem = f"expected a token id, a whole number from 0 up; found {reprlib.repr(token)}."
-        raise refuse(f"{field}.{_END_TOKEN}", "bad_end_token", problem)
+        raise Refusal(f"{field}.{_END_TOKEN}", "bad_end_token", problem)
     return settings
 
 
@@ -122,7 +122,7 @@ def _merge(settings: dict[str, Any], bands: dict[str, Band], field: str) -> Prof
     active = wanted if settings.get("enabled", True) else ()
     if _END_TOKEN not in settings and (split := [channel for channel in active if channel != "total"]):
         problem = f"the {split[0]} channel is active, so set this to the id of the token that ends the reasoning."
-        raise refuse(f"{field}.{_END_TOKEN}", "missing_end_token", problem)
+        raise Refusal(f"{field}.{_END_TOKEN}", "missing_end_token", problem)
     return Profile(settings.get(_END_TOKEN), active, bands)
 
 
@@ -135,9 +135,9 @@ def _parse_band(value: object, field: str) -> Band:
     given = section(value, field, ("a", "b", "f"), "bad_band")
     a, b, f = (number(given.get(key), f"{field}.{key}", "bad_band") for key in "abf")
     if a < 0:
-        raise refuse(f"{field}.a", "bad_band", f"the free length must be 0 or more, not {a}.")
+        raise Refusal(f"{field}.a", "bad_band", f"the free length must be 0 or more, not {a}.")
     if b <= a:
-        raise refuse(f"{field}.b", "bad_band", f"the upper bound must exceed a = {a}, and is {b}.")
+        raise Refusal(f"{field}.b", "bad_band", f"the upper bound must exceed a = {a}, and is {b}.")
     if not 0 <= f <= 1:
-        raise refuse(f"{field}.f", "bad_band", f"the floor must be from 0 to 1, not {f}.")
+        raise Refusal(f"{field}.f", "bad_band", f"the floor must be from 0 to 1, not {f}.")
     return Band(a, b, f)

@@ -8,16 +8,20 @@ import os
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from rlqual.errors import RlqualError
 from rlqual.rewards.completion import Completion
 from rlqual.watchdog import on_death
 
 _START_SECONDS = 300
-_SERVE = "import sys; sys.path[:] = sys.argv[2:]; from rlqual.rewards.child import serve; serve(int(sys.argv[1]))"
+_SERVE = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from rlqual.rewards import child, load_reward; child.serve(int(sys.argv[1]), load_reward)"
+)
 
 
 class Child:
@@ -68,9 +72,7 @@ def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
     connection.close()
 
 
-def serve(descriptor: int) -> None:
-    from rlqual.rewards.reward import load_reward
-
+def serve(descriptor: int, load_reward: Callable[[str, Path], Any]) -> None:
     on_death(os.getppid(), lambda: os._exit(1))
     connection = Connection(descriptor)
     reward = None

@@ -7,9 +7,7 @@ from typing import Any
 
 from rlqual.rewards.bands import LengthBonus, parse_length_bonus, read_row
 from rlqual.rewards.completion import Completion
-from rlqual.rewards.settings import number, refuse, section, switch
-
-__all__ = ["Shaping", "parse_shaping"]
+from rlqual.rewards.settings import Refusal, number, section, switch
 
 _OVERLONG = ("max_response_length", "overlong_buffer_length", "overlong_buffer_penalty")
 _TRUNCATION = "stop_properly_penalty_coef"
@@ -78,10 +76,10 @@ def _parse_truncation(given: dict[str, Any]) -> float | None:
         return None
     field = f"shaping.{_TRUNCATION}"
     if clashing := [key for key in _OVERLONG if key in given]:
-        raise refuse(field, "conflicting_shapers", f"it cannot be combined with {clashing[0]}. Keep one of the two.")
+        raise Refusal(field, "conflicting_shapers", f"it cannot be combined with {clashing[0]}. Keep one of the two.")
     scale = number(given[_TRUNCATION], field, "bad_coefficient")
     if not 0 <= scale <= 1:
-        raise refuse(field, "bad_coefficient", f"must be from 0 to 1, not {scale}.")
+        raise Refusal(field, "bad_coefficient", f"must be from 0 to 1, not {scale}.")
     return scale
 
 
@@ -90,13 +88,13 @@ def _parse_overlong(given: dict[str, Any]) -> Overlong | None:
     if not clamp and given.keys().isdisjoint(_OVERLONG):
         return None
     if missing := [key for key in _OVERLONG if key not in given]:
-        raise refuse(f"shaping.{missing[0]}", "missing_field", f"the overlong penalty needs {', '.join(_OVERLONG)}.")
+        raise Refusal(f"shaping.{missing[0]}", "missing_field", f"the overlong penalty needs {', '.join(_OVERLONG)}.")
     limit = number(given["max_response_length"], "shaping.max_response_length", "bad_buffer")
     buffer = number(given["overlong_buffer_length"], "shaping.overlong_buffer_length", "bad_buffer")
     penalty = number(given["overlong_buffer_penalty"], "shaping.overlong_buffer_penalty", "bad_coefficient")
     if not 0 < buffer <= limit:
         problem = f"must be above 0 and at most max_response_length = {limit}, not {buffer}."
-        raise refuse("shaping.overlong_buffer_length", "bad_buffer", problem)
+        raise Refusal("shaping.overlong_buffer_length", "bad_buffer", problem)
     if penalty < 0:
-        raise refuse("shaping.overlong_buffer_penalty", "bad_coefficient", f"must be 0 or more, not {penalty}.")
+        raise Refusal("shaping.overlong_buffer_penalty", "bad_coefficient", f"must be 0 or more, not {penalty}.")
     return Overlong(limit, buffer, penalty, clamp)
