@@ -128,7 +128,7 @@ _READERS: dict[str, Callable[[Entry, str], Any]] = {
     "watch": _texts,
     "accept": _reasons,
     **dict.fromkeys(["require", "allow_unmeasured"], _gates),
-    **dict.fromkeys(["heldout", "version"], _text),
+    **dict.fromkeys(["heldout", "reference", "version"], _text),
     **dict.fromkeys(["updates", "split_after"], _count),
     **dict.fromkeys(["timeout", "stall_seconds"], _seconds),
     **dict.fromkeys(["nondeterministic", "random_reward", "quick"], _switch),

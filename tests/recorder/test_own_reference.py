@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from rlqual.cli.main import app
+from rlqual.cli.app import app
 from rlqual.evidence.records import Waivers
 from rlqual.receipts import verify
 from rlqual.reference.registry import load
