@@ -1,9 +1,8 @@
 """advantage-replay: advantages follow from rewards by the declared estimator."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,78 +14,30 @@ from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import ROLLOUTS, Need, needs
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
+from rlqual.gates.replay.estimates import ROUNDING, Estimate, NamedEstimate
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_slopes
-from rlqual.reference.advantages import BASELINES, DEVIATIONS, centred_and_divisors
-from rlqual.reference.tolerances import epsilon, fits_16_bits
+from rlqual.reference.advantages import BASELINES, DEVIATIONS, group_relative
+from rlqual.reference.formulas import ESTIMATOR
+from rlqual.reference.registry import IN_FORCE
 
-ROUNDING = 4 * epsilon("float32")  # of a reward, in the trainer's mean and deviation
 COMMON_EPSILONS = (0.0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 SUSPECT_RESIDUE = 0.01
 WHITENING_EPS = 1e-8
 _GROUPING = "Take each baseline over all samples of one prompt, from every worker, by group id."
 
 
-@dataclass(frozen=True)
-class Estimate:
-    rewards: list[float | None]
-    groups: list[int]
-    baseline: str
-    std: str
-    eps: float
-    eps_inside_root: bool = False
-    episodes: list[int | None] | None = None  # if the parts of one count once
-
-    def centred_and_divisors(self) -> tuple[Floats, Floats]:
-        if self.baseline == "none":
-            return np.array([reward or 0.0 for reward in self.rewards]), np.ones(len(self.rewards))
-        counted = list(range(len(self.rewards)))  # for each sample, the one that stands for it
-        first: dict[tuple[int, int], int] = {}
-        for at, episode in enumerate(self.episodes or []):
-            if episode is not None:
-                counted[at] = first.setdefault((self.groups[at], episode), at)
-        once = [reward if counted[at] == at else None for at, reward in enumerate(self.rewards)]
-        centred, divisors = centred_and_divisors(once, self.groups, self.baseline, self.std, self.eps)
-        return centred[counted], divisors[counted]
-
-    def values_and_tolerances(self) -> tuple[Floats, Floats]:
-        centred, divisors = self.centred_and_divisors()
-        if self.eps_inside_root:
-            divisors = np.sqrt((divisors - self.eps) ** 2 + self.eps)
-        largest = dict.fromkeys(self.groups, 0.0)
-        for group, reward in zip(self.groups, self.rewards, strict=True):
-            largest[group] = max(largest[group], abs(reward or 0.0))
-        values = centred / divisors
-        rounding = ROUNDING * np.array([largest[group] for group in self.groups]) / divisors
-        rounding[self._exactly_flat()] = 0.0
-        return values, rounding * (1 + abs(values) * (self.std != "none")) + ROUNDING * abs(values)
-
-    def gives(self, recorded: Floats) -> bool:
-        values, tolerances = self.values_and_tolerances()
-        # Rounding leaves the same on every member of a flat group.
-        alike = all(np.ptp(recorded[members]) <= 1e-6 * tolerances[members].max() for members in self._flat_groups())
-        return alike and bool((abs(recorded - values) <= tolerances).all())
-
-    def _flat_groups(self) -> list[list[int]]:
-        members = defaultdict(list)
-        for at, (group, reward) in enumerate(zip(self.groups, self.rewards, strict=True)):
-            if reward is not None:
-                members[group].append(at)
-        return [own for own in members.values() if len({self.rewards[at] for at in own}) == 1]
-
-    def _exactly_flat(self) -> list[int]:
-        """Where no rounding can arise: 2^n equal rewards of few digits, such as 1 or 0.5, have an exact mean."""
-        whole = (own for own in self._flat_groups() if len(own).bit_count() == 1 and self.baseline == "group_mean")
-        return [at for own in whole for at in own if fits_16_bits(np.array([self.rewards[at]]))]
+def _is_built_in(case: Case) -> bool:
+    return case.declared.objective.estimator == group_relative.name
 
 
 def _has_reference(case: Case) -> bool:
     baseline, std = case.declared.objective.baseline, case.declared.objective.std
-    return (baseline in BASELINES and std in DEVIATIONS) or baseline == std == "none"
+    return not _is_built_in(case) or (baseline in BASELINES and std in DEVIATIONS) or baseline == std == "none"
 
 
 DECLARED_STD = Need(
     "std",
-    lambda case: not case.declared.omits("objective.std"),
+    lambda case: not (_is_built_in(case) and case.declared.omits("objective.std")),
     "`objective.std` is not declared, so the estimator is not known",
     "objective.std",
 )
@@ -132,6 +83,10 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
     groups = [sample.group for sample in batch.samples]
     recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
     declared = Estimate(rewards, groups, str(objective.baseline), str(objective.std), objective.std_eps)
+    if not _is_built_in(case):
+        formula = IN_FORCE.get().find(ESTIMATOR, objective.estimator)
+        declared = NamedEstimate(**vars(declared), formula=formula, objective=objective)
+        declared.of(np.array(rewards, float))  # says why, if it gives no advantages
     declared = _by_episode(declared, batch, recorded)
     open_keys = set(case.declared.left_out) - set(case.declared.inferred)
     if declared.gives(recorded):
@@ -158,8 +113,7 @@ def _by_episode(estimate: Estimate, batch: Batch, recorded: Floats) -> Estimate:
 def _with_fitted_eps(estimate: Estimate, recorded: Floats) -> Iterator[Estimate]:
     """An epsilon as large as a usual deviation would pass another estimator off as this one."""
     yield estimate
-    centred, divisors = replace(estimate, eps=0.0).centred_and_divisors()
-    fitted = np.median((centred / recorded - divisors)[centred != 0]) if centred.any() else 0.0
+    fitted = estimate.fitted_eps(recorded)
     for eps in (*COMMON_EPSILONS, float(f"{fitted:.2g}")):
         if 0 <= eps <= max(COMMON_EPSILONS):
             yield replace(estimate, eps=eps)
@@ -276,6 +230,8 @@ def _explain(case: Case, batch: Batch, declared: Estimate, recorded: Floats) -> 
         causes = "; or, which this batch cannot tell apart, ".join(list(dict.fromkeys(cause for cause, _ in fits))[:4])
         return _unless_second_hand(case, batch.samples, Failed(batch, f"{numbers}: {causes}", fits[0][1]))
     cause = f"{numbers}; no known estimator reproduces the advantages"
+    if isinstance(declared, NamedEstimate):
+        cause += f" (declared is {declared})"
     if assumed:
         return Unmeasured(f"in rollout {batch.index} {cause}. {case.declared.unsaved.get('hook', '')}".strip())
     return _unless_second_hand(case, batch.samples, Failed(batch, cause, "Compare the code with the formula."))
@@ -308,14 +264,10 @@ def _faults(batch: Batch, declared: Estimate) -> Iterator[tuple[str, str, Estima
 
 def _other_estimators(declared: Estimate) -> Iterator[tuple[str, str, Estimate]]:
     advice = "Make the estimator the declared one, or declare the one that you mean."
-    was = f"declared is baseline `{declared.baseline}`, std `{declared.std}`"
     for baseline in BASELINES:
         for std in DEVIATIONS:
-            yield (
-                f"they are those of baseline `{baseline}`, std `{std}` ({was})",
-                advice,
-                replace(declared, baseline=baseline, std=std),
-            )
+            other = Estimate(declared.rewards, declared.groups, baseline, std, declared.eps, episodes=declared.episodes)
+            yield f"they are those of {other} (declared is {declared})", advice, other
     yield "epsilon is added to the variance, inside the root", advice, replace(declared, eps_inside_root=True)
     for eps in COMMON_EPSILONS:
         yield (

@@ -29,6 +29,19 @@ def test_a_trl_script_gets_the_same_gate_results_as_from_rlqual_check(tmp_path, 
     assert (folder_of(result) / pins).read_text() == (direct / pins).read_text()
 
 
+def test_a_check_file_names_a_reference(tmp_path, instance):
+    from tests.check.support import OFFLINE, warm
+    from tests.recorder.example import write_example
+    from tests.recorder.test_own_reference import FILE, OWN
+
+    settings = settings_in(tmp_path, {"own.yaml": f"command: {json.dumps(warm())}\nquick: true\nreference: own.py"})
+    write_example(settings.recipes, *OWN)
+    (settings.recipes / "own.py").write_text(FILE.read_text())
+    with mock.patch.dict(os.environ, OFFLINE):
+        result = qualify(settings, instance, "own.yaml")
+    assert "qualified" in made(result), failures(result)
+
+
 def test_a_check_that_cannot_start_says_why(tmp_path, instance):
     settings = settings_in(tmp_path, {"job.yaml": "command: sh launch.sh", "lost.yaml": "command: ./lost.sh"})
 

@@ -13,6 +13,7 @@ from rlqual.evidence.records import Waivers
 from rlqual.receipts import verify
 from rlqual.reference.registry import load
 from tests.check.support import check_in, warm, write_script
+from tests.check.test_command import rlqual
 from tests.recorder.example import check_example
 from tests.recorder.test_left_out import LOSS, MICRO_BATCH, TWO_PASSES, declaring
 from tests.support.runs import shared_key
@@ -48,12 +49,9 @@ def healthy(tmp_path_factory):
     return check_example(folder, *OWN, reference=load(Path(shutil.copy(FILE, folder))))
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
 def audit(checked, *flags):
-    judgement = json.loads(invoke("audit", checked.folder, "--json", *flags).stdout)
+    words = ["audit", str(checked.folder), "--json", *map(str, flags)]
+    judgement = json.loads(CliRunner().invoke(app, words, catch_exceptions=False).stdout)
     return judgement, [gate for gate in judgement["gates"] if gate["gate"] in GATES]
 
 
@@ -63,7 +61,7 @@ def test_it_qualifies_and_the_receipt_and_the_report_name_the_file(healthy):
     assert not any("ratio" in note for note in healthy.gate("gradient-replay")["not_exercised"])
     predicate = verify(healthy.folder, [shared_key().public_path]).predicate
     assert predicate["reference"] == {"name": FILE.name, "sha256": DIGEST}
-    assert DIGEST in (healthy.folder / "report.md").read_text()
+    assert DIGEST in (healthy.folder / "report.html").read_text()
 
 
 def test_audit_needs_the_same_file_again_and_loads_none_by_itself(healthy, tmp_path):
@@ -109,10 +107,8 @@ def test_functions_that_go_wrong_are_blamed_on_their_file(tmp_path):
 
 
 def test_a_bad_file_stops_the_check_before_any_launch(tmp_path):
-    result = invoke(
-        "check", "--reference", tmp_path / "none.py", "--out", tmp_path / "run", "--", "touch", tmp_path / "ran"
-    )
-    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    result = rlqual(tmp_path, "check", "--reference", "none.py", "--", "touch", "ran")
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
     assert "none.py: the reference cannot be read" in result.stderr
 
 

@@ -4,10 +4,13 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from rlqual.errors import InputError, Unmeasured
 from rlqual.evidence.declaration import DeclaredObjective
 from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.gates.replay.estimates import NamedEstimate
+from rlqual.reference import estimator
 from rlqual.reference.registry import adopt, load, using
 from rlqual.reference.slopes import row_slopes
 
@@ -85,3 +88,25 @@ def test_a_script_refuses_a_file_that_changed_after_the_driver_read_it(tmp_path)
     file.write_text(source(1))
     with pytest.raises(InputError, match="changed after the check began"):
         adopt(file, digest)
+
+
+def in_float32(name, rewards):
+    """As a trainer would: rewards are [group, sample]."""
+    rewards = torch.tensor(rewards, dtype=torch.float32)
+    over = {"dim": 1, "keepdim": True} if name == "group" else {}
+    return ((rewards - rewards.mean(**over)) / (rewards.std(**over) + 1e-6)).flatten().double().numpy()
+
+
+@pytest.mark.parametrize("name", ["group", "batch"])
+@pytest.mark.parametrize(("offset", "size"), [(0, 8), (0, 6), (100, 7)])
+def test_an_own_estimator_is_allowed_float32_rounding_and_no_more(name, offset, size):
+    def formula(rewards, groups, objective):
+        parts = rewards.reshape(-1, size) if name == "group" else rewards[None]
+        return ((parts - parts.mean(1, keepdims=True)) / (parts.std(1, ddof=1, keepdims=True) + 1e-6)).ravel()
+
+    rewards = offset + np.random.default_rng(0).integers(0, 7, (64, size)) / 6
+    rewards[:7] = offset + np.arange(7)[:, None] / 6  # groups of equal rewards
+    plain = rewards.ravel().tolist(), np.repeat(np.arange(64), size).tolist(), "group_mean", "None", 1e-6
+    estimate = NamedEstimate(*plain, formula=estimator(name)(formula), objective=MINE)
+    assert estimate.gives(in_float32(name, rewards))
+    assert not estimate.gives(in_float32(name, rewards) * 1.002)

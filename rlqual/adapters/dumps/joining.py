@@ -14,7 +14,7 @@ from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
 from rlqual.adapters.dumps.training import TrainedRollout, TrainedSample, merge_ranks, require_count
 from rlqual.evidence.records import Outcome, Rollout, Sample, TensorStep, TrainedRow, Update
 from rlqual.evidence.views import PhaseEvidence, WorkerEvidence
-from rlqual.gates.replay.advantages import Estimate
+from rlqual.gates.replay.estimates import Estimate
 
 
 @dataclass
