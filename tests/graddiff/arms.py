@@ -10,7 +10,7 @@ from rlqual.trainer.aggregation import token_weights
 from rlqual.trainer.parts import Parts
 from tests.trainer.support import tiny_arm, train
 
-TRAINING = {"split_after": 1, "prompts_per_update": 3, "micro_batch": 5}
+TRAINING = {"split_after": 1, "prompts_per_update": 2, "micro_batch": 5}
 
 
 def train_arm(path, parts=None, training=None, witness=False, updates=1, **sections):

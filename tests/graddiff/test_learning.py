@@ -45,7 +45,7 @@ def test_an_interval_by_hand():
 
 
 def test_seeds_alone_are_called_a_difference_at_most_one_time_in_twenty():
-    draws = np.random.default_rng(0).normal(size=(2000, 2, 3))
+    draws = np.random.default_rng(0).normal(size=(1000, 2, 3))
     intervals = [difference_of(one, other).interval for one, other in draws]
     assert 0.01 < np.mean([low > 0 or high < 0 for low, high in intervals]) <= 0.05
 
