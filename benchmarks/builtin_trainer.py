@@ -12,7 +12,7 @@ from rlqual.recipe.loading import load_recipe
 from rlqual.trainer.devices import computing_on
 from rlqual.trainer.job import Job
 from rlqual.trainer.parts import load_parts
-from rlqual.trainer.phases import live_settings, start_worker
+from rlqual.trainer.phases import report_ready, start_worker
 from rlqual.trainer.plan import locate_model, plan_arm
 from rlqual.trainer.team import Team
 from rlqual.trainer.worker import Worker
@@ -32,7 +32,7 @@ def ready_worker(folder: Path, overrides: Sequence[str], device: str, parts: str
     job = Job(arm, "continuous", run.phase("arm", "continuous"), run.checkpoints("arm"), packet, model, declared, parts)
     with computing_on(device, deterministic=True) as place:
         worker = start_worker(job, load_parts(parts), Team(0, 1), place)
-        worker.recorder.ready(reference=worker.reference, settings=live_settings(worker), state=worker.state)
+        report_ready(worker)
         yield worker
 
 

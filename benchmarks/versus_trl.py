@@ -45,7 +45,7 @@ def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
     with ready_worker(folder, overrides, device) as worker:
         spent: list[float] = []
         for name in ("rollout", "micro_batch", "gradient", "_before_step", "end_update"):
-            setattr(worker.recorder, name, timed(getattr(worker.recorder, name), spent))
+            setattr(worker.capture, name, timed(getattr(worker.capture, name), spent))
 
         def watch() -> None:
             with watch_sampler(worker.model):

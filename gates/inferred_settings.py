@@ -21,7 +21,12 @@ def completed(declared: Declaration, timeline: Timeline) -> Declaration:
 
 
 def _uses(timeline: Timeline) -> Counter[tuple[int, int]]:
-    return Counter((row.rollout, row.sample) for step in timeline.steps for row in step.rows if row.trained)
+    return Counter(
+        (segment.rollout, segment.sample)
+        for step in timeline.steps
+        for segment in step.segments
+        if len(segment.trained)
+    )
 
 
 def _masks_truncated(declared: Declaration, timeline: Timeline) -> bool:
@@ -39,13 +44,13 @@ def _drops_flat_groups(declared: Declaration, timeline: Timeline) -> bool:
 
 def _passes(declared: Declaration, timeline: Timeline) -> int | None:
     """A sample that comes twice in one update is no second pass."""
-    seen = (key for step in timeline.steps for key in {(row.rollout, row.sample) for row in step.rows})
+    seen = (key for step in timeline.steps for key in {(segment.rollout, segment.sample) for segment in step.segments})
     most = max(Counter(seen).values(), default=1)
     return most if most > 1 else None
 
 
 def _updates_per_rollout(declared: Declaration, timeline: Timeline) -> int | None:
-    served = Counter(rollout for step in timeline.steps for rollout in {row.rollout for row in step.rows})
+    served = Counter(rollout for step in timeline.steps for rollout in {segment.rollout for segment in step.segments})
     most = max(served.values(), default=1)
     return most + (len(served) == 1) if most > 1 else None  # the only rollout may not be used up
 

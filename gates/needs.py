@@ -35,7 +35,7 @@ def needs(need: Need) -> Callable[[Check], Check]:
 
 
 ROLLOUTS = Need("rollouts", lambda case: any(b.samples for b in case.continuous.batches), "no rollout was recorded")
-TRAINED_ROWS = Need("rows", lambda case: any(s.rows for s in case.continuous.steps), "no trained row was recorded")
+TRAINED_ROWS = Need("rows", lambda case: any(s.segments for s in case.continuous.steps), "no trained row was recorded")
 PROBES = Need(
     "probes",
     lambda case: any(step.index in step.workers[0].probes for step in case.continuous.steps),
@@ -43,7 +43,7 @@ PROBES = Need(
 )
 STOP_TOKENS = Need(
     "stop tokens",
-    lambda case: case.declared.sampling.stop_tokens is not None,
+    lambda case: case.declared.sampling.stops is not None,
     "no stop token is declared, so it is not known where responses end",
     "sampling.stop_tokens",
 )

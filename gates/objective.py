@@ -1,32 +1,32 @@
 """One update's rows over all workers, with what was observed of its gradient and what an objective predicts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from rlqual.evidence.arrays import Floats, Integers
+from rlqual.evidence.arrays import Floats, Integers, joined
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
-from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import Step, Timeline
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, row_weights
-from rlqual.reference.slopes import RowSlopes, row_slopes, token_advantages, with_logprobs
+from rlqual.reference.slopes import RowSlopes, row_slopes, with_logprobs
 from rlqual.reference.token_loss import fixed_loop_weights
 
 
-def is_truncated(sample: Sample, declared: Declaration) -> bool:
-    stops = declared.sampling.stop_tokens
-    if stops is None or not len(sample.tokens):
+def is_truncated(sample: Trajectory, declared: Declaration) -> bool:
+    """By its tokens, where they tell: an episode of several turns may end for reasons of its own."""
+    if declared.sampling.stops is None or not 0 < len(sample.sampled) == len(sample.completion):
         return sample.finish == "length"
-    return sample.tokens[-1] not in stops
+    return not declared.sampling.is_stopped(sample.completion)
 
 
-def trainable_tokens(sample: Sample, declared: Declaration) -> int:
-    return 0 if declared.objective.mask_truncated and is_truncated(sample, declared) else len(sample.tokens)
+def trainable_tokens(sample: Trajectory, declared: Declaration) -> int:
+    return 0 if declared.objective.mask_truncated and is_truncated(sample, declared) else len(sample.sampled)
 
 
 @dataclass(frozen=True)
@@ -91,36 +91,40 @@ class TrainedBatch:
 
     @cached_property
     def ranks(self) -> Integers:  # [row]
-        return np.repeat(np.arange(len(self.step.shares)), [len(share.rows) for share in self.step.shares])
+        return np.repeat(np.arange(len(self.step.shares)), list(map(len, self.step.segments_by_rank)))
 
     @cached_property
-    def scored_rows(self) -> list[TrainedRow]:
+    def scored_rows(self) -> list[Segment]:
         witnessed = (worker.witnessed_updates.get(self.step.index) for worker in self.step.workers)
-        seen = [row for update in witnessed if update for row in update.rows]
-        return list(map(with_logprobs, self.step.rows, seen)) if len(seen) == len(self.step.rows) else self.step.rows
+        segments, seen = self.step.segments, [own for update in witnessed if update for own in update.rows]
+        return list(map(with_logprobs, segments, seen)) if len(seen) == len(segments) else segments
 
     @cached_property
-    def trained_rows(self) -> list[TrainedRow]:
-        return [row for row in self.step.rows if len(row.trained)]
+    def trained_rows(self) -> list[Segment]:
+        return [segment for segment in self.step.segments if len(segment.trained)]
 
     def per_token(self, by_row: Floats) -> Floats:
-        return np.repeat(by_row, [len(row.trained) for row in self.step.rows])
+        return np.repeat(by_row, [len(segment.trained) for segment in self.step.segments])
 
     @cached_property
     def rollout_tokens(self) -> int:
         """Trainable tokens of the whole rollout batches that this update draws on."""
-        batches = filter(None, map(self.timeline.batch, {row.rollout for row in self.step.rows}))
+        batches = filter(None, map(self.timeline.batch, {segment.rollout for segment in self.step.segments}))
         return sum(trainable_tokens(sample, self.declared) for batch in batches for sample in batch.samples)
 
     @cached_property
     def shape(self) -> BatchShape:
-        rows, data = self.step.rows, self.declared.data
+        rows, data = self.step.segments, self.declared.data
         samples = map(self.timeline.sample_of, rows)
-        groups = [(row.rollout, sample.group if sample else -1) for row, sample in zip(rows, samples, strict=True)]
+        groups = [
+            (segment.rollout, sample.group if sample else -1) for segment, sample in zip(rows, samples, strict=True)
+        ]
         return BatchShape(
-            lengths=np.array([len(row.trained) for row in rows], dtype=float),
+            lengths=np.array([len(segment.trained) for segment in rows], dtype=float),
             groups=_numbered(groups),
-            micro_batches=_numbered([(int(rank), row.micro_batch) for rank, row in zip(self.ranks, rows, strict=True)]),
+            micro_batches=_numbered(
+                [(int(rank), segment.micro_batch) for rank, segment in zip(self.ranks, rows, strict=True)]
+            ),
             constant_length=self.declared.objective.constant_length or self.declared.sampling.max_new_tokens,
             rollout_tokens=self.rollout_tokens * data.passes / data.updates_per_rollout,
         )
@@ -131,23 +135,26 @@ class TrainedBatch:
 
     @cached_property
     def recorded_slopes(self) -> Floats | None:  # [loop, token]
-        slopes = [row.slopes for row in self.trained_rows if row.slopes is not None]
+        slopes = [segment.slopes for segment in self.trained_rows if segment.slopes is not None]
         if len(slopes) < len(self.trained_rows) or len(set(map(len, slopes))) != 1:
             return None
         return np.concatenate(slopes, axis=1, dtype=float)
 
     @property
     def has_reference_logprobs(self) -> bool:
-        return all(row.ref_logprobs is not None for row in self.trained_rows)
+        return all(segment.ref_logprobs is not None for segment in self.trained_rows)
 
     @cached_property
     def ratios(self) -> Floats:  # [token], of the current probability to the old
-        scored = [(row.logprobs, row.old_logprobs) for row in self.scored_rows if row.logprobs is not None]
-        return np.exp(_joined(np.subtract(now, now if old is None else old, dtype=float) for now, old in scored))
+        scored = [
+            (segment.logprobs, segment.old_logprobs) for segment in self.scored_rows if segment.logprobs is not None
+        ]
+        return np.exp(joined(np.subtract(now, now if old is None else old, dtype=float) for now, old in scored))
 
     @property
-    def advantages(self) -> Floats:  # [token]
-        return _joined(token_advantages(row, self.timeline.sample_of(row)) for row in self.step.rows)
+    def advantages(self) -> Floats:  # [token], 0 where none was recorded
+        found = ((segment, segment.advantages(self.timeline.sample_of(segment))) for segment in self.step.segments)
+        return joined(np.zeros(len(segment.trained)) if own is None else own for segment, own in found)
 
     @cached_property
     def credited(self) -> NDArray[np.bool_]:  # [token], whether it has an advantage
@@ -160,7 +167,7 @@ class TrainedBatch:
     @cached_property
     def loss_epsilon(self) -> float:
         """Of the dtype that the loss was computed in, as the bits of its log-probabilities show it."""
-        values = _joined(row.logprobs for row in self.step.rows).astype(np.float32)
+        values = joined(segment.logprobs for segment in self.step.segments).astype(np.float32)
         if not values.any():
             return tolerances.epsilon(forward_dtype(self.step, self.declared))
         return tolerances.epsilon("bfloat16" if tolerances.fits_16_bits(values) else "float32")
@@ -187,8 +194,8 @@ class TrainedBatch:
         return self._unweighted_slopes(self.declared.objective)
 
     def _unweighted_slopes(self, objective: DeclaredObjective) -> RowSlopes:
-        rows = [row_slopes(row, self.timeline.sample_of(row), objective) for row in self.scored_rows]
-        return RowSlopes(_joined(row.reward for row in rows), _joined(row.kl for row in rows))
+        rows = [row_slopes(segment, self.timeline.sample_of(segment), objective) for segment in self.scored_rows]
+        return RowSlopes(joined(segment.reward for segment in rows), joined(segment.kl for segment in rows))
 
     def expected_slopes(self, weights: Floats, objective: DeclaredObjective, loops: int = 1) -> Floats:  # [loop, token]
         """Summed into one loop where the model itself gives the loop weights. May raise `Unmeasured`."""
@@ -208,7 +215,7 @@ class TrainedBatch:
         index, workers = self.step.index, self.step.workers
         if not all(index in w.row_gradients and index in w.probes and index in w.witnessed_updates for w in workers):
             return None
-        if any(len(w.witnessed_updates[index].rows) != len(w.updates[index].rows) for w in workers):
+        if any(len(w.witnessed_updates[index].rows) != len(w.segments[index]) for w in workers):
             return None
         shares = [worker.row_gradients[index] for worker in workers]
         columns = shares[0].columns
@@ -227,10 +234,6 @@ class TrainedBatch:
 
 def forward_dtype(step: Step | None, declared: Declaration) -> str:
     return declared.model.dtype or (step.shares[0].forward_dtype if step else None) or "float32"
-
-
-def _joined(parts: Iterable[ArrayLike | None]) -> Floats:
-    return np.concatenate([np.zeros(0), *(np.asarray(part) for part in parts if part is not None)])
 
 
 def _numbered(keys: list[tuple[int, int]]) -> Integers:

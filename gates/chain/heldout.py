@@ -60,7 +60,7 @@ def never_trained_on(case: Case) -> None:
     by_tokens = {tuple(decode.prompt_tokens): prompt for prompt, decode in heldout.items()}
     for _, batch in case.all_batches():
         for sample in batch.samples:
-            leaked = sample.prompt_id if sample.prompt_id in heldout else by_tokens.get(tuple(sample.prompt_tokens))
+            leaked = sample.prompt_id if sample.prompt_id in heldout else by_tokens.get(tuple(sample.prompt.tolist()))
             if leaked:
                 raise Failed(
                     batch, f"the held-out prompt {leaked} was trained on", "Keep the two splits apart.", "leak"

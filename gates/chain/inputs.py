@@ -1,6 +1,7 @@
 """input-audit: every worker holds the weights, source and prompts that were meant."""
 
-from rlqual.evidence.records import Sample, Start
+from rlqual.evidence.records import Start
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.evidence.views import Batch
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.phrases import short, some, token_difference
@@ -55,11 +56,11 @@ def workers_hold_the_inputs(case: Case) -> None:
         case.did_not_arise("pins: none is declared, so the hashes are only compared between processes")
 
 
-def _audit_prompt(batch: Batch, sample: Sample, expected: list[int] | None) -> None:
+def _audit_prompt(batch: Batch, sample: Trajectory, expected: list[int] | None) -> None:
     if expected is None:
         raise Unmeasured("there is no independent encoding to compare the prompts' tokens with", "encode=")
-    if sample.prompt_tokens != expected:
-        difference = token_difference(sample.prompt_tokens, expected)
+    if sample.prompt.tolist() != expected:
+        difference = token_difference(sample.prompt.tolist(), expected)
         cause = f"prompt {sample.prompt_id} reached the sampler other than the tokenizer gives it: {difference}"
         raise Failed(batch, cause, _TOKENIZE, "prompt")
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.records import TrainedRow
+from rlqual.evidence.trajectories import Segment
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss
@@ -21,7 +21,7 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
             return False
         if objective.kl_beta == 0 and not declared.omits("objective.kl_beta"):
             return True
-        scored = batch.has_reference_logprobs and all(row.logprobs is not None for row in batch.trained_rows)
+        scored = batch.has_reference_logprobs and all(segment.logprobs is not None for segment in batch.trained_rows)
         if scored and objective.kl_estimator in token_loss.KL_ESTIMATORS:
             return not _kl_explains(batch, slopes)
         if _follow_the_advantages(batch, slopes):
@@ -48,8 +48,8 @@ def _follow_the_advantages(batch: TrainedBatch, slopes: Floats) -> bool:
 
 def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:
     """Whether the slopes are the KL term's, under any known aggregation and any coefficient."""
-    kl = np.concatenate([_kl_slopes(row, batch.declared) for row in batch.trained_rows])
-    for by_row in [np.ones(len(batch.step.rows)), *(row_weights(name, batch.shape) for name in AGGREGATIONS)]:
+    kl = np.concatenate([_kl_slopes(segment, batch.declared) for segment in batch.trained_rows])
+    for by_row in [np.ones(len(batch.step.segments)), *(row_weights(name, batch.shape) for name in AGGREGATIONS)]:
         if by_row is None or not kl.any():
             continue
         weights = batch.per_token(by_row)
@@ -61,7 +61,7 @@ def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:
     return False
 
 
-def _kl_slopes(row: TrainedRow, declared: Declaration) -> Floats:
-    logprobs = np.asarray(row.logprobs, float)
-    old = logprobs if row.old_logprobs is None else np.asarray(row.old_logprobs, float)
-    return token_loss.kl(logprobs, old, np.asarray(row.ref_logprobs, float), declared.objective).slope
+def _kl_slopes(segment: Segment, declared: Declaration) -> Floats:
+    logprobs = np.asarray(segment.logprobs, float)
+    old = logprobs if segment.old_logprobs is None else np.asarray(segment.old_logprobs, float)
+    return token_loss.kl(logprobs, old, np.asarray(segment.ref_logprobs, float), declared.objective).slope

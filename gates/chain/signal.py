@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
-from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.reward_term import reward_term_pulls
@@ -17,30 +17,34 @@ LUCKY_SHARE = 0.05
 _FINITE_REWARD = "Return a finite reward, or None for a completion that cannot be scored."
 
 
-def is_mixed(group: Sequence[Sample]) -> bool:
+def is_mixed(group: Sequence[Trajectory]) -> bool:
     rewards = [sample.reward for sample in group if sample.reward is not None]
     return bool(rewards) and all(map(math.isfinite, rewards)) and min(rewards) < max(rewards)
 
 
-def _rewarded_rows(case: Case, step: Step) -> list[TrainedRow]:
+def _rewarded_rows(case: Case, step: Step) -> list[Segment]:
     """Those whose advantage can come from the reward: of mixed groups, or all under a critic."""
     if not case.declared.grouped:
-        return step.rows
-    batches = filter(None, map(case.continuous.batch, {row.rollout for row in step.rows}))
+        return step.segments
+    batches = filter(None, map(case.continuous.batch, {segment.rollout for segment in step.segments}))
     mixed = {(b.index, s.id) for b in batches for group in b.groups.values() if is_mixed(group) for s in group}
-    return [row for row in step.rows if (row.rollout, row.sample) in mixed]
+    return [segment for segment in step.segments if (segment.rollout, segment.sample) in mixed]
 
 
 def has_signal(case: Case, step: Step) -> bool:
     """Whether the reward gives a nonzero advantage to a token that the loss keeps."""
-    return any(len(row.trained) and _has_advantage(case.continuous, row) for row in _rewarded_rows(case, step))
+    return any(
+        len(segment.trained) and _has_advantage(case.continuous, segment) for segment in _rewarded_rows(case, step)
+    )
 
 
 def lacks_advantages(case: Case) -> str:
     """The keyword to name, if no advantage was recorded at all."""
-    rows = ((timeline, row) for timeline, step in case.all_steps() for row in step.rows)
+    rows = ((timeline, segment) for timeline, step in case.all_steps() for segment in step.segments)
     return (
-        "" if any(advantage_of(row, timeline.sample_of(row)) is not None for timeline, row in rows) else "advantages="
+        ""
+        if any(advantage_of(segment, timeline.sample_of(segment)) is not None for timeline, segment in rows)
+        else "advantages="
     )
 
 
@@ -61,7 +65,7 @@ def mixed_reward_groups(case: Case) -> None:
         )
 
 
-def _require_more_than_luck(samples: list[Sample]) -> None:
+def _require_more_than_luck(samples: list[Trajectory]) -> None:
     """A response cut off before its answer can still end on the right number."""
     usual, _ = Counter(sample.reward for sample in samples).most_common(1)[0]
     others = [sample for sample in samples if sample.reward != usual]
@@ -80,14 +84,14 @@ def nonzero_masked_advantages(case: Case) -> None:
     rows = known = nonzero = truncated = tokens = 0
     for step in timeline.steps:
         before = tokens
-        for row in _rewarded_rows(case, step):
-            sample = timeline.sample_of(row)
+        for segment in _rewarded_rows(case, step):
+            sample = timeline.sample_of(segment)
             rows += 1
-            known += advantage_of(row, sample) is not None
-            if _has_advantage(timeline, row):
+            known += advantage_of(segment, sample) is not None
+            if _has_advantage(timeline, segment):
                 nonzero += 1
                 truncated += sample is not None and sample.finish == "length"
-                tokens += len(row.trained)
+                tokens += len(segment.trained)
         if tokens > before:
             updates.append(step.index)
     if not known:
@@ -117,7 +121,7 @@ def nonzero_masked_advantages(case: Case) -> None:
 def _no_advantage_known(case: Case, rewarded_rows: int) -> Failed | Unmeasured:
     """The rollouts' own masks can still show that none will reach the loss."""
     groups = (group for batch in case.continuous.batches for group in batch.groups.values() if is_mixed(group))
-    kept = Counter(len(sample.kept_offsets) > 0 for group in groups for sample in group if len(sample.tokens))
+    kept = Counter(len(one.sampled) > 0 for group in groups for one in group if len(one.completion))
     if case.declared.grouped and kept[False] and not kept[True]:
         cause = f"no unmasked token can have an advantage: all {kept[False]} samples of mixed groups are masked whole"
         return case.never_seen(cause, "Check what masks or removes samples before training.")
@@ -163,7 +167,7 @@ def reward_makes_a_gradient(case: Case) -> None:
     with_signal = [step for step in steps if has_signal(case, step)]
     moving = [step.index for step in steps if step.gradient_norm]
     if not with_signal:
-        of_other_updates = TRAINED_ROWS.met(case) and not any(step.rows for step in steps)
+        of_other_updates = TRAINED_ROWS.met(case) and not any(step.segments for step in steps)
         if not moving and not of_other_updates:
             cause = f"the gradient is zero in every update (update {some(step.index for step in steps)})"
             raise case.never_seen(
@@ -206,7 +210,7 @@ def _nonfinite_gradients(timeline: Timeline) -> Iterator[Failed]:
     for step in timeline.steps:
         tensors = (tensor for share in step.shares for tensor in share.tensors)
         bad = list(dict.fromkeys(t.name for t in tensors if t.nonfinite or not math.isfinite(t.gradient_norm or 0)))
-        if bad and step.rows and not any(len(row.trained) for row in step.rows):
+        if bad and step.segments and not any(len(segment.trained) for segment in step.segments):
             cause = "the gradient is non-finite at a step with no loss tokens, as when the loss divides 0 by 0"
             yield Failed(step, cause, "Floor the token count in the loss's denominator at 1.")
         elif bad:
@@ -214,12 +218,12 @@ def _nonfinite_gradients(timeline: Timeline) -> Iterator[Failed]:
             yield Failed(step, f"the gradient is non-finite in {some(bad, 2)}", advice)
 
 
-def _has_advantage(timeline: Timeline, row: TrainedRow) -> bool:
-    advantage = advantage_of(row, timeline.sample_of(row))
+def _has_advantage(timeline: Timeline, segment: Segment) -> bool:
+    advantage = advantage_of(segment, timeline.sample_of(segment))
     return bool(advantage and math.isfinite(advantage))
 
 
-def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
+def _explain_flat_groups(groups: list[list[Trajectory]]) -> tuple[str, str]:
     samples = [sample for group in groups for sample in group]
     values = {sample.reward for sample in samples}
     kinds = Counter(map(_flat_kind, groups))
@@ -236,7 +240,7 @@ def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
 
     if all(len(group) < 2 for group in groups):
         return f"{cause}; each group holds one sample", "Set sampling.samples_per_prompt to 2 or more."
-    if all(len({(tuple(s.tokens), s.text) for s in group}) == 1 for group in groups):
+    if all(len({(s.completion.tobytes(), s.text) for s in group}) == 1 for group in groups):
         advice = "Raise sampling.temperature, loosen top_p and top_k, and give each sample its own random stream."
         return f"{cause}; every group consists of identical samples", advice
     if 2 * truncated > len(samples) and set(kinds) == {"all wrong"}:
@@ -249,7 +253,7 @@ def _explain_flat_groups(groups: list[list[Sample]]) -> tuple[str, str]:
     return cause, by_kind.get(kinds.most_common(1)[0][0], "Check that the reward depends on the completion.")
 
 
-def _flat_kind(group: list[Sample]) -> str:
+def _flat_kind(group: list[Trajectory]) -> str:
     rewards = [sample.reward for sample in group if sample.reward is not None]
     if not rewards:
         return "unscored"

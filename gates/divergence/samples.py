@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.arrays import Floats, joined
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.chain.signal import is_mixed
 from rlqual.gates.divergence.difference import Difference, Excuse, absolute_gaps, rounding_if, token_key, value_key
@@ -83,7 +83,7 @@ def row_differences(one: Step, other: Step, tolerance: float, partial: bool) -> 
     if (alone := ours.keys() - theirs.keys()) and theirs.keys() - ours.keys():
         detail = f"{len(alone)} of {len(ours)} sequences reach the loss as other tokens"
         yield Difference("logprobs", "rows", detail)
-    elif list(map(_trained, one.rows)) != list(map(_trained, other.rows)):
+    elif list(map(_trained, one.segments)) != list(map(_trained, other.segments)):
         excuse = Excuse.CHANCE if partial else Excuse.LAYOUT  # with no probes, only this shows another mask
         yield Difference("logprobs", "rows", "other rows reach the loss, or in another order", excuse)
     pairs = [pair for tokens, rows in ours.items() for pair in zip(rows, theirs.get(tokens, []), strict=False)]
@@ -92,9 +92,16 @@ def row_differences(one: Step, other: Step, tolerance: float, partial: bool) -> 
     flat = (abs(values) < FLAT_RESIDUE) & (abs(other_values) < FLAT_RESIDUE) & (values * other_values == 0)
     allowed = ADVANTAGE_ROUNDING * abs(values).max(initial=0) + flat * FLAT_RESIDUE
     yield from _value_differences("advantages", values, other_values, allowed)
+    if any(value_key(a.token_advantages) != value_key(b.token_advantages) for a, b in pairs):
+        along = [
+            joined(side) for side in zip(*(_at_shared_tokens(a, b, "token_advantages") for a, b in pairs), strict=True)
+        ]
+        yield from _value_differences("advantages", along[0], along[1], ADVANTAGE_ROUNDING * abs(along[0]))
     for field, topic, whose in _ROW_LOGPROBS:
-        if [value_key(getattr(r, field)) for r in one.rows] != [value_key(getattr(r, field)) for r in other.rows]:
-            matched = (_at_shared_tokens(row, twin, field) for row, twin in pairs)
+        if [value_key(getattr(r, field)) for r in one.segments] != [
+            value_key(getattr(r, field)) for r in other.segments
+        ]:
+            matched = (_at_shared_tokens(segment, twin, field) for segment, twin in pairs)
             yield from _logprob_differences(topic, whose, matched, tolerance)
             yield Difference("logprobs", topic, f"the {whose} log-probabilities differ", Excuse.LAYOUT)
 
@@ -102,11 +109,11 @@ def row_differences(one: Step, other: Step, tolerance: float, partial: bool) -> 
 def _prompt_difference(ours: list[Batch], theirs: list[Batch], order: DataOrder, any_order: bool) -> Difference | None:
     one, other = ([group[0] for batch in side for group in batch.groups.values()] for side in (ours, theirs))
     ids, other_ids = ([sample.prompt_id for sample in side] for side in (one, other))
-    tokens, other_tokens = ([token_key(s.prompt_tokens) or s.prompt_id.encode() for s in side] for side in (one, other))
+    tokens, other_tokens = ([token_key(s.prompt) or s.prompt_id.encode() for s in side] for side in (one, other))
     if ids == other_ids:
         for at, name in enumerate(ids):
             if tokens[at] != other_tokens[at]:
-                difference = token_difference(other[at].prompt_tokens, one[at].prompt_tokens)
+                difference = token_difference(other[at].prompt.tolist(), one[at].prompt.tolist())
                 return Difference("prompts", "rollouts", f"prompt {name} reaches it as other tokens: {difference}")
         return None
     detail = f"it trains on the prompts {some(other_ids)} in place of {some(ids)}"
@@ -142,38 +149,38 @@ def _score_differences(ours: list[Batch], theirs: list[Batch], tolerance: float)
     yield from _logprob_differences("sampler", "sampler's", matched, tolerance)
 
 
-def _content(sample: Sample) -> tuple[bytes, bytes]:
+def _content(sample: Trajectory) -> tuple[bytes, bytes]:
     """Some trainers save texts alone."""
-    if len(sample.tokens):
-        return token_key(sample.prompt_tokens), token_key(sample.tokens)
-    return token_key(sample.prompt_tokens) or sample.prompt_id.encode(), ascii(sample.text or "").encode()
+    if len(sample.completion):
+        return token_key(sample.prompt), token_key(sample.completion)
+    return token_key(sample.prompt) or sample.prompt_id.encode(), ascii(sample.text or "").encode()
 
 
-def _trained(row: TrainedRow) -> tuple[bytes, bytes]:
-    return token_key(row.tokens), token_key(row.trained)
+def _trained(segment: Segment) -> tuple[bytes, bytes]:
+    return token_key(segment.tokens), token_key(segment.trained)
 
 
-def _by_content(batches: list[Batch]) -> list[tuple[Sample, bool]]:
+def _by_content(batches: list[Batch]) -> list[tuple[Trajectory, bool]]:
     """Each with whether its group is mixed."""
     groups = [(group, is_mixed(group)) for batch in batches for group in batch.groups.values()]
     samples = [(sample, mixed) for group, mixed in groups for sample in group]
     return sorted(samples, key=lambda pair: (_content(pair[0]), pair[0].reward or 0, pair[0].advantage or 0))
 
 
-def _rows_by_tokens(step: Step) -> dict[bytes, list[TrainedRow]]:
+def _rows_by_tokens(step: Step) -> dict[bytes, list[Segment]]:
     rows = defaultdict(list)
-    for row in sorted(step.rows, key=lambda row: (row.advantage or 0, row.sample)):
-        if len(row.trained):
-            rows[token_key(row.tokens)].append(row)
+    for segment in sorted(step.segments, key=lambda segment: (segment.advantage or 0, segment.sample)):
+        if len(segment.trained):
+            rows[token_key(segment.tokens)].append(segment)
     return rows
 
 
-def _at_shared_tokens(row: TrainedRow, twin: TrainedRow, field: str) -> tuple[ArrayLike, ArrayLike]:
-    ours, theirs = getattr(row, field), getattr(twin, field)
+def _at_shared_tokens(segment: Segment, twin: Segment, field: str) -> tuple[Floats, Floats]:
+    ours, theirs = getattr(segment, field), getattr(twin, field)
     if ours is None or theirs is None:
-        return [], []
-    _, here, there = np.intersect1d(row.trained[: len(ours)], twin.trained[: len(theirs)], return_indices=True)
-    return np.asarray(ours)[here], np.asarray(theirs)[there]
+        return np.zeros(0), np.zeros(0)
+    _, here, there = np.intersect1d(segment.trained[: len(ours)], twin.trained[: len(theirs)], return_indices=True)
+    return ours[here], theirs[there]
 
 
 def _value_differences(stage: str, one: Floats, other: Floats, allowed: Floats) -> Iterator[Difference]:

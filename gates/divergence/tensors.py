@@ -87,7 +87,7 @@ def slope_differences(one: TrainedBatch, other: TrainedBatch) -> Iterator[Differ
     ours, theirs = one.recorded_slopes, other.recorded_slopes
     if ours is None or theirs is None or max(one.loss_epsilon, other.loss_epsilon) > SLOPE:
         return
-    masks, other_masks = ([value_key(row.trained) for row in batch.step.rows] for batch in (one, other))
+    masks, other_masks = ([value_key(segment.trained) for segment in batch.step.segments] for batch in (one, other))
     if masks == other_masks and ours.any() and theirs.any():
         gap = relative_gap(*(side.sum(axis=0) / np.linalg.norm(side.sum(axis=0)) for side in (ours, theirs)))
         if gap > SLOPE:

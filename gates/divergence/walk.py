@@ -71,7 +71,7 @@ class Walk:
                 yield self._compared(update, "samples", f"rollout {(theirs or ours)[0].index}", found)
             if step and twin:
                 norms = {t.name for t in step.shares[0].tensors} & {t.name for t in twin.shares[0].tensors}
-                if norms or (step.rows and twin.rows) or not self.partial:
+                if norms or (step.segments and twin.segments) or not self.partial:
                     trained = self._step(step, twin, found, bool(ours and theirs and same_samples))
                     yield self._compared(update, "norms" if norms else "batches", f"update {update}", trained)
             if pair := checkpoints.get(update):
@@ -91,7 +91,11 @@ class Walk:
         for update in updates:
             step = steps.pop(update, None)
             waiting += drawn.pop(update, [])
-            last = max(row.rollout for row in step.rows) if self.setups and step and step.rows else math.inf
+            last = (
+                max(segment.rollout for segment in step.segments)
+                if self.setups and step and step.segments
+                else math.inf
+            )
             yield [batch for batch in waiting if batch.index <= last], step
             waiting = [batch for batch in waiting if batch.index > last]
 
@@ -108,7 +112,7 @@ class Walk:
     def _step(self, step: Step, twin: Step, earlier: list[Difference], same_samples: bool) -> list[Difference]:
         setups, found = self.setups, list[Difference]()
         for_logprobs, tolerance, tight = self._tolerances(step, twin)
-        if (step.rows and twin.rows) or not self.partial:
+        if (step.segments and twin.segments) or not self.partial:
             found += samples.row_differences(step, twin, for_logprobs, self.partial)
         probed = tensors.shared_tensors(step, twin) if setups else {}  # they size what the digests only detect
         same_sums = setups and setups.same_kernels and not (self._drifted or _beyond_layout(earlier + found))
@@ -131,4 +135,4 @@ def _beyond_layout(found: Iterable[Difference]) -> list[Difference]:
 
 
 def _placement(step: Step) -> list[list[tuple[int, bytes, int]]]:
-    return [[(row.micro_batch, token_key(row.tokens), row.left_padding) for row in own.rows] for own in step.shares]
+    return [[(one.micro_batch, token_key(one.tokens), one.column) for one in own] for own in step.segments_by_rank]

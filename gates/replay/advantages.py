@@ -8,7 +8,7 @@ import numpy as np
 
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import with_inferred
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Segment, Trajectory, advantage_fields
 from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import ROLLOUTS, Need, needs
@@ -23,6 +23,7 @@ from rlqual.reference.registry import IN_FORCE
 COMMON_EPSILONS = (0.0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 SUSPECT_RESIDUE = 0.01
 WHITENING_EPS = 1e-8
+_UNCHANGED = "Keep advantages in float32, unchanged, and reorder them with their rows."
 _GROUPING = "Take each baseline over all samples of one prompt, from every worker, by group id."
 
 
@@ -68,7 +69,7 @@ def follow_from_the_rewards(case: Case) -> None:
 @needs(REFERENCE)
 def reach_the_loss(case: Case) -> None:
     for timeline, step in case.all_steps():
-        case.cover("trained rows", recorded=len(step.rows))
+        case.cover("trained rows", recorded=len(step.segments))
         with case.check("way to the loss"):
             _check_arrival(case, TrainedBatch(timeline, step, case.declared))
 
@@ -80,6 +81,8 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
         raise Unmeasured(f"a reward of rollout {batch.index} is not finite")
     if any(sample.advantage is None for sample in batch.samples):
         raise case.lacks("advantages", f"rollout {batch.index} has no advantage for each sample", "advantages=")
+    if any(sample.token_advantages is not None for sample in batch.samples):
+        raise Unmeasured("there is no reference for advantages that vary along a response")
     groups = [sample.group for sample in batch.samples]
     recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
     declared = Estimate(rewards, groups, str(objective.baseline), str(objective.std), objective.std_eps)
@@ -121,13 +124,17 @@ def _with_fitted_eps(estimate: Estimate, recorded: Floats) -> Iterator[Estimate]
 
 def _check_arrival(case: Case, batch: TrainedBatch) -> None:
     step, estimator = batch.step, case.declared.estimator
-    rows = [row for row in step.rows if len(row.trained)]
-    samples = [batch.timeline.sample_of(row) for row in rows]
+    rows = [segment for segment in step.segments if len(segment.trained)]
+    samples = [batch.timeline.sample_of(segment) for segment in rows]
     own = np.array([sample and sample.advantage for sample in samples], dtype=float)
-    arrived, lengths = np.array([row.advantage for row in rows], dtype=float), np.array([len(r.trained) for r in rows])
+    arrived, lengths = (
+        np.array([segment.advantage for segment in rows], dtype=float),
+        np.array([len(r.trained) for r in rows]),
+    )
     values, tolerances = _as_due(own, lengths, estimator.whitened)
-    seen = np.array([row.advantage is not None for row in rows], dtype=bool) & ~np.isnan(values)
-    wrong = np.flatnonzero(seen & ~(abs(arrived - values) <= tolerances))
+    seen = np.array([segment.advantage is not None for segment in rows], dtype=bool) & ~np.isnan(values)
+    varies = np.array([sample is not None and sample.token_advantages is not None for sample in samples], dtype=bool)
+    wrong = np.flatnonzero(seen & ~varies & ~(abs(arrived - values) <= tolerances))
     if len(wrong):
         at = wrong[0]
         problem = (
@@ -139,12 +146,25 @@ def _check_arrival(case: Case, batch: TrainedBatch) -> None:
         flags = next((flags for flags, known in case.declared.estimator_flags.items() if known == other), None)
         if flags and all(abs(arrived - values) <= tolerances):
             raise _of_other_flags(case, step, problem, flags)
-        advice = "Keep advantages in float32, unchanged, and reorder them with their rows."
-        raise _unless_second_hand(case, filter(None, samples), Failed(step, problem, advice))
+        raise _unless_second_hand(case, filter(None, samples), Failed(step, problem, _UNCHANGED))
+    for segment, sample in zip(rows, samples, strict=True):
+        _check_along_the_tokens(step, segment, sample)
     if not seen.all() and not _slopes_show_them(batch):
         reason = "the advantages that reach the loss were not recorded, one for each row"
         raise case.lacks("advantages", reason, "advantages=")
-    case.cover("trained rows", compared=len(step.rows))
+    case.cover("trained rows", compared=len(step.segments))
+
+
+def _check_along_the_tokens(step: Step, segment: Segment, sample: Trajectory | None) -> None:
+    if sample is None or (segment.token_advantages is None and sample.token_advantages is None):
+        return
+    arrived, own = segment.advantages(sample), replace(segment, **advantage_fields(None)).advantages(sample)
+    if arrived is None or own is None:
+        raise Unmeasured(f"the advantages of sample {sample.id} vary along its tokens, and cannot be followed")
+    if len(wrong := np.flatnonzero(~np.isclose(arrived, own, rtol=ROUNDING, atol=1e-30))):
+        at = wrong[0]
+        cause = f"token {at} of sample {sample.id} reaches the loss with the advantage {arrived[at]:.6g}"
+        raise Failed(step, f"{cause}, and its own is {own[at]:.6g}", _UNCHANGED)
 
 
 def _as_due(advantages: Floats, lengths: Floats, whitened: bool) -> tuple[Floats, Floats]:
@@ -165,7 +185,7 @@ def _of_other_flags(case: Case, where: Batch | Step, problem: str, flags: str) -
     return Failed(where, f"{problem}; they are those of {flags}", "Check that the flags reach the trainer.")
 
 
-def _unless_second_hand(case: Case, samples: Iterable[Sample], mismatch: Failed) -> Failed | Unmeasured:
+def _unless_second_hand(case: Case, samples: Iterable[Trajectory], mismatch: Failed) -> Failed | Unmeasured:
     """Some trainers keep other rewards in the trained batch than those that they normalised."""
     doubt = case.declared.unsaved.get("rewards")
     if doubt and any(sample.second_hand for sample in samples):
@@ -248,7 +268,7 @@ def _faults(batch: Batch, declared: Estimate) -> Iterator[tuple[str, str, Estima
 
     places, count = range(len(batch.samples)), len(batch.groups)
     size = max(1, len(places) // count)
-    rank_of = {sample.id: rank for rank, share in enumerate(batch.shares) for sample in share.samples}
+    rank_of = {sample.id: rank for rank, own in enumerate(batch.samples_by_rank) for sample in own}
     for how, groups in (
         (f"a baseline spans several prompts (consecutive blocks of {size} rows)", [at // size for at in places]),
         (f"a baseline spans several prompts (rows {count} apart)", [at % count for at in places]),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence.arrays import Floats, joined
 from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
 from rlqual.gates.case import Case, Unmeasured
 from rlqual.gates.needs import Need
@@ -112,10 +112,6 @@ def far_closer(recorded: Floats, rival: Floats, declared: Floats) -> bool:
     """A wide tolerance must not hide a wrong formula that fits many times better than the declared one."""
     miss, rival_miss = (float(np.sqrt(np.mean((recorded - values) ** 2))) for values in (declared, rival))
     return len(recorded) >= FEWEST_TOKENS and miss > max(3 * rival_miss, 1e-3)
-
-
-def joined(lists: Iterable[Sequence[float] | Floats | None]) -> Floats:
-    return np.array([value for values in lists if values is not None for value in values], dtype=float)
 
 
 def worst(gaps: Floats) -> float:

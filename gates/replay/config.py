@@ -93,7 +93,9 @@ def _require_read_back(case: Case) -> None:
         if not (worker.start and any(key.startswith("objective.") for key in worker.start.settings)):
             case.could_not_look("the loss's own settings were not read back")
         for rollout in worker.rollouts.values():
-            if rollout.samples and not (rollout.sampler and "sampling.temperature" in rollout.sampler.settings):
+            if worker.trajectories[rollout.index] and not (
+                rollout.sampler and "sampling.temperature" in rollout.sampler.settings
+            ):
                 case.could_not_look("the sampler's own settings were not read back")
 
 
@@ -103,7 +105,7 @@ def _readings(case: Case, declared: dict[str, Any]) -> Iterator[_Reading]:
             for place, settings in _reports(phase.name, worker):
                 yield from (_Reading(place, k, live, declared[k]) for k, live in settings.items() if k in declared)
             for update in worker.updates.values():
-                for key, live, expected, tensor in _step_readings(update, case.declared):
+                for key, live, expected, tensor in _step_readings(worker, update, case.declared):
                     label = ", ".join(filter(None, [f"update {update.index}", f"worker {worker.rank}", tensor]))
                     yield _Reading(Place(phase.name, update.index, label), key, live, expected)
 
@@ -116,12 +118,14 @@ def _reports(phase: str, worker: WorkerEvidence) -> Iterator[tuple[Place, dict[s
         yield from ((place, call.settings) for call in (rollout.sampler.calls if rollout.sampler else []))
 
 
-def _step_readings(update: Update, declared: Declaration) -> Iterator[tuple[str, Any, Any, str]]:
+def _step_readings(
+    worker: WorkerEvidence, update: Update, declared: Declaration
+) -> Iterator[tuple[str, Any, Any, str]]:
     optimizer, undecayed = declared.optimizer, set(declared.optimizer.undecayed)
-    if update.rows:
+    if worker.segments[update.index]:
         yield "model.dtype", update.forward_dtype, declared.model.dtype, ""
-    if update.rows and update.dropout_active is not False:  # dropout that is declared need not draw in every pass
-        yield "model.dropout", update.dropout_active, declared.model.dropout, ""
+        if update.dropout_active is not False:  # dropout that is declared need not draw in every pass
+            yield "model.dropout", update.dropout_active, declared.model.dropout, ""
     for tensor in update.tensors:
         if tensor.trainable and tensor.optimized and update.optimizer_steps:
             decay = 0.0 if tensor.name in undecayed else optimizer.weight_decay

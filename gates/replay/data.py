@@ -3,8 +3,11 @@
 from collections import Counter, defaultdict
 from itertools import combinations
 
-from rlqual.evidence.records import Sample
-from rlqual.evidence.views import Batch, Timeline, WorkerEvidence
+import numpy as np
+
+from rlqual.evidence.arrays import joined
+from rlqual.evidence.trajectories import Trajectory
+from rlqual.evidence.views import Batch, Step, Timeline, WorkerEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.signal import is_mixed
 from rlqual.gates.divergence.samples import prompts_of
@@ -87,8 +90,8 @@ def _check_groups(case: Case, batch: Batch) -> None:
 
 
 def _check_streams(batch: Batch, streams: dict[int, tuple[int, int]]) -> None:
-    for rank, share in enumerate(batch.shares):
-        for sample in share.samples:
+    for rank, samples in enumerate(batch.samples_by_rank):
+        for sample in samples:
             if sample.stream in streams:
                 rollout, other_rank = streams[sample.stream]
                 cause = f"sample {sample.id} uses a random stream that rollout {rollout} already used"
@@ -103,18 +106,18 @@ def _check_streams(batch: Batch, streams: dict[int, tuple[int, int]]) -> None:
 
 def _check_coincidences(batch: Batch) -> None:
     """Two workers' n-th samples of one prompt may agree, but not so often that chance is ruled out."""
-    drawn: list[dict[tuple[str, int], Sample]] = []
-    for share in batch.shares:
+    drawn: list[dict[tuple[str, int], Trajectory]] = []
+    for samples in batch.samples_by_rank:
         by_prompt = defaultdict(list)
-        for sample in share.samples:
+        for sample in samples:
             by_prompt[sample.prompt_id].append(sample)
         drawn.append({(prompt, n): sample for prompt, own in by_prompt.items() for n, sample in enumerate(own)})
     for (rank, one), (other_rank, other) in combinations(enumerate(drawn), 2):
         shared = [key for key in one if key in other]
-        if shared and all(one[key].tokens == other[key].tokens for key in shared):
+        if shared and all(np.array_equal(one[key].completion, other[key].completion) for key in shared):
             # Each match has at most the chance of a completion's own probability, or 1/k if k others were seen.
-            varied = len({(key[0], tuple(one[key].tokens)) for key in shared}) - len({key[0] for key in shared})
-            if sum(sum(one[key].logprobs or []) for key in shared) < _IMPOSSIBLE or varied >= 10:
+            varied = len({(key[0], one[key].completion.tobytes()) for key in shared}) - len({key[0] for key in shared})
+            if joined(one[key].logprobs for key in shared).sum() < _IMPOSSIBLE or varied >= 10:
                 cause = (
                     f"workers {rank} and {other_rank} produced identical rollouts in all {len(shared)} paired samples"
                 )
@@ -122,13 +125,13 @@ def _check_coincidences(batch: Batch) -> None:
 
 
 def _check_pairing(timeline: Timeline) -> None:
-    known = {tuple(sample.prompt_tokens): sample.prompt_id for batch in timeline.batches for sample in batch.samples}
+    known = {sample.prompt.tobytes(): sample.prompt_id for batch in timeline.batches for sample in batch.samples}
     for step in timeline.steps:
-        for row in step.rows:
-            sample = timeline.sample_of(row)
-            if sample is None or row.tokens[: len(sample.prompt_tokens)] == sample.prompt_tokens:
+        for segment in step.segments:
+            sample = timeline.sample_of(segment)
+            if sample is None or np.array_equal(segment.tokens[: sample.prompt_length], sample.prompt):
                 continue
-            trained = known.get(tuple(row.tokens[: len(row.tokens) - len(sample.tokens)]))
+            trained = known.get(segment.tokens[: len(segment.tokens) - len(sample.completion)].tobytes())
             if trained not in (None, sample.prompt_id):
                 raise Failed(
                     step,
@@ -141,24 +144,28 @@ def _check_pairing(timeline: Timeline) -> None:
 def _check_use(case: Case, timeline: Timeline) -> None:
     data, uses = case.declared.data, Counter[tuple[int, int]]()
     advice = "Check how a rollout batch is divided into updates, workers and micro-batches."
+    served: list[tuple[Step, set[int]]] = []  # each update with the rollouts that it trains on
     for step in timeline.steps:
-        for row in step.rows:
-            uses[row.rollout, row.sample] += 1
-            if timeline.sample_of(row) is None:
+        served.append((step, {segment.rollout for segment in step.segments}))
+        for segment in step.segments:
+            uses[segment.rollout, segment.sample] += 1
+            if timeline.sample_of(segment) is None:
                 raise Failed(
-                    step, f"it trains on sample {row.sample} of rollout {row.rollout}, which was not drawn", advice
+                    step,
+                    f"it trains on sample {segment.sample} of rollout {segment.rollout}, which was not drawn",
+                    advice,
                 )
-            if uses[row.rollout, row.sample] > data.passes:
-                times = uses[row.rollout, row.sample]
+            if uses[segment.rollout, segment.sample] > data.passes:
+                times = uses[segment.rollout, segment.sample]
                 cause = (
-                    f"sample {row.sample} of rollout {row.rollout} is trained on {times} times; declared is "
+                    f"sample {segment.sample} of rollout {segment.rollout} is trained on {times} times; declared is "
                     f"{data.passes}"
                 )
                 raise Failed(step, cause, advice)
     for batch in timeline.batches:
-        later = [step for step in timeline.steps if step.index > batch.after_update and step.rows]
-        own = [step for step in later if any(row.rollout == batch.index for row in step.rows)]
-        passed_over = any(row.rollout > batch.index for step in later for row in step.rows)
+        later = [(step, rollouts) for step, rollouts in served if step.index > batch.after_update]
+        own = [step for step, rollouts in later if batch.index in rollouts]
+        passed_over = any(rollout > batch.index for _, rollouts in later for rollout in rollouts)
         if len(own) < data.updates_per_rollout and not passed_over:
             continue
         groups = [group for group in batch.groups.values() if is_mixed(group) or not data.drops_flat_groups]

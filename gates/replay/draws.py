@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.records import Sample
+from rlqual.evidence.arrays import Floats, joined
 from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.replay.allowance import (
@@ -16,7 +16,6 @@ from rlqual.gates.replay.allowance import (
     agrees,
     dropout_effect,
     far_closer,
-    joined,
     with_dropout,
 )
 from rlqual.gates.replay.on_policy import FILTERS, SAME_POLICY, on_policy_pairs
@@ -30,7 +29,7 @@ _DEFAULTS = (
     "Look for a default of the library or of the model's generation_config that overrides the declared sampling."
 )
 
-Pairs = list[tuple[Sample, WitnessedSample]]
+Pairs = list[tuple[Trajectory, WitnessedSample]]
 
 
 def witnesses_of(case: Case, batch: Batch) -> list[WitnessedRollout]:
@@ -40,7 +39,7 @@ def witnesses_of(case: Case, batch: Batch) -> list[WitnessedRollout]:
 
 def check_sampler(case: Case, noise: Noise) -> None:
     for _, batch in case.all_batches():
-        case.cover("sampled tokens", recorded=sum(len(sample.tokens) for sample in batch.samples))
+        case.cover("sampled tokens", recorded=sum(len(sample.sampled) for sample in batch.samples))
         if any(sample.logprobs is None for sample in batch.samples):
             case.could_not_look("the sampler's log-probabilities were not recorded", "logprobs=")
     if filters := case.declared.sampling.other_filters:
@@ -78,12 +77,12 @@ def _as_sampled(case: Case, batch: Batch) -> Pairs:
 def _check_batch(case: Case, batch: Batch, pairs: Pairs, allowance: Allowance) -> None:
     sampling = case.declared.sampling
     for sample, seen in pairs:
-        if not all(seen.in_support):
+        if not seen.in_support.all():
             if case.declared.model.dropout:
                 dropout_effect([seen])
             raise Failed(
                 batch,
-                f"token {seen.in_support.index(False)} of sample {sample.id} lies outside what the declared filter "
+                f"token {seen.in_support.argmin()} of sample {sample.id} lies outside what the declared filter "
                 f"(top_k {sampling.top_k}, top_p {sampling.top_p}) keeps of this model's distribution",
                 "Check the sampler's filter, prompt and weights; temperature comes first, then top-k, then top-p.",
             )

@@ -49,7 +49,7 @@ class _Exercised:
         self.ratios += [float(ratios.min()), float(ratios.max())]
         if not witnessed:
             return
-        self.accumulated |= any(row.micro_batch != 0 for row in batch.step.rows)
+        self.accumulated |= any(segment.micro_batch != 0 for segment in batch.step.segments)
         if _corrects_for_the_sampler(batch.declared.objective):
             self.sampler_mismatch = max(self.sampler_mismatch, _sampler_mismatch(batch))
         for other in normalisers(batch):
@@ -62,7 +62,7 @@ class _Exercised:
 def gradient_replay(case: Case) -> None:
     seen = _Exercised()
     for timeline, step in case.all_steps():
-        if step.rows:
+        if step.segments:
             _check_update(case, TrainedBatch(timeline, step, case.declared), seen)
     case.measured["updates"] = seen.replayed
     if case.mismatches or case.blind_spots:
@@ -142,13 +142,15 @@ def _wrong_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis, fit: Fi
             "log-probabilities are not, so the loss also reaches the model by another way"
         )
     cause, advice, known = explain_slopes(batch, declared, fit)
-    batches = filter(None, map(batch.timeline.batch, {row.rollout for row in step.rows if row.old_logprobs is None}))
+    batches = filter(
+        None, map(batch.timeline.batch, {segment.rollout for segment in step.segments if segment.old_logprobs is None})
+    )
     if not known and omits("old_logprobs=") and any(one.after_update < step.index - 1 for one in batches):
         return Unmeasured(
             "a rollout serves several updates, and no old log-probabilities were recorded", "old_logprobs="
         )
     # A KL term has no slope until the weights move, and cannot be fitted without its reference.
-    unseen_kl = omits("objective.kl_beta") and any(row.ref_logprobs is None for row in step.rows)
+    unseen_kl = omits("objective.kl_beta") and any(segment.ref_logprobs is None for segment in step.segments)
     if not known and unseen_kl and step.index > 1 and (fit.scaled_residual < LARGEST_KL_SHARE or not batch.has_signal):
         return Unmeasured(
             f"in update {step.index} {cause}. A KL term would; declare `objective.kl_beta`, as 0 if there is none"
@@ -229,9 +231,9 @@ def _corrects_for_the_sampler(objective: DeclaredObjective) -> bool:
 
 def _sampler_mismatch(batch: TrainedBatch) -> float:
     largest = 0.0
-    for row in batch.scored_rows:
-        if len(row.trained):
-            tokens = tokens_of(row, batch.timeline.sample_of(row))
+    for segment in batch.scored_rows:
+        if len(segment.trained):
+            tokens = tokens_of(segment, batch.timeline.sample_of(segment))
             # Importance weights compare the sampler with the old policy, and centering with the current one.
             own = tokens.logprobs if batch.declared.objective.score_centering else tokens.old
             largest = max(largest, float(abs(own - tokens.sampler).max()))

@@ -143,7 +143,7 @@ def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
 
 def _partial_sums(batch: TrainedBatch, declared: Hypothesis, rank: int) -> Iterator[Hypothesis]:
     """The right loss, of which only a part reached the gradient."""
-    numbers = np.array([row.micro_batch for row in batch.step.rows])
+    numbers = np.array([segment.micro_batch for segment in batch.step.segments])
     last = np.array([numbers[batch.ranks == own].max(initial=0) for own in range(len(batch.step.workers))])[batch.ranks]
     clear = "Clear the gradient once an update, before its first micro-batch."
     parts = [
@@ -253,7 +253,7 @@ def _fitted_beta(batch: TrainedBatch, declared: Hypothesis, numbers: str) -> tup
 
 def _known_factors(batch: TrainedBatch, fit: Fit) -> list[str]:
     tokens, workers = float(batch.shape.lengths.sum()), len(batch.step.workers)
-    micro_batches = max(row.micro_batch for row in batch.step.rows) + 1
+    micro_batches = max(segment.micro_batch for segment in batch.step.segments) + 1
     factors = {
         f"dividing by the whole rollout batch's {batch.rollout_tokens} tokens, not this update's {tokens:g}": tokens
         / max(batch.rollout_tokens, 1),

@@ -1,19 +1,19 @@
 """logprob-agreement: the sampler, the trainer and the reference all compute the model's own probabilities."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence.arrays import Floats, Integers, joined
 from rlqual.evidence.declaration import LOOP
-from rlqual.evidence.records import TrainedRow
 from rlqual.evidence.replays import WitnessedRow, WitnessedSample
+from rlqual.evidence.trajectories import Segment
 from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import needs
-from rlqual.gates.replay.allowance import WITNESS, Allowance, Noise, agrees, far_closer, joined, with_dropout, worst
+from rlqual.gates.replay.allowance import WITNESS, Allowance, Noise, agrees, far_closer, with_dropout, worst
 from rlqual.gates.replay.draws import check_sampler, declared_temperature, witnesses_of
-from rlqual.reference.slopes import completion_offsets
 
 _FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."
 
@@ -21,9 +21,9 @@ _FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the pol
 class _Seen(NamedTuple):
     """A trained row whose sample the witness scored at the start of its rollout."""
 
-    row: TrainedRow
+    segment: Segment
     sample: WitnessedSample
-    offsets: list[int]
+    offsets: Integers
     off_policy: bool
     noise: float
 
@@ -32,7 +32,7 @@ class _Seen(NamedTuple):
 def match_a_plain_forward_pass(case: Case) -> None:
     noise = Noise(case)
     for _, step in case.all_steps():
-        case.cover("trained tokens", recorded=sum(len(row.trained) for row in step.rows))
+        case.cover("trained tokens", recorded=sum(len(segment.trained) for segment in step.segments))
         with case.check("trainer"):
             _check_trainer(case, step, noise)
     if not case.mismatches:  # the same code scores all three
@@ -49,19 +49,21 @@ def match_a_plain_forward_pass(case: Case) -> None:
 
 
 def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
-    if any(row.trained and row.logprobs is None for row in step.rows):
+    if any(len(segment.trained) and segment.logprobs is None for segment in step.segments):
         raise Unmeasured("the trainer's log-probabilities were not recorded")
     witnesses = [worker.witnessed_updates.get(step.index) for worker in step.workers]
     if not any(witnesses):
         return
-    pairs: list[tuple[TrainedRow, WitnessedRow]] = []
-    for share, witnessed in zip(step.shares, witnesses, strict=True):
-        if witnessed is None or len(witnessed.rows) != len(share.rows):
+    pairs: list[tuple[Segment, WitnessedRow]] = []
+    for segments, witnessed in zip(step.segments_by_rank, witnesses, strict=True):
+        if witnessed is None or len(witnessed.rows) != len(segments):
             raise Unmeasured((witnessed and witnessed.skipped) or f"the witness missed a part of update {step.index}")
-        pairs += [(row, seen) for row, seen in zip(share.rows, witnessed.rows, strict=True) if row.trained]
+        pairs += [
+            (segment, seen) for segment, seen in zip(segments, witnessed.rows, strict=True) if len(segment.trained)
+        ]
     if not pairs:
         return
-    recorded, plain = joined(row.logprobs for row, _ in pairs), joined(seen.logprobs for _, seen in pairs)
+    recorded, plain = joined(segment.logprobs for segment, _ in pairs), joined(seen.logprobs for _, seen in pairs)
     if not np.isfinite(plain).all():
         raise Unmeasured(f"the model's own log-probabilities are not finite in update {step.index}")
     allowance = noise.allowance(witnessed.logprob_noise for witnessed in filter(None, witnesses))
@@ -82,20 +84,23 @@ def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
 
 
 def _explain_trainer(
-    case: Case, step: Step, pairs: list[tuple[TrainedRow, WitnessedRow]], allowance: Allowance, fitted: float | None
+    case: Case, step: Step, pairs: list[tuple[Segment, WitnessedRow]], allowance: Allowance, fitted: float | None
 ) -> tuple[str, str, str]:
     if any(share.dropout_active for share in step.shares) and not case.declared.model.dropout:
         return "they are not repeatable, as dropout is active", "Score in eval mode, or set every dropout to 0.", ""
     if fitted:
         cause = f"they match temperature {fitted:.3g}, and {declared_temperature(case)}"
         return cause, "Divide the trainer's logits by the sampling temperature.", ""
-    recorded = joined(row.logprobs for row, _ in pairs)
+    recorded = joined(segment.logprobs for segment, _ in pairs)
     unrenormalised = joined(seen.unrenormalised for _, seen in pairs)
     if len(unrenormalised) == len(recorded) and allowance.covers(recorded - unrenormalised):
         advice = "Subtract the logsumexp over the recorded support from every log-probability."
         return "they are not renormalised over the sampler's support", advice, ""
-    off = [row for row, seen in pairs if not allowance.covers(np.subtract(row.logprobs or [], seen.logprobs))]
-    if off and all(row.left_padding for row in off) and not all(row.left_padding for row, _ in pairs):
+    off = [segment for segment, seen in pairs if not allowance.covers(joined([segment.logprobs]) - seen.logprobs)]
+    if off and all(segment.packed_after for segment in off):
+        advice = "Keep packed samples from attending to each other, and start the positions of each at 0."
+        return f"the gap is confined to samples packed after another ({len(off)} of {len(pairs)})", advice, "packing"
+    if off and all(segment.column for segment in off) and not all(segment.column for segment, _ in pairs):
         advice = "Pass the attention mask to the training forward, and position ids that skip the left padding."
         return f"the gap is confined to padded rows ({len(off)} of {len(pairs)})", advice, "padding"
     advice = "Check the shift between logits and targets, the attention mask, the positions and the precision."
@@ -104,13 +109,13 @@ def _explain_trainer(
 
 def _seen_rows(case: Case, step: Step) -> list[_Seen]:
     timeline, found = case.continuous, []
-    for batch in filter(None, map(timeline.batch, sorted({row.rollout for row in step.rows}))):
+    for batch in filter(None, map(timeline.batch, sorted({segment.rollout for segment in step.segments}))):
         witnessed = {seen.sample: (seen, one.noise) for one in witnesses_of(case, batch) for seen in one.samples}
-        for row in step.rows:
-            offsets = completion_offsets(row, timeline.sample_of(row))
-            if offsets and row.rollout == batch.index and row.sample in witnessed:
-                seen, noise = witnessed[row.sample]
-                found.append(_Seen(row, seen, offsets, batch.after_update < step.index - 1, noise))
+        for segment in step.segments:
+            is_seen = segment.rollout == batch.index and segment.sample in witnessed and len(segment.trained)
+            if is_seen and (offsets := segment.offsets_in(timeline.sample_of(segment))) is not None:
+                seen, noise = witnessed[segment.sample]
+                found.append(_Seen(segment, seen, offsets, batch.after_update < step.index - 1, noise))
     return found
 
 
@@ -120,20 +125,24 @@ def _check_old(case: Case, step: Step, noise: Noise) -> None:
         return  # renormalised over a support of their own, and that loss does not read them
     reads_old = objective.name == "grpo" and not objective.score_centering
     reads_old |= objective.importance != "none" or objective.kl_times_ratio
-    rows = [one for one in _seen_rows(case, step) if one.row.old_logprobs or (one.off_policy and reads_old)]
-    if not all(one.row.old_logprobs or one.row.logprobs for one in rows):
+    rows = [
+        one for one in _seen_rows(case, step) if one.segment.old_logprobs is not None or (one.off_policy and reads_old)
+    ]
+    old = [one.segment.logprobs if one.segment.old_logprobs is None else one.segment.old_logprobs for one in rows]
+    if any(values is None for values in old):
         raise Unmeasured("the trainer's log-probabilities were not recorded")
-    if case.declared.omits("old_logprobs=") and not all(one.row.old_logprobs for one in rows):
+    if case.declared.omits("old_logprobs=") and any(one.segment.old_logprobs is None for one in rows):
         raise Unmeasured(
             "a rollout serves several updates, and no old log-probabilities were recorded", "old_logprobs="
         )
-    gaps = [np.take(s.sample.logprobs, s.offsets) - joined([s.row.old_logprobs or s.row.logprobs]) for s in rows]
+    gaps = [one.sample.logprobs[one.offsets] - joined([values]) for one, values in zip(rows, old, strict=True)]
     if found := _disagreement(case, "old", rows, gaps, noise):
-        row, off = found
-        current = "; they are the current ones" if row.old_logprobs in (None, row.logprobs) else ""
+        segment, off = found
+        is_current = segment.old_logprobs is None or np.array_equal(segment.old_logprobs, joined([segment.logprobs]))
+        current = "; they are the current ones" if is_current else ""
         raise Failed(
             step,
-            f"the old log-probabilities of sample {row.sample} are {off} under the weights at the start of its "
+            f"the old log-probabilities of sample {segment.sample} are {off} under the weights at the start of its "
             f"rollout batch{current}",
             "Compute them once, before the rollout batch's first update, and keep them for the ratio.",
         )
@@ -141,34 +150,36 @@ def _check_old(case: Case, step: Step, noise: Noise) -> None:
 
 def _check_reference(case: Case, step: Step, noise: Noise) -> None:
     objective = case.declared.objective
-    if objective.kl_beta and any(row.trained and row.ref_logprobs is None for row in step.rows):
+    if objective.kl_beta and any(len(segment.trained) and segment.ref_logprobs is None for segment in step.segments):
         raise Unmeasured("the KL reference's log-probabilities were not recorded", "ref_logprobs=")
-    rows = [one for one in _seen_rows(case, step) if one.row.ref_logprobs]
+    rows = [one for one in _seen_rows(case, step) if one.segment.ref_logprobs is not None]
     if rows and objective.moving_reference:
         raise Unmeasured("the KL reference follows the policy by design, and there is nothing to compare it with")
-    if not all(one.sample.initial for one in rows):
+    if any(one.sample.initial is None for one in rows):
         raise Unmeasured("the initial weights were not kept, to compare the KL reference with", "objective.kl_beta")
-    gaps = [np.take(one.sample.initial or [], one.offsets) - joined([one.row.ref_logprobs]) for one in rows]
+    gaps = [joined([one.sample.initial])[one.offsets] - joined([one.segment.ref_logprobs]) for one in rows]
     if found := _disagreement(case, "reference", rows, gaps, noise):
-        row, off = found
-        follows = row.logprobs and noise.allowance([]).covers(joined([row.ref_logprobs]) - row.logprobs)
-        cause = f"the reference's log-probabilities of sample {row.sample} are {off} under the initial weights"
+        segment, off = found
+        follows = segment.logprobs is not None and noise.allowance([]).covers(
+            joined([segment.ref_logprobs]) - segment.logprobs
+        )
+        cause = f"the reference's log-probabilities of sample {segment.sample} are {off} under the initial weights"
         raise Failed(step, cause + ("; they follow the policy" if follows else ""), _FROZEN_COPY)
 
 
 def _disagreement(
-    case: Case, whose: str, rows: list[_Seen], gaps: list[Floats], noise: Noise
-) -> tuple[TrainedRow, str] | None:
+    case: Case, whose: str, rows: list[_Seen], gaps: Sequence[Floats], noise: Noise
+) -> tuple[Segment, str] | None:
     """The row that is furthest off, and by how much, unless all agree."""
     if not rows:
         return None
     allowance = noise.allowance(one.noise for one in rows)
-    witnessed = [seen for one in {s.row.rollout for s in rows} for seen in _witnessed_samples(case, one)]
+    witnessed = [seen for one in {s.segment.rollout for s in rows} for seen in _witnessed_samples(case, one)]
     allowance = with_dropout(case, allowance, joined(gaps), witnessed)
     case.count(f"{whose}_tokens", len(joined(gaps)))
     if agrees(case, whose, joined(gaps), allowance):
         return None
-    return rows[int(np.argmax([worst(gap) for gap in gaps]))].row, _off(joined(gaps), allowance)
+    return rows[int(np.argmax([worst(gap) for gap in gaps]))].segment, _off(joined(gaps), allowance)
 
 
 def _witnessed_samples(case: Case, rollout: int) -> list[WitnessedSample]:
@@ -191,12 +202,15 @@ def reference_stands_still(case: Case) -> None:
 
 def _note_unexercised(case: Case, noise: Noise) -> None:
     if not any(
-        row.ref_logprobs is not None and len(row.trained) for step in case.continuous.steps for row in step.rows
+        segment.ref_logprobs is not None and len(segment.trained)
+        for step in case.continuous.steps
+        for segment in step.segments
     ):
         case.did_not_arise("a KL reference")
     if case.declared.sampling.temperature == 1:
         case.did_not_arise("a temperature other than 1")
-    seen = [one for batch in case.continuous.batches for one in _witnessed_samples(case, batch.index) if one.initial]
+    seen = [one for batch in case.continuous.batches for one in _witnessed_samples(case, batch.index)]
+    seen = [one for one in seen if one.initial is not None]
     if seen and noise.allowance([]).covers(joined(s.logprobs for s in seen) - joined(s.initial for s in seen)):
         case.did_not_arise("telling stale or initial log-probabilities from current ones: they moved too little")
 

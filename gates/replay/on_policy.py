@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence.arrays import Floats, joined
 from rlqual.evidence.views import Step, Timeline
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.replay.allowance import WITNESS
-from rlqual.reference.slopes import completion_offsets
 
 # Mean absolute gaps, in nats. Single tokens may be far apart in a healthy run, above all with routed experts.
 AGREES = 0.05
@@ -29,21 +28,21 @@ class Pair(NamedTuple):
 
     def gaps(self, case: Case) -> Floats:
         """Less what a filter explains: it raises the sampler's values, within a bound."""
-        gaps, sampling = self.sampler - self.trainer, case.declared.sampling
+        gaps, sampling = joined([self.sampler]) - self.trainer, case.declared.sampling
         if not sampling.filtered or case.declared.objective.score_centering:
             return gaps
         return gaps - np.clip(gaps, 0, np.inf if sampling.top_k else -np.log(sampling.top_p))
 
 
 def on_policy_pairs(timeline: Timeline, step: Step) -> Iterator[Pair]:
-    batches = filter(None, map(timeline.batch, {row.rollout for row in step.rows}))
+    batches = filter(None, map(timeline.batch, {segment.rollout for segment in step.segments}))
     fresh = {batch.index for batch in batches if batch.shares[0].policy_version == step.index - 1}
-    for row in step.rows:
-        sample = timeline.sample_of(row)
-        if row.rollout not in fresh or sample is None or sample.logprobs is None or row.logprobs is None:
+    for segment in step.segments:
+        sample = timeline.sample_of(segment)
+        if segment.rollout not in fresh or sample is None or sample.logprobs is None or segment.logprobs is None:
             continue
-        if offsets := completion_offsets(row, sample):
-            yield Pair(sample.id, np.take(sample.logprobs, offsets), np.array(row.logprobs))
+        if len(segment.trained) and (offsets := segment.offsets_in(sample)) is not None:
+            yield Pair(sample.id, sample.logprobs[offsets], segment.logprobs)
 
 
 def within_fixed_limits(case: Case) -> None:

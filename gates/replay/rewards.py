@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.evidence.views import Batch, PhaseEvidence
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import ROLLOUTS
@@ -18,7 +18,7 @@ Rewards = Sequence[float | None]
 
 @dataclass(frozen=True)
 class _Replayed:
-    samples: list[Sample]
+    samples: list[Trajectory]
     first: Rewards
     second: Rewards
     shaped: Rewards
@@ -69,7 +69,7 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed:
             cause = f"scored again, the reward raises an error that the trainer did not report ({rescored.error[:300]})"
             raise Failed(batch, cause, "Let a reward's errors surface, or return None; never turn them into 0.")
     return _Replayed(
-        samples=[sample for share in batch.shares for sample in share.samples],
+        samples=[sample for own in batch.samples_by_rank for sample in own],
         first=[reward for rescored in found for reward in rescored.first],
         second=[reward for rescored in found for reward in rescored.second],
         shaped=[reward for rescored in found for reward in rescored.shaped],

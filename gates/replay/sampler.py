@@ -27,7 +27,7 @@ def holds_the_policy(case: Case) -> None:
         for rank, rollout in enumerate(batch.shares):
             with case.check("version"):
                 _check_claim(case, batch, rollout)
-            if rollout.samples:
+            if batch.samples_by_rank[rank]:
                 case.cover("rollouts", recorded=1)
                 with case.check("weights"):
                     after_a_change += _check_rollout(case, timeline, batch, rollout, rank)

@@ -2,19 +2,23 @@
 
 import functools
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlqual.capture.ledger import Line, assign
+from rlqual.capture.ledger import as_segment, pair_up
 from rlqual.capture.sampler import watch_sampler
 from rlqual.errors import theirs
-from rlqual.evidence.records import Sample, SamplerReport
+from rlqual.evidence.arrays import floats
+from rlqual.evidence.declaration import DeclaredSampling
+from rlqual.evidence.records import SamplerReport
+from rlqual.evidence.trajectories import Trajectory
 
 # Settings that reshape the distribution in ways that have no reference, with the value that turns each off.
 _OTHER_FILTERS: dict[str, object] = {
@@ -42,17 +46,10 @@ _OTHER_FILTERS: dict[str, object] = {
 }
 
 
-@dataclass(frozen=True)
-class Drawn:
-    prompt_tokens: list[int]
-    tokens: list[int]
-    logprobs: list[float]
-
-
 @dataclass
 class Generated:
     report: SamplerReport | None = None
-    drawn: list[Drawn] = field(default_factory=list)
+    drawn: list[Trajectory] = field(default_factory=list)
 
     def note(self, report: SamplerReport) -> None:
         """Of further calls, only those that differ are kept."""
@@ -62,24 +59,53 @@ class Generated:
             elif all((call.fingerprints, call.settings) != (c.fingerprints, c.settings) for c in self.report.calls):
                 self.report.later.append(call)
 
-    def as_drawn(self, samples: Sequence[Sample]) -> list[Sample]:
+    def as_drawn(self, samples: Sequence[Trajectory], sampling: DeclaredSampling) -> list[Trajectory]:
         """The samples with the tokens that `generate` really took and gave, whatever was made of them since."""
         if not self.drawn:
             return list(samples)
-        if len(self.drawn) != len(samples):  # some were left out, or put together from several calls
-            by_tokens = {(*one.prompt_tokens, *one.tokens): one for one in self.drawn}
-            return [_as(sample, by_tokens.get((*sample.prompt_tokens, *sample.tokens))) for sample in samples]
-        known = {at: Line(one.prompt_tokens + one.tokens, one.tokens) for at, one in enumerate(self.drawn)}
-        places = assign([Line.of(sample) for sample in samples], known, Counter(), in_order=True)
-        return [_as(sample, self.drawn[at]) for sample, at in zip(samples, places, strict=True)]
+        by_prompt = defaultdict(list)
+        for drawn in self.drawn:
+            by_prompt[drawn.prompt.tobytes()].append(drawn)
+        found = [_seen_in(by_prompt, sample, sampling) for sample in samples]
+        is_one_turn = all(len(sample.sampled) == len(sample.completion) for sample in samples)
+        if not any(sample.second_hand for sample in found) or not is_one_turn or len(self.drawn) != len(samples):
+            return found
+        # One call for each sample, so one that was not found was changed on its way.
+        ours, theirs = ([as_segment(one, 0, at) for at, one in enumerate(side)] for side in (samples, self.drawn))
+        origins = (self.drawn[at] for at, _ in pair_up(ours, theirs))
+        return [
+            _as(sample, origin) if sample.second_hand else sample for sample, origin in zip(found, origins, strict=True)
+        ]
 
 
-def _as(sample: Sample, drawn: Drawn | None) -> Sample:
-    if drawn is None:
-        return replace(sample, second_hand=True)
+def _seen_in(by_prompt: dict[bytes, list[Trajectory]], sample: Trajectory, sampling: DeclaredSampling) -> Trajectory:
+    """Each of its spans must be what one call drew after all the tokens before it, up to a stop."""
+    logprobs = [floats([])]
+    for start, end in sample.spans:
+        span, calls = sample.tokens[start:end], by_prompt[sample.tokens[:start].tobytes()]
+        cut = len(span) if sampling.is_stopped(span) else None
+        drawn = next((drawn for drawn in calls if np.array_equal(drawn.completion[:cut], span)), None)
+        if drawn is None or drawn.logprobs is None:
+            return replace(sample, second_hand=True)
+        calls.remove(drawn)
+        calls.append(drawn)  # equal draws are taken in turn
+        logprobs.append(drawn.logprobs[:cut])
     # Log-probabilities that the loop passed are those that its loss reads, so those are judged.
-    own = sample.logprobs if sample.tokens == drawn.tokens else None
-    return replace(sample, prompt_tokens=drawn.prompt_tokens, tokens=drawn.tokens, logprobs=own or drawn.logprobs)
+    own = np.concatenate(logprobs) if sample.logprobs is None else sample.logprobs
+    return replace(sample, logprobs=own, second_hand=not sample.spans)
+
+
+def _as(sample: Trajectory, drawn: Trajectory) -> Trajectory:
+    is_same = np.array_equal(sample.completion, drawn.completion)
+    return replace(
+        sample,
+        tokens=drawn.tokens,
+        prompt_length=drawn.prompt_length,
+        sampled=drawn.sampled,
+        logprobs=sample.logprobs if is_same and sample.logprobs is not None else drawn.logprobs,
+        token_advantages=sample.token_advantages if is_same else None,
+        second_hand=False,
+    )
 
 
 def other_filters(settings: dict[str, Any]) -> list[str]:
@@ -162,7 +188,7 @@ class _Tap:
         }
         return {key: value for key, value in settings.items() if value is not None}
 
-    def drawn(self, sequences: Tensor) -> list[Drawn]:
+    def drawn(self, sequences: Tensor) -> list[Trajectory]:
         if self._distribution is None or (self._config.num_beams or 1) > 1 or not self._prompt_width:
             return []
         prompts, completions = sequences[:, : self._prompt_width].cpu(), sequences[:, self._prompt_width :]
@@ -174,5 +200,5 @@ class _Tap:
         stops, drawn = token_list(self._config.eos_token_id), []
         for row, tokens in enumerate(completions.tolist()):
             end = next((at + 1 for at, token in enumerate(tokens) if token in stops), len(tokens))
-            drawn.append(Drawn(prompts[row][mask[row]].tolist(), tokens[:end], logprobs[row][:end]))
+            drawn.append(Trajectory.of(prompts[row][mask[row]].tolist(), tokens[:end], logprobs=logprobs[row]))
         return drawn

@@ -1,14 +1,20 @@
-"""Turns a padded micro-batch into trained rows, and follows its forward and backward pass."""
+"""A padded or packed micro-batch, cut into segments, and what its forward and backward pass showed."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlqual.capture.tensors import computing_dtype
-from rlqual.evidence.records import TrainedRow
+from rlqual.errors import RecorderError
+from rlqual.evidence.arrays import Floats, Integers, integers
+from rlqual.evidence.trajectories import Segment, advantage_fields
 from rlqual.witness.generators import RandomState, devices_of, read_generators
+from rlqual.witness.gradients import DropoutDraw
+
+UNKNOWN = -1, -1  # a segment's rollout and sample, until its tokens tell them
 
 
 class MicroBatch:
@@ -16,60 +22,89 @@ class MicroBatch:
 
     def __init__(
         self,
-        samples: Sequence[tuple[int, int]],  # rollout and sample id
         input_ids: Tensor,  # [row, column]
-        attention_mask: Tensor | None,
         loss_mask: Tensor,
-        logprobs: Tensor | None,  # may have a leading axis of loops
-        advantages: Tensor | Sequence[float] | None,
-        old_logprobs: Tensor | None,
-        ref_logprobs: Tensor | None,
+        logprobs: Tensor | None = None,  # may have a leading axis of loops
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,  # a trajectory starts wherever they are 0
+        advantages: Tensor | None = None,  # [row], [segment], or per token
+        old_logprobs: Tensor | None = None,
+        ref_logprobs: Tensor | None = None,
+        samples: Sequence[tuple[int, int]] | None = None,  # each segment's rollout and sample, if the trainer knows
     ) -> None:
-        per_token = {"logprobs": logprobs, "old_logprobs": old_logprobs, "ref_logprobs": ref_logprobs}
-        for name, tensor in per_token.items():
-            if tensor is not None and tensor.shape[-2:] != loss_mask.shape:
-                raise ValueError(f"{name} has shape {list(tensor.shape)}, but loss_mask has {list(loss_mask.shape)}")
-        if not len(samples) == len(input_ids) == len(loss_mask) or loss_mask.shape[1] > input_ids.shape[1]:
-            raise ValueError(
-                f"{len(samples)} samples do not fit input_ids of shape {list(input_ids.shape)} "
-                f"and a loss_mask of shape {list(loss_mask.shape)}"
-            )
-        self.samples = [(int(rollout), int(sample)) for rollout, sample in samples]
-        self.input_ids = _copy(input_ids)
-        self.attention_mask = (
-            torch.ones_like(self.input_ids) if attention_mask is None else _copy(attention_mask).long()
-        )
-        self._loss_mask = _copy(loss_mask).bool()
-        self._logprobs = None if logprobs is None else _by_loop(logprobs)
-        self._advantages = None if advantages is None else [float(advantage) for advantage in advantages]
-        self._old, self._ref = (None if tensor is None else _copy(tensor) for tensor in (old_logprobs, ref_logprobs))
-        self._slopes: Tensor | None = None
+        self.samples = samples
+        self._ids, self._kept = _copy(input_ids), _copy(loss_mask).bool().numpy()
+        self._attended = torch.ones_like(self._ids) if attention_mask is None else _copy(attention_mask).long()
+        self._positions = None if position_ids is None else _copy(position_ids)
+        self._starts = [self._starts_in(row) for row in range(len(self._ids))]
+        self._advantages = None if advantages is None else self._by_segment(_copy(advantages).double().numpy())
+        self._logprobs = None if logprobs is None else _by_loop(logprobs)[-1]
+        self._old, self._ref = (None if given is None else _by_loop(given)[0] for given in (old_logprobs, ref_logprobs))
+        self._slopes: Floats | None = None
         if logprobs is not None and logprobs.requires_grad:
             logprobs.register_hook(self._note_slopes)
+
+    @property
+    def is_packed(self) -> bool:
+        return any(len(starts) > 1 for starts in self._starts)
+
+    def draw(self, rng_state: RandomState) -> DropoutDraw:
+        return DropoutDraw(self._ids, self._attended, self._positions if self.is_packed else None, rng_state)
+
+    def segments(self, number: int = 0) -> list[Segment]:
+        """After the backward pass they have their slopes."""
+        places = [(row, place) for row, starts in enumerate(self._starts) for place in range(len(starts))]
+        return [self._segment(number, at, row, place) for at, (row, place) in enumerate(places)]
+
+    def _starts_in(self, row: int) -> Integers:
+        attended = np.flatnonzero(self._attended[row].numpy())
+        if self._positions is None or not len(attended):
+            return attended[:1] if len(attended) else integers([0])
+        return np.union1d(attended[:1], attended[self._positions[row].numpy()[attended] == 0])
+
+    def _by_segment(self, advantages: Floats) -> Floats:
+        """One for each segment, or for each token."""
+        count = sum(map(len, self._starts))
+        if advantages.shape in (self._kept.shape, (count,)):
+            return advantages
+        raise RecorderError(
+            f"`advantages` has the shape {list(advantages.shape)}. Give one for each of the {count} sequences, or "
+            f"one for each token, in the shape of `loss_mask` {list(self._kept.shape)}."
+        )
+
+    def _segment(self, number: int, at: int, row: int, place: int) -> Segment:
+        starts, offset = self._starts[row], self._ids.shape[1] - self._kept.shape[1]
+        start, following = int(starts[place]), starts[place + 1] if place + 1 < len(starts) else self._ids.shape[1]
+        length = np.flatnonzero(self._attended[row, start:following].numpy()).max(initial=-1) + 1
+        columns = np.flatnonzero(self._kept[row]) + offset
+        columns = columns[((columns >= start) | (place == 0)) & (columns < following)]
+        kept = columns - offset
+
+        def own(values: Floats | None) -> Floats | None:
+            return None if values is None else values[..., row, kept]
+
+        advantages = self._advantages
+        if advantages is not None:
+            advantages = advantages[at] if advantages.ndim == 1 else own(advantages)
+        return Segment(
+            *(UNKNOWN if self.samples is None else self.samples[at]),
+            tokens=integers(self._ids[row, start : start + length].numpy()),
+            trained=integers(columns - start),
+            micro_batch=number,
+            row=row,
+            column=start,
+            packed_after=place,
+            logprobs=own(self._logprobs),
+            old_logprobs=own(self._old),
+            ref_logprobs=own(self._ref),
+            slopes=own(self._slopes),
+            **advantage_fields(advantages),
+        )
 
     def _note_slopes(self, gradient: Tensor) -> None:
         slopes = _by_loop(gradient)
         self._slopes = slopes if self._slopes is None else self._slopes + slopes
-
-    def rows(self, number: int) -> list[TrainedRow]:
-        return [self._row(number, place) for place in range(len(self.samples))]
-
-    def _row(self, number: int, place: int) -> TrainedRow:
-        attended = self.attention_mask[place].nonzero().flatten().tolist() or [0, -1]
-        kept = self._loss_mask[place]
-        first_column = self.input_ids.shape[1] - len(kept)
-        return TrainedRow(
-            *self.samples[place],
-            micro_batch=number,
-            tokens=self.input_ids[place, attended[0] : attended[-1] + 1].tolist(),
-            trained=(kept.nonzero().flatten() + first_column - attended[0]).tolist(),
-            advantage=None if self._advantages is None else self._advantages[place],
-            left_padding=attended[0],
-            logprobs=None if self._logprobs is None else self._logprobs[-1, place, kept].tolist(),
-            old_logprobs=None if self._old is None else self._old[place, kept].tolist(),
-            ref_logprobs=None if self._ref is None else self._ref[place, kept].tolist(),
-            slopes=None if self._slopes is None else self._slopes[:, place, kept].tolist(),
-        )
 
 
 class ForwardWatch:
@@ -117,8 +152,8 @@ class _Unshared:
         return _Unshared, ()
 
 
-def _by_loop(tensor: Tensor) -> Tensor:  # [loop, row, column]
-    return _copy(tensor if tensor.dim() == 3 else tensor[None])
+def _by_loop(tensor: Tensor) -> Floats:  # [loop, row, column]
+    return _copy(tensor if tensor.dim() == 3 else tensor[None]).float().numpy()
 
 
 def _copy(tensor: Tensor) -> Tensor:

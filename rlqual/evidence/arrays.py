@@ -1,12 +1,29 @@
-"""The array records, saved as safetensors."""
+"""Arrays, and the records that hold nothing else."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.floating]
 Integers = NDArray[np.integer]
+
+
+def floats(values: Any) -> Floats:
+    """As evidence holds them."""
+    with np.errstate(over="ignore"):
+        return np.asarray(values, np.float32)
+
+
+def integers(values: Any) -> Integers:
+    return np.asarray(values, np.int32)
+
+
+def joined(arrays: Iterable[Floats | None]) -> Floats:
+    """Those that are there, end to end and in float64."""
+    return np.concatenate([np.zeros(0), *(array for array in arrays if array is not None)])
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Whether records that each read well also fit together. No trainer's fault can make them differ in these ways."""
 
 import dataclasses
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 
 import numpy as np
 
 from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.evidence.views import ArmEvidence, WorkerEvidence
 
 _MOST_UPDATES = 10**6
@@ -27,39 +28,50 @@ def _in_range(declared: Declaration) -> bool:
 
 
 def _of_rollouts(worker: WorkerEvidence) -> Iterator[str]:
+    rescored = worker.witnessed_rewards.rollouts if worker.witnessed_rewards else []
+    for index in (worker.witnessed_rollouts.keys() | {one.rollout for one in rescored}) - worker.rollouts.keys():
+        yield f"the witness speaks of rollout {index}, which was not recorded"
     for index, rollout in worker.rollouts.items():
         if rollout.index != index:
             yield f"rollout {index} calls itself {rollout.index}"
-        if not all(_follow(sample.tokens, sample.logprobs, sample.mask) for sample in rollout.samples):
+        samples = worker.trajectories[index]
+        if not all(map(_is_whole, samples)):
             yield f"rollout {index} has other counts of tokens and log-probabilities"
-    for index, witnessed in worker.witnessed_rollouts.items():
-        drawn = worker.rollouts[index].samples if index in worker.rollouts else []
-        for seen in [*witnessed.samples, *(witnessed.lagged or [])]:
-            lists = (value for value in vars(seen).values() if isinstance(value, list))
-            lengths = {len(sample.tokens) for sample in drawn if sample.id == seen.sample}
-            if len(seen.logprobs) not in lengths or not _follow(seen.logprobs, *lists):
+        lengths = {(sample.id, len(sample.sampled)) for sample in samples}
+        witnessed = worker.witnessed_rollouts.get(index)
+        for seen in [*witnessed.samples, *(witnessed.lagged or [])] if witnessed else []:
+            arrays = (value for value in vars(seen).values() if isinstance(value, np.ndarray))
+            if not _follow(seen.logprobs, *arrays) or (seen.sample, len(seen.logprobs)) not in lengths:
                 yield f"the witness of rollout {index} speaks of other samples"
-    for rescored in worker.witnessed_rewards.rollouts if worker.witnessed_rewards else []:
-        scored = worker.rollouts.get(rescored.rollout)
-        lists_ = (rescored.first, rescored.second, rescored.shaped, rescored.with_prompt)
-        if scored is None or not (rescored.error or _follow(scored.samples, *lists_)):
-            yield f"the second scores of rollout {rescored.rollout} are for other samples"
+        for one in rescored:
+            counts = {len(scores) for scores in (one.first, one.second, one.shaped, one.with_prompt or one.first)}
+            if one.rollout == index and not one.error and counts != {len(samples)}:
+                yield f"the second scores of rollout {index} are for other samples"
+
+
+def _is_whole(sample: Trajectory) -> bool:
+    if not (_follow(sample.tokens) and _follow(sample.sampled, sample.logprobs, sample.token_advantages)):
+        return False
+    rising = np.diff(sample.sampled, prepend=sample.prompt_length - 1, append=len(sample.tokens)) > 0
+    return sample.prompt_length >= 0 and bool(rising.all())
 
 
 def _of_updates(worker: WorkerEvidence) -> Iterator[str]:
     for index, update in worker.updates.items():
         if update.index != index:
             yield f"update {index} calls itself {update.index}"
-        loops = {len(row.slopes) for row in update.rows if row.slopes is not None}
+        segments = worker.segments[index]
+        loops = {len(one.slopes) for one in segments if one.slopes is not None}
         if 0 in loops or len(loops) > 1:
             yield f"the rows of update {index} have slopes for different numbers of loops"
-        for row in update.rows:
-            if not _follow(row.trained, row.logprobs, row.old_logprobs, row.ref_logprobs, *(row.slopes or [])):
+        for one in segments:
+            values = [one.token_advantages, one.logprobs, one.old_logprobs, one.ref_logprobs]
+            if not (_follow(one.tokens) and _follow(one.trained, *values, *([] if one.slopes is None else one.slopes))):
                 yield f"a row of update {index} has other counts of tokens and values"
         witnessed = worker.witnessed_updates.get(index)
-        pairs = zip(update.rows, witnessed.rows if witnessed else [], strict=False)
-        if (witnessed and len(witnessed.rows) not in (0, len(update.rows))) or not all(
-            _follow(row.trained, seen.logprobs, seen.untempered, seen.unrenormalised) for row, seen in pairs
+        pairs = zip(segments, witnessed.rows if witnessed else [], strict=False)
+        if (witnessed and len(witnessed.rows) not in (0, len(segments))) or not all(
+            _follow(one.trained, seen.logprobs, seen.untempered, seen.unrenormalised) for one, seen in pairs
         ):
             yield f"the witness of update {index} speaks of other rows"
         if not _arrays_fit(worker, index):
@@ -75,10 +87,10 @@ def _arrays_fit(worker: WorkerEvidence, index: int) -> bool:
         return False
     return gradients is None or (
         {gradients.reward.shape, gradients.kl.shape, gradients.entropy.shape}
-        == {(len(update.rows), gradients.columns.size)}
+        == {(len(worker.segments[index]), gradients.columns.size)}
         and bool(np.isin(gradients.columns, np.arange(probes.tensor.size)).all())
     )
 
 
-def _follow(leader: Sized, *lists: Sized | None) -> bool:
-    return all(values is None or len(values) == len(leader) for values in lists)
+def _follow(leader: np.ndarray, *arrays: np.ndarray | None) -> bool:
+    return all(array is None or array.shape == (leader.size,) for array in (leader, *arrays))

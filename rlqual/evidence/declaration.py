@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rlqual.evidence.arrays import Integers
+
 LOOP = "a PyTorch loop"
 CRITIC = "critic"  # as a baseline: the advantages are not relative to a group
 # A loop's evidence lacks what these bring only if the loop does not pass them.
@@ -43,6 +45,7 @@ class DeclaredSampling:
     top_k: int = 0
     max_new_tokens: int | None = None
     stop_tokens: list[int] | None = None
+    stop_sequences: list[list[int]] | None = None
     lag: int = 0  # in rollout batches
     candidates: int | None = None
     other_filters: list[str] = field(default_factory=list)  # min_p, penalties: these have no reference
@@ -50,6 +53,16 @@ class DeclaredSampling:
     @property
     def filtered(self) -> bool:
         return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def stops(self) -> list[list[int]] | None:
+        """Every run of tokens that ends a completion; None if they are not known."""
+        if self.stop_tokens is None and self.stop_sequences is None:
+            return None
+        return [[token] for token in self.stop_tokens or []] + (self.stop_sequences or [])
+
+    def is_stopped(self, completion: Integers) -> bool:
+        return any(completion[-len(stop) :].tolist() == stop for stop in self.stops or [])
 
 
 @dataclass(frozen=True)

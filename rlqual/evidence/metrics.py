@@ -10,11 +10,11 @@ def step_metrics(phase: PhaseEvidence, earlier: PhaseEvidence | None = None) -> 
     timeline = Timeline([earlier, phase] if earlier else [phase])
     metrics = {}
     for step in phase.steps:
-        samples = [sample for sample in map(timeline.sample_of, step.rows) if sample]
+        samples = [sample for sample in map(timeline.sample_of, step.segments) if sample]
         rewards = [sample.reward for sample in samples if sample.reward is not None]
         values = {
             "reward": sum(rewards) / len(rewards) if rewards else None,
-            "response_length": fmean(len(sample.tokens) for sample in samples) if samples else None,
+            "response_length": fmean(len(sample.completion) for sample in samples) if samples else None,
             "truncated": fmean(sample.finish == "length" for sample in samples) if samples else None,
             "grad_norm": step.gradient_norm,
             "lr": next((tensor.lr for tensor in step.shares[0].tensors if tensor.lr is not None), None),

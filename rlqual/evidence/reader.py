@@ -1,23 +1,29 @@
-"""Reads a run folder. Damage is noted and reading goes on, so that what is left can still be judged."""
+"""Reads a run folder. Damage is noted and reading goes on, so that what is left can still be judged.
 
+Large records stay on disk once they are checked, and only the last ones used are in memory.
+"""
+
+import functools
 import re
-from collections.abc import Callable
+from collections import UserDict, defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlqual.errors import InputError
-from rlqual.evidence import records
+from rlqual.evidence import records, version_1
 from rlqual.evidence.arrays import Probes, RowGradients
 from rlqual.evidence.codec import DamagedEvidence, read_arrays, read_record
 from rlqual.evidence.layout import RunFolder, WorkerFolder
 from rlqual.evidence.replays import WitnessedRewards, WitnessedRollout, WitnessedUpdate
-from rlqual.evidence.version_1 import lift
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
 from rlqual.files import sha256_file
 
 Record = TypeVar("Record")
 
 ARM_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+LARGEST_KEPT = 2**18  # bytes of a record that stays in memory
 
 
 def read_run(path: Path) -> RunEvidence:
@@ -27,49 +33,42 @@ def read_run(path: Path) -> RunEvidence:
     header = read_record(folder.header, records.RunHeader)
     if not header.arms or not all(map(ARM_NAME.fullmatch, header.arms)):
         raise DamagedEvidence(f"{folder.header}: `arms` must list at least one plain name.")
-    arms = [read_arm(folder, name) for name in header.arms]
+    reader = _Reader(folder)
+    arms = [reader.arm(name) for name in header.arms]
     for arm in arms:
-        lift(arm, header.recipe)
+        version_1.add_left_out(arm, header.recipe)
     return RunEvidence(header, arms)
 
 
 def read_arm(folder: RunFolder, name: str) -> ArmEvidence:
-    reader = _Reader(folder.path)
-    plan = reader.optional(folder.plan(name), records.Plan)
-    continuous, split, resume = (reader.phase(folder, name, phase) for phase in records.PHASES)
-    if plan is None and continuous.workers:
-        reader.note(f"{folder.plan(name)}: missing")
-    return ArmEvidence(name, plan or records.Plan(), continuous, split, resume, reader.damage)
+    return _Reader(folder).arm(name)
+
+
+class _Shelf(UserDict[int, Any]):
+    """Records by number. A large one is there as the function that loads it."""
+
+    def __getitem__(self, index: int) -> Any:
+        entry = self.data[index]
+        return entry() if callable(entry) else entry
 
 
 class _Reader:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
         self.damage: list[str] = []
+        self._loaded: dict[tuple[str, str], dict[Path, Any]] = defaultdict(dict)  # by name and rank, the newest last
 
-    def note(self, problem: str) -> None:
-        self.damage.append(problem.removeprefix(f"{self.root}/"))
+    def arm(self, name: str) -> ArmEvidence:
+        self.damage = []
+        plan = self.optional(self.folder.plan(name), records.Plan)
+        continuous, split, resume = (self.phase(name, phase) for phase in records.PHASES)
+        if plan is None and continuous.workers:
+            self.note(f"{self.folder.plan(name)}: missing")
+        return ArmEvidence(name, plan or records.Plan(), continuous, split, resume, list(dict.fromkeys(self.damage)))
 
-    def optional(
-        self, path: Path, kind: type[Record], read: Callable[[Path, type[Record]], Record] = read_record
-    ) -> Record | None:
-        try:
-            return read(path, kind) if path.exists() else None
-        except DamagedEvidence as error:
-            self.note(str(error))
-            return None
-
-    def numbered(self, folder: WorkerFolder, name: str, kind: type[Record]) -> dict[int, Record]:
-        found = {index: self.optional(folder.record(name, index), kind) for index in folder.indices(name)}
-        return {index: record for index, record in found.items() if record is not None}
-
-    def arrays(self, folder: WorkerFolder, name: str, indices: list[int], kind: type[Record]) -> dict[int, Record]:
-        found = {index: self.optional(folder.arrays(name, index), kind, read_arrays) for index in indices}
-        return {index: record for index, record in found.items() if record is not None}
-
-    def phase(self, run: RunFolder, arm: str, name: str) -> PhaseEvidence:
-        path = run.phase(arm, name)
-        phase = PhaseEvidence(name, outcome=self.optional(run.outcome(arm, name), records.Outcome))
+    def phase(self, arm: str, name: str) -> PhaseEvidence:
+        path = self.folder.phase(arm, name)
+        phase = PhaseEvidence(name, outcome=self.optional(self.folder.outcome(arm, name), records.Outcome))
         if any(path.glob("rank-*")) or phase.finished:
             first = self.worker(path, 0)
             world_size = min(first.start.world_size, 4096) if first.start else 1
@@ -81,16 +80,22 @@ class _Reader:
 
     def worker(self, phase_folder: Path, rank: int) -> WorkerEvidence:
         folder = WorkerFolder.of(phase_folder, rank)
+        rollouts = self.numbered(folder, "rollout", records.Rollout)
         updates = self.numbered(folder, "update", records.Update)
+        trajectories = self.shelf(folder, "trajectories", rollouts, list[Trajectory], required=True)
+        segments = self.shelf(folder, "segments", updates, list[Segment], required=True)
         worker = WorkerEvidence(
             rank,
             start=self.optional(folder.record("start"), records.Start),
-            rollouts=self.numbered(folder, "rollout", records.Rollout),
-            updates=updates,
-            probes=self.arrays(folder, "probes", list(updates), Probes),
+            rollouts={index: rollouts[index] for index in trajectories},
+            trajectories=trajectories,
+            pieces=self.shelf(folder, "pieces", trajectories, dict[str, str]),
+            updates={index: updates[index] for index in segments},
+            segments=segments,
+            probes=self.shelf(folder, "probes", segments, Probes),
             witnessed_rollouts=self.numbered(folder, "witness-rollout", WitnessedRollout),
-            witnessed_updates=self.numbered(folder, "witness-update", WitnessedUpdate),
-            row_gradients=self.arrays(folder, "witness-update", list(updates), RowGradients),
+            witnessed_updates=self.shelf(folder, "witness-update", folder.indices("witness-update"), WitnessedUpdate),
+            row_gradients=self.shelf(folder, "witness-gradients", segments, RowGradients),
             witnessed_rewards=self.optional(folder.record("witness-rewards"), WitnessedRewards),
             checkpoint=self.optional(folder.record("checkpoint"), records.Checkpoint),
             heldout=self.optional(folder.record("heldout"), records.Heldout),
@@ -106,3 +111,44 @@ class _Reader:
             elif sha256_file(path) != sha256:
                 self.note(f"{path}: changed since its worker wrote it")
         return worker
+
+    def note(self, problem: str) -> None:
+        self.damage.append(problem.removeprefix(f"{self.folder.path}/"))
+
+    def attempt(self, load: Callable[[], Record]) -> Record | None:
+        try:
+            return load()
+        except DamagedEvidence as error:
+            self.note(str(error))
+            return None
+
+    def optional(self, path: Path, kind: type[Record]) -> Record | None:
+        return self.attempt(lambda: read_record(path, kind)) if path.exists() else None
+
+    def numbered(self, folder: WorkerFolder, name: str, kind: type[Record]) -> dict[int, Record]:
+        found = {index: self.optional(folder.record(name, index), kind) for index in folder.indices(name)}
+        return {index: record for index, record in found.items() if record is not None}
+
+    def shelf(self, folder: WorkerFolder, name: str, indices: Iterable[int], kind: Any, required: bool = False) -> Any:
+        shelf, (saved_as, lift) = _Shelf(), version_1.source_of(folder, name)
+        for index in indices:
+            files = [folder.record(saved_as, index), folder.arrays(saved_as, index)]
+            if kind in (Probes, RowGradients):
+                path, read = files[1], functools.partial(read_arrays, files[1], kind)
+            else:
+                path, read = files[0], functools.partial(read_record, files[0], kind, lift)
+            load = functools.partial(self._load, (name, folder.path.name), path, read)
+            if (required or path.exists()) and (record := self.attempt(load)) is not None:
+                is_small = sum(file.stat().st_size for file in files if file.exists()) <= LARGEST_KEPT
+                shelf[index] = record if is_small else load
+                del record  # else it would be held while the next one loads
+        return shelf
+
+    def _load(self, slot: tuple[str, str], path: Path, read: Callable[[], Any]) -> Any:
+        """One update may train on the end of a rollout and the start of the next, so two of those are kept."""
+        loaded = self._loaded[slot]
+        if path not in loaded:
+            while len(loaded) >= (2 if slot[0] == "trajectories" else 1):
+                del loaded[next(iter(loaded))]
+            loaded[path] = read()
+        return loaded[path]

@@ -104,36 +104,6 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One completion, as the sampler drew it and the reward scored it."""
-
-    id: int  # unique within its rollout, over all workers
-    group: int  # likewise; groups are numbered in the order that their prompts were drawn
-    prompt_id: str
-    prompt_tokens: list[int]
-    tokens: list[int]  # with the end token
-    finish: str = "stop"  # stop, length or abort
-    reward: float | None = None  # after shaping; None is unscored
-    advantage: float | None = None
-    raw_reward: float | None = None  # before shaping
-    logprobs: list[float] | None = None  # the sampler's, after temperature and filter
-    stream: int | None = None  # the seed of its random stream
-    epoch: int | None = None
-    text: str | None = None
-    pieces: list[str] | None = None  # each token as text, for reports
-    prompt_text: str | None = None
-    candidate_ids: list[list[int]] | None = None  # [token][candidate], for score centering
-    candidate_logprobs: list[list[float]] | None = None
-    second_hand: bool = False  # the draw itself was not seen, so the tokens are the trainer's own copy
-    mask: list[bool] | None = None  # by token: the policy drew it, and it is meant to be trained; None is all
-    episode: int | None = None  # samples that share one are parts of a single attempt
-
-    @property
-    def kept_offsets(self) -> list[int]:
-        return [at for at in range(len(self.tokens)) if self.mask is None or self.mask[at]]
-
-
-@dataclass(frozen=True)
 class SamplerReport:
     """The sampler's model, as seen while it generated."""
 
@@ -149,30 +119,12 @@ class SamplerReport:
 
 @dataclass(frozen=True)
 class Rollout:
-    """One worker's share of a rollout batch."""
+    """One worker's share of a rollout batch. Its trajectories lie beside it."""
 
     index: int
     after_update: int  # updates done when it was recorded
     policy_version: int  # updates in the weights that the sampler claims
-    samples: list[Sample]
     sampler: SamplerReport | None = None
-
-
-@dataclass(frozen=True)
-class TrainedRow:
-    """One sequence as the loss saw it. The per-token lists follow `trained`."""
-
-    rollout: int
-    sample: int
-    micro_batch: int  # within this worker and update, from 0
-    tokens: list[int]  # prompt and completion, without padding
-    trained: list[int]  # positions in `tokens` that the loss mask keeps as targets; outside it lies padding
-    advantage: float | None = None
-    left_padding: int = 0
-    logprobs: list[float] | None = None  # of the last loop
-    old_logprobs: list[float] | None = None
-    ref_logprobs: list[float] | None = None
-    slopes: list[list[float]] | None = None  # [loop][token]: d loss / d logprob, as the backward pass had it
 
 
 @dataclass(frozen=True)
@@ -197,10 +149,9 @@ class TensorStep:
 
 @dataclass(frozen=True)
 class Update:
-    """One optimizer step on one worker. Its probes lie beside it."""
+    """One optimizer step on one worker. Its segments and probes lie beside it."""
 
     index: int
-    rows: list[TrainedRow]
     tensors: list[TensorStep]
     optimizer: str | None = None  # its class
     optimizer_steps: int = 1

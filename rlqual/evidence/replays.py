@@ -2,21 +2,23 @@
 
 from dataclasses import dataclass, field
 
+from rlqual.evidence.arrays import Floats, Integers
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class WitnessedSample:
-    """A sampled completion under the weights at the start of its rollout. Lists follow its tokens."""
+    """A trajectory under the weights at the start of its rollout. Arrays follow its `sampled`."""
 
     sample: int
-    logprobs: list[float]  # at the declared temperature, unfiltered
-    untempered: list[float]  # at temperature 1
-    filtered_low: list[float]  # bounds under the declared filter, whose edge rounding can move
-    filtered_high: list[float]
-    in_support: list[bool]
-    ranks: list[float]  # the mass of likelier tokens plus half its own; fair draws average 0.5
-    initial: list[float] | None = None  # as `logprobs`, under the initial weights
+    logprobs: Floats  # at the declared temperature, unfiltered
+    untempered: Floats  # at temperature 1
+    filtered_low: Floats  # bounds under the declared filter, whose edge rounding can move
+    filtered_high: Floats
+    in_support: Integers  # 0 or 1
+    ranks: Floats  # the mass of likelier tokens plus half its own; fair draws average 0.5
+    initial: Floats | None = None  # as `logprobs`, under the initial weights
     inside: dict[str, float] = field(default_factory=dict)  # narrower filters that keep every token: the log-chance
-    with_dropout: list[float] | None = None  # as `logprobs`, under one fresh draw of the model's dropout
+    with_dropout: Floats | None = None  # as `logprobs`, under one fresh draw of the model's dropout
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,13 @@ class WitnessedRollout:
     narrower: tuple[str, float] | None = None  # the sampler's dtype and noise, where it rounds more than the trainer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WitnessedRow:
-    """A trained row under the weights that it was trained with. Lists follow its `trained`."""
+    """A segment under the weights that it was trained with. Arrays follow its `trained`."""
 
-    logprobs: list[float]
-    untempered: list[float]
-    unrenormalised: list[float] | None = None  # where `logprobs` are renormalised over the sampler's support
+    logprobs: Floats
+    untempered: Floats
+    unrenormalised: Floats | None = None  # where `logprobs` are renormalised over the sampler's support
 
 
 @dataclass(frozen=True)

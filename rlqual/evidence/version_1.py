@@ -1,14 +1,59 @@
-"""What the first release did not write down, and its records imply: which keys and keywords the user left out."""
+"""Lifts version 1, which kept per-token values as JSON lists inside its rollouts and updates."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from rlqual.evidence.declaration import LOOP, settings_of
+from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Start
 from rlqual.evidence.views import ArmEvidence
 
+Document = dict[str, Any]
 
-def lift(arm: ArmEvidence, recipe: dict[str, Any] | None) -> None:
+
+def source_of(folder: WorkerFolder, name: str) -> tuple[str, Callable[[Document], Any] | None]:
+    """The record that holds today's record `name` in this folder, and what lifts it."""
+    sources = {
+        "trajectories": ("rollout", _each("samples", trajectory)),
+        "pieces": ("rollout", _pieces),
+        "segments": ("update", _each("rows", _segment)),
+        "witness-gradients": ("witness-update", None),
+    }
+    return (name, None) if folder.indices("trajectories") else sources.get(name, (name, None))
+
+
+def trajectory(sample: Document) -> Document:
+    prompt, tokens = sample["prompt_tokens"], sample["prompt_tokens"] + sample["tokens"]
+    flat = {"tokens": tokens, "prompt_length": len(prompt), "sampled": list(range(len(prompt), len(tokens)))}
+    for name, unused in (("candidate_ids", -1), ("candidate_logprobs", "-inf")):
+        if heads := sample.get(name):
+            slots = max(map(len, heads))
+            flat[name] = [head + [unused] * (slots - len(head)) for head in heads]
+    return sample | flat
+
+
+def _segment(row: Document) -> Document:
+    return row | {"column": row.get("left_padding", 0)}
+
+
+def _pieces(rollout: Document) -> dict[str, str]:
+    pairs = _each("samples", lambda sample: dict(zip(sample["tokens"], sample.get("pieces") or [], strict=False)))
+    return {str(token): piece for own in pairs(rollout) for token, piece in own.items()}
+
+
+def _each(key: str, lift: Callable[[Document], Any]) -> Callable[[Document], list[Any]]:
+    def lift_all(document: Document) -> list[Any]:
+        try:
+            return [lift(item) for item in document[key]]
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"`{key}` is missing or malformed ({error})") from error
+
+    return lift_all
+
+
+def add_left_out(arm: ArmEvidence, recipe: dict[str, Any] | None) -> None:
+    """Version 1 did not write down which keys and keywords the user left out, but its records imply them."""
     declared = arm.plan.declared
     if declared and not declared.left_out and _without_replay(recipe, arm.name):
         arm.plan = replace(arm.plan, declared=replace(declared, left_out=["training.replay"]))

@@ -1,8 +1,10 @@
-"""A run's evidence in memory, joined over workers. Adapters for other trainers' files build these directly."""
+"""A run's evidence, joined over workers. Adapters for other trainers' files build these directly."""
 
 from collections import defaultdict
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 from rlqual.evidence.arrays import Probes, RowGradients
 from rlqual.evidence.checkpoints import CheckpointSummary
@@ -17,24 +19,28 @@ from rlqual.evidence.records import (
     Plan,
     Rollout,
     RunHeader,
-    Sample,
     Start,
-    TrainedRow,
     Update,
 )
 from rlqual.evidence.replays import WitnessedRewards, WitnessedRollout, WitnessedUpdate
+from rlqual.evidence.trajectories import Segment, Trajectory
 
 
 @dataclass
 class WorkerEvidence:
+    """The mappings go by the number of the rollout or update. Looking a large record up may load it."""
+
     rank: int
     start: Start | None = None
     rollouts: dict[int, Rollout] = field(default_factory=dict)
+    trajectories: MutableMapping[int, list[Trajectory]] = field(default_factory=dict)
+    pieces: MutableMapping[int, dict[str, str]] = field(default_factory=dict)  # the text of each token id, for reports
     updates: dict[int, Update] = field(default_factory=dict)
-    probes: dict[int, Probes] = field(default_factory=dict)
+    segments: MutableMapping[int, list[Segment]] = field(default_factory=dict)
+    probes: MutableMapping[int, Probes] = field(default_factory=dict)
     witnessed_rollouts: dict[int, WitnessedRollout] = field(default_factory=dict)
-    witnessed_updates: dict[int, WitnessedUpdate] = field(default_factory=dict)
-    row_gradients: dict[int, RowGradients] = field(default_factory=dict)
+    witnessed_updates: MutableMapping[int, WitnessedUpdate] = field(default_factory=dict)
+    row_gradients: MutableMapping[int, RowGradients] = field(default_factory=dict)
     witnessed_rewards: WitnessedRewards | None = None
     checkpoint: Checkpoint | None = None
     heldout: Heldout | None = None
@@ -46,31 +52,50 @@ class WorkerEvidence:
 
 @dataclass(frozen=True)
 class Batch:
-    """One rollout, over all workers."""
+    """One rollout, over all workers. It holds no trajectory itself, so a list of batches costs little."""
 
     phase: str
     index: int
-    shares: list[Rollout]  # by rank
+    workers: list[WorkerEvidence]
+
+    @property
+    def shares(self) -> list[Rollout]:
+        return [worker.rollouts[self.index] for worker in self.workers]
 
     @property
     def after_update(self) -> int:
         return self.shares[0].after_update
 
-    @cached_property
-    def samples(self) -> list[Sample]:
-        return sorted((sample for share in self.shares for sample in share.samples), key=lambda sample: sample.id)
+    @property
+    def samples_by_rank(self) -> list[list[Trajectory]]:
+        return [worker.trajectories[self.index] for worker in self.workers]
 
-    @cached_property
-    def groups(self) -> dict[int, list[Sample]]:
+    @property
+    def samples(self) -> list[Trajectory]:
+        return sorted(chain(*self.samples_by_rank), key=lambda sample: sample.id)
+
+    @property
+    def groups(self) -> dict[int, list[Trajectory]]:
         groups = defaultdict(list)
         for sample in self.samples:
             groups[sample.group].append(sample)
         return dict(sorted(groups.items()))
 
+    def sample(self, number: int) -> Trajectory | None:
+        if number not in self._places:
+            return None
+        rank, place = self._places[number]
+        return self.workers[rank].trajectories[self.index][place]
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[int, int]]:
+        by_rank = enumerate(self.samples_by_rank)
+        return {sample.id: (rank, place) for rank, own in by_rank for place, sample in enumerate(own)}
+
 
 @dataclass(frozen=True)
 class Step:
-    """One update, over all workers."""
+    """One update, over all workers. Like a batch, it holds nothing large."""
 
     phase: str
     index: int
@@ -80,9 +105,13 @@ class Step:
     def shares(self) -> list[Update]:
         return [worker.updates[self.index] for worker in self.workers]
 
-    @cached_property
-    def rows(self) -> list[TrainedRow]:
-        return [row for share in self.shares for row in share.rows]
+    @property
+    def segments_by_rank(self) -> list[list[Segment]]:
+        return [worker.segments[self.index] for worker in self.workers]
+
+    @property
+    def segments(self) -> list[Segment]:
+        return list(chain(*self.segments_by_rank))
 
     @property
     def gradient_norm(self) -> float | None:
@@ -107,7 +136,7 @@ class PhaseEvidence:
     def batches(self) -> list[Batch]:
         """The rollouts that every worker recorded."""
         indices = _common([set(worker.rollouts) for worker in self.workers])
-        return [Batch(self.name, index, [worker.rollouts[index] for worker in self.workers]) for index in indices]
+        return [Batch(self.name, index, self.workers) for index in indices]
 
     @property
     def steps(self) -> list[Step]:
@@ -131,14 +160,15 @@ class Timeline:
         return [step for phase in self.phases for step in phase.steps]
 
     @cached_property
-    def _samples(self) -> dict[tuple[int, int], Sample]:
-        return {(batch.index, sample.id): sample for batch in self.batches for sample in batch.samples}
-
-    def sample_of(self, row: TrainedRow) -> Sample | None:
-        return self._samples.get((row.rollout, row.sample))
+    def _batches(self) -> dict[int, Batch]:
+        return {batch.index: batch for batch in self.batches}
 
     def batch(self, index: int) -> Batch | None:
-        return next((batch for batch in reversed(self.batches) if batch.index == index), None)
+        return self._batches.get(index)
+
+    def sample_of(self, segment: Segment) -> Trajectory | None:
+        batch = self._batches.get(segment.rollout)
+        return batch.sample(segment.sample) if batch else None
 
 
 @dataclass

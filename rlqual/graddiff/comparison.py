@@ -173,7 +173,7 @@ def _gradients(one: Member, other: Member, parting: Difference | None) -> Gradie
     wanted = parting.update if parting else 1
     for step, twin in sorted(pairs, key=lambda pair: (pair[0].index != wanted, pair[0].index)):
         if step.gradient_norm and twin.gradient_norm and (tensors := shared_tensors(step, twin)):
-            ours, theirs = (sorted(token_key(row.tokens) for row in own.rows) for own in (step, twin))
+            ours, theirs = (sorted(token_key(segment.tokens) for segment in own.segments) for own in (step, twin))
             return Gradients(step.index, ours == theirs, _by_layer(tensors))
     return None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlqual.errors import InputError
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.gates.divergence.difference import token_key
 from rlqual.graddiff.members import SEED, Member, Side, differing_settings
 from rlqual.reference.paired import CONFIDENCE
@@ -66,7 +66,7 @@ def _independent(side: Side, left_out: list[str]) -> list[Member]:
     """A repeat of a seed would narrow the interval with no new information."""
     kept: dict[object, Member] = {}
     for member in side:
-        drawn = tuple(token_key(sample.tokens) for batch in member.timeline.batches[:1] for sample in batch.samples)
+        drawn = tuple(token_key(sample.completion) for batch in member.timeline.batches[:1] for sample in batch.samples)
         key = drawn if member.seed is None else repr(member.seed)
         if member.arm.damage or not (member.arm.continuous.finished and member.timeline.steps):
             left_out.append(f"{member.label}, which broke off or is damaged")
@@ -83,19 +83,21 @@ def _measures(member: Member, updates: int, window: int) -> dict[str, float]:
         "early_reward": _reward(early),
         "late_reward": _reward(late),
         "gain": _reward(late) - _reward(early),
-        "final_length": _mean([len(sample.tokens) for sample in late]),
+        "final_length": _mean([len(sample.completion) for sample in late]),
     }
 
 
-def _samples(member: Member, start: int, end: int) -> list[Sample]:
+def _samples(member: Member, start: int, end: int) -> list[Trajectory]:
     """Whole rollouts, as a trainer may keep flat groups from its loss."""
     steps = member.timeline.steps[start:end]
-    used = {row.rollout for step in steps for row in step.rows}
-    used |= {b.index for b in member.timeline.batches for s in steps if not s.rows and b.after_update == s.index - 1}
+    used = {segment.rollout for step in steps for segment in step.segments}
+    used |= {
+        b.index for b in member.timeline.batches for s in steps if not s.segments and b.after_update == s.index - 1
+    }
     return [sample for batch in member.timeline.batches if batch.index in used for sample in batch.samples]
 
 
-def _reward(samples: list[Sample]) -> float:
+def _reward(samples: list[Trajectory]) -> float:
     """Before shaping, which may be the very thing that the sides differ in."""
     rewards = (sample.reward if sample.raw_reward is None else sample.raw_reward for sample in samples)
     return _mean([reward for reward in rewards if reward is not None])

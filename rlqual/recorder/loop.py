@@ -18,12 +18,14 @@ from torch import nn
 
 from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.generate_tap import Generated, watch_generate
+from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.sampler import watch_sampler
-from rlqual.capture.script_phase import CheckedPhase, Data
+from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session
 from rlqual.capture.tensors import from_every_rank, unwrap_model, unwrap_optimizer
 from rlqual.errors import RecorderError, theirs
-from rlqual.evidence.records import Sample
+from rlqual.evidence.declaration import DeclaredSampling
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.guard import tracer
 from rlqual.recorder import arguments
 from rlqual.recorder.declaration import declare
@@ -61,7 +63,7 @@ class RecordedRun(Run):
         )
         declared = declare(given, names or None, session.options, scheduler is not None)
         keywords = [f"{name}=" for name, value in vars(loop).items() if value is None]
-        self._phase = CheckedPhase(
+        self._phase = ScriptPhase(
             session,
             dataclasses.replace(declared, left_out=[*declared.left_out, *keywords]),
             model,
@@ -69,6 +71,7 @@ class RecordedRun(Run):
             rescore=self._rescore if loop.reward else None,
             export=self._export if loop.export else None,
         )
+        self._capture = self._phase.capture
         self._rows: dict[str, Any] = {}
         self._generated = Generated()
         self._asked_where = self._is_ready = self._has_gradient = self._has_stepped = False
@@ -95,9 +98,7 @@ class RecordedRun(Run):
             not (fresh and updates_done), f"ready() got {updates_done} updates done, but nothing was to be resumed"
         )
         self._is_ready = True
-        self._phase.recorder.ready(
-            int(updates_done), reference=reference, state=state, optimizer=self._optimizer, scheduler=self._scheduler
-        )
+        self._capture.ready(int(updates_done), self._optimizer, self._scheduler, reference=reference, state=state)
 
     @contextmanager
     def sampling(self, model: Any) -> Iterator[None]:
@@ -117,7 +118,9 @@ class RecordedRun(Run):
         *,
         prompt_mask: Any = None,
         completion_mask: Any = None,
+        sampled_mask: Any = None,
         logprobs: Any = None,
+        finish: Any = None,
         groups: Any = None,
         policy_version: int | None = None,
     ) -> None:
@@ -127,40 +130,33 @@ class RecordedRun(Run):
         )
         count = len(completions)
         own_rows = self._named(rows, count)
-        names = [name for name, _ in own_rows]
-        asked = arguments.unpadded("prompts", prompts, prompt_mask, count)
-        drawn = arguments.unpadded("completions", completions, completion_mask, count)
-        scores = arguments.numbers("rewards", rewards, count)
-        gains = [None] * count if advantages is None else arguments.numbers("advantages", advantages, count)
-        chances = (
-            [None] * count if logprobs is None else arguments.unpadded("logprobs", logprobs, completion_mask, count)
+        samples = arguments.trajectories(
+            arguments.unpadded("prompts", prompts, prompt_mask, count),
+            arguments.unpadded("completions", completions, completion_mask, count),
+            completion_mask,
+            sampled_mask,
+            logprobs,
+            advantages,
         )
-        first_id, numbers = self._number(names, groups)
-        samples = [
-            Sample(
-                first_id + at,
-                numbers[at],
-                names[at],
-                arguments.token_ids("prompts", asked[at]),
-                arguments.token_ids("completions", drawn[at]),
-                reward=None if math.isnan(scores[at]) else scores[at],
-                advantage=gains[at],
-                logprobs=chances[at],
-            )
-            for at in range(count)
-        ]
-        for sample in samples:
-            _require(bool(sample.prompt_tokens), "a prompt has no token")
-            _require(
-                sample.logprobs is None
-                or (isinstance(sample.logprobs, list) and len(sample.logprobs) == len(sample.tokens)),
-                "`logprobs` must hold one value for each token of each completion",
-            )
+        scores = arguments.numbers("rewards", rewards, count)
+        reasons = None if finish is None else arguments.finish_reasons(finish, count)
+        first_id, numbers = self._number([name for name, _ in own_rows], groups)
         generated, self._generated = self._generated, Generated()
         shown = from_every_rank(generated.report.settings if generated.report else {})
-        self._phase.recorder.infer(max(shown, key=len))
-        samples = [self._with_finish(sample) for sample in generated.as_drawn(samples)]
-        self._phase.rollout(samples, dict(own_rows), generated.report, policy_version)
+        self._capture.start.infer(max(shown, key=len))
+        sampling = self._capture.declared.sampling
+        samples = [
+            dataclasses.replace(
+                sample,
+                id=first_id + at,
+                group=numbers[at],
+                prompt_id=own_rows[at][0],
+                reward=None if math.isnan(scores[at]) else scores[at],
+                finish=reasons[at] if reasons else _finish_reason(sample, sampling),
+            )
+            for at, sample in enumerate(generated.as_drawn(samples, sampling))
+        ]
+        self._capture.rollout(samples, generated.report, rows=dict(own_rows), policy_version=policy_version)
 
     def micro_batch(
         self,
@@ -169,31 +165,36 @@ class RecordedRun(Run):
         loss_mask: Any,
         logprobs: Any,
         *,
+        position_ids: Any = None,
         advantages: Any = None,
         old_logprobs: Any = None,
         ref_logprobs: Any = None,
     ) -> None:
         _require(self._is_ready, _READY)
-        _require(bool(self._phase.lines), "call rollout() with the samples before micro_batch() trains on them")
+        has_rollout = self._capture.ledger.last_rollout > 0
+        _require(has_rollout, "call rollout() with the samples before micro_batch() trains on them")
         _require(not self._has_gradient, "micro_batch() came after gradient(); call end_update() after each step")
         ids, kept = arguments.matrix("input_ids", input_ids), arguments.matrix("loss_mask", loss_mask)
         _require(
             len(ids) == len(kept) and kept.shape[1] <= ids.shape[1],
             f"`loss_mask` {list(kept.shape)} must cover the last columns of `input_ids` {list(ids.shape)}",
         )
-        attended = (
-            torch.ones_like(ids) if attention_mask is None else arguments.matrix("attention_mask", attention_mask, ids)
-        )
+
+        def optional(name: str, values: Any, like: torch.Tensor) -> torch.Tensor | None:
+            return None if values is None else arguments.matrix(name, values, like)
+
         self._micro_batches += 1
-        self._phase.micro_batch(
+        batch = MicroBatch(
             ids,
-            attended,
-            kept.to(ids.device),
+            kept,
             arguments.matrix("logprobs", logprobs, kept),
-            None if advantages is None else arguments.numbers("advantages", advantages, len(ids)),
-            None if old_logprobs is None else arguments.matrix("old_logprobs", old_logprobs, kept),
-            None if ref_logprobs is None else arguments.matrix("ref_logprobs", ref_logprobs, kept),
+            attention_mask=optional("attention_mask", attention_mask, ids),
+            position_ids=optional("position_ids", position_ids, ids),
+            advantages=None if advantages is None else arguments.advantages(advantages),
+            old_logprobs=optional("old_logprobs", old_logprobs, kept),
+            ref_logprobs=optional("ref_logprobs", ref_logprobs, kept),
         )
+        self._capture.micro_batch(batch)
 
     def gradient(self) -> None:
         _require(self._is_ready, _READY)
@@ -201,7 +202,7 @@ class RecordedRun(Run):
         anywhere = any(from_every_rank(self._micro_batches))
         _require(anywhere, "call micro_batch() before each backward pass, and gradient() after the last")
         self._has_gradient = True
-        self._phase.recorder.gradient()
+        self._capture.gradient()
 
     def end_update(self, save: Callable[[Path], object]) -> None:
         _require(
@@ -236,11 +237,11 @@ class RecordedRun(Run):
         """This process's first sample id, and its samples' groups: by default, runs through each row's samples."""
         given = None if groups is None else [int(group) for group in arguments.numbers("groups", groups, len(names))]
         shares = from_every_rank(names)
-        first = sum(map(len, shares[: self._phase.rank]))
+        first = sum(map(len, shares[: self._capture.rank]))
         counts = Counter(name for share in shares for name in share).values()
         fewest = min(counts, default=1)  # a row that was drawn twice makes two groups
         usual = fewest if fewest > 1 and not any(count % fewest for count in counts) else sys.maxsize
-        size, seen = self._phase.declared.sampling.samples_per_prompt or usual, Counter[str]()
+        size, seen = self._capture.declared.sampling.samples_per_prompt or usual, Counter[str]()
         numbers: dict[tuple[str, int], int] = {}
         everyone = []
         for name in (name for share in shares for name in share):
@@ -248,28 +249,22 @@ class RecordedRun(Run):
             seen[name] += 1
         return first, given or everyone[first : first + len(names)]
 
-    def _with_finish(self, sample: Sample) -> Sample:
-        sampling = self._phase.recorder.declared.sampling
-        if sampling.stop_tokens is None:
-            stopped = len(sample.tokens) != sampling.max_new_tokens
-        else:
-            stopped = any(token in sampling.stop_tokens for token in sample.tokens[-1:])
-        return dataclasses.replace(sample, finish="stop" if stopped else "length")
-
-    def _rescore(self, rollout: int, samples: Sequence[Sample]) -> Scores:
+    def _rescore(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
         assert self._loop.reward is not None
-        values = [theirs(self._loop.reward, self._rows[sample.prompt_id], list(sample.tokens)) for sample in samples]
+        values = [
+            theirs(self._loop.reward, self._rows[sample.prompt_id], sample.completion.tolist()) for sample in samples
+        ]
         numbers = arguments.numbers("reward", values, len(values))
         return [(None, None) if value is None else (score, score) for value, score in zip(values, numbers, strict=True)]
 
     def _export(self, folder: Path) -> nn.Module | None:
-        if self._phase.rank != 0 or self._loop.export is None:
+        if self._capture.rank != 0 or self._loop.export is None:
             return None
         folder.mkdir(parents=True, exist_ok=True)
         reloaded = theirs(self._loop.export, folder)
         _require(isinstance(reloaded, nn.Module), "`export` must return the model as loaded again from its folder")
         _require(
-            unwrap_model(reloaded) is not self._phase.model, "`export` returned the live model, not a reloaded one"
+            unwrap_model(reloaded) is not self._capture.model, "`export` returned the live model, not a reloaded one"
         )
         return reloaded
 
@@ -278,6 +273,14 @@ class RecordedRun(Run):
         crashed = hasattr(sys, "last_value")
         if self._phase.session.phase == "resume" and self._is_ready and not crashed:
             self._phase.finish()
+
+
+def _finish_reason(sample: Trajectory, sampling: DeclaredSampling) -> str:
+    """As far as its tokens tell. An episode that ends on a tool's result was not cut off, unless it is at the limit."""
+    ends_on_a_draw = not len(sample.sampled) or sample.sampled[-1] == len(sample.tokens) - 1
+    if sampling.stops is not None and ends_on_a_draw:
+        return "stop" if sampling.is_stopped(sample.completion) else "length"
+    return "length" if len(sample.completion) == sampling.max_new_tokens else "stop"
 
 
 def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> None:

@@ -40,7 +40,9 @@ class Run:
         *,
         prompt_mask: Any = None,
         completion_mask: Any = None,
+        sampled_mask: Any = None,
         logprobs: Any = None,
+        finish: Any = None,
         groups: Any = None,
         policy_version: int | None = None,
     ) -> None:
@@ -53,6 +55,7 @@ class Run:
         loss_mask: Any,
         logprobs: Any,
         *,
+        position_ids: Any = None,
         advantages: Any = None,
         old_logprobs: Any = None,
         ref_logprobs: Any = None,

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats
 from rlqual.evidence.declaration import DeclaredObjective
-from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.replays import WitnessedRow
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.reference import token_loss
 from rlqual.reference.formulas import LOSS, Formula, Tokens
 from rlqual.reference.registry import IN_FORCE
@@ -27,11 +26,11 @@ class RowSlopes:
     kl: Floats
 
 
-def row_slopes(row: TrainedRow, sample: Sample | None, objective: DeclaredObjective) -> RowSlopes:
+def row_slopes(segment: Segment, sample: Trajectory | None, objective: DeclaredObjective) -> RowSlopes:
     formula = loss_of(objective)
-    if not len(row.trained):
+    if not len(segment.trained):
         return RowSlopes(np.zeros(0), np.zeros(0))
-    tokens = tokens_of(row, sample)
+    tokens = tokens_of(segment, sample)
     reward = formula.values(len(tokens.logprobs), tokens, objective)
     if objective.importance != "none":
         reward = reward * token_loss.importance(tokens.old, tokens.sampler, objective)
@@ -53,59 +52,42 @@ def loss_of(objective: DeclaredObjective) -> Formula:
     return named if objective.score_centering is None else token_loss.score_centering
 
 
-def with_logprobs(row: TrainedRow, witnessed: WitnessedRow) -> TrainedRow:
+def with_logprobs(segment: Segment, witnessed: WitnessedRow) -> Segment:
     """Where the trainer's log-probabilities were not recorded, the witness's stand in."""
-    return replace(row, logprobs=witnessed.logprobs) if row.logprobs is None else row
+    return replace(segment, logprobs=witnessed.logprobs) if segment.logprobs is None else segment
 
 
-def advantage_of(row: TrainedRow, sample: Sample | None) -> float | None:
-    return sample.advantage if row.advantage is None and sample else row.advantage
+def advantage_of(segment: Segment, sample: Trajectory | None) -> float | None:
+    return sample.advantage if segment.advantage is None and sample else segment.advantage
 
 
-def token_advantages(row: TrainedRow, sample: Sample | None) -> Floats:  # [trained token]
-    """0 where none was recorded."""
-    advantage = advantage_of(row, sample)
-    return np.broadcast_to(np.asarray(0.0 if advantage is None else advantage, float), len(row.trained))
-
-
-def completion_offsets(row: TrainedRow, sample: Sample | None) -> list[int] | None:
-    """Where each trained token lies in the sampled completion; None if the row is not that sample."""
-    if sample is None:
-        return None
-    drawn = np.concatenate([sample.prompt_tokens, sample.tokens])
-    if not np.array_equal(row.tokens[: len(drawn)], drawn[: len(row.tokens)]):  # the row may be trimmed, or padded
-        return None
-    offsets = np.asarray(row.trained, int) - len(sample.prompt_tokens)
-    return offsets.tolist() if ((offsets >= 0) & (offsets < len(sample.tokens))).all() else None
-
-
-def tokens_of(row: TrainedRow, sample: Sample | None) -> Tokens:
-    if advantage_of(row, sample) is None:
+def tokens_of(segment: Segment, sample: Trajectory | None) -> Tokens:
+    if (advantages := segment.advantages(sample)) is None:
         raise Unmeasured("the advantages were not recorded", "advantages=")
-    if row.logprobs is None:
+    if segment.logprobs is None:
         raise Unmeasured("the trainer's log-probabilities were not recorded")
-    logprobs = _read_only(row.logprobs)
-    old = logprobs if row.old_logprobs is None else _read_only(row.old_logprobs)
-    return Tokens(logprobs, old, token_advantages(row, sample), partial(_ref, row), partial(_sampler, row, sample))
+    logprobs = _read_only(segment.logprobs)
+    old = logprobs if segment.old_logprobs is None else _read_only(segment.old_logprobs)
+    return Tokens(logprobs, old, advantages, partial(_ref, segment), partial(_sampler, segment, sample))
 
 
-def _read_only(values: ArrayLike) -> Floats:
+def _read_only(values: Floats) -> Floats:
     """A user's function must not change what the other terms read."""
     view = np.asarray(values, float).view()
     view.flags.writeable = False
     return view
 
 
-def _ref(row: TrainedRow) -> Floats:
-    if row.ref_logprobs is None:
+def _ref(segment: Segment) -> Floats:
+    if segment.ref_logprobs is None:
         raise Unmeasured("the objective has a KL term, but no reference's log-probabilities", "ref_logprobs=")
-    return _read_only(row.ref_logprobs)
+    return _read_only(segment.ref_logprobs)
 
 
-def _sampler(row: TrainedRow, sample: Sample | None) -> Floats:
-    offsets = completion_offsets(row, sample)
+def _sampler(segment: Segment, sample: Trajectory | None) -> Floats:
+    offsets = segment.offsets_in(sample)
     if sample is None or offsets is None:
         raise Unmeasured("the objective needs the sampler's log-probabilities, and a trained token was never sampled")
     if sample.logprobs is None:
         raise Unmeasured("the objective needs the sampler's log-probabilities, which were not recorded", "logprobs=")
-    return np.asarray(sample.logprobs, float)[offsets]
+    return sample.logprobs[offsets].astype(float)

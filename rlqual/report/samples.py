@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import ArmEvidence, Batch, Timeline
 from rlqual.gates.result import GateResult
 from rlqual.report.phrases import counted
@@ -21,7 +21,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Completion:
-    sample: Sample
+    sample: Trajectory
     tokens: list[Token]
     text: str  # where the tokens were recorded as ids only
     remarks: list[str]
@@ -64,33 +64,39 @@ def shown_rollouts(arm: ArmEvidence, failure: GateResult | None) -> list[Shown]:
 
 
 def _shown(timeline: Timeline, batch: Batch) -> Shown:
-    rows = {row.sample: row for step in reversed(timeline.steps) for row in step.rows if row.rollout == batch.index}
+    steps = (step for step in timeline.steps if step.index > batch.after_update)
+    segments: dict[int, Segment] = {}
+    for step in steps:
+        segments = {one.sample: one for one in step.segments if one.rollout == batch.index} | segments
+    pieces = {token: piece for worker in batch.workers for token, piece in worker.pieces.get(batch.index, {}).items()}
     mixed = [number for number, samples in batch.groups.items() if _mixed(samples)]
     flat = [number for number, samples in batch.groups.items() if not _mixed(samples)]
     numbers = list(dict.fromkeys([*mixed[:1], *flat[:1], *batch.groups]))[:_GROUPS]
-    groups = [_group(number, batch.groups[number], rows) for number in numbers]
+    groups = [_group(number, batch.groups[number], segments, pieces) for number in numbers]
     return Shown(batch.phase, batch.index, len(batch.groups), groups)
 
 
-def _mixed(samples: list[Sample]) -> bool:
+def _mixed(samples: list[Trajectory]) -> bool:
     return len({str(sample.reward) for sample in samples if sample.reward is not None}) > 1
 
 
-def _group(number: int, samples: list[Sample], rows: dict[int, TrainedRow]) -> Group:
+def _group(number: int, samples: list[Trajectory], segments: dict[int, Segment], pieces: dict[str, str]) -> Group:
     first = samples[0]
     prompt = _ends(first.prompt_text) if first.prompt_text else f"prompt {first.prompt_id[:80]}"
     one_per_reward = {str(sample.reward): sample.id for sample in reversed(samples)}.values()
     picked = sorted(samples, key=lambda sample: sample.id not in one_per_reward)[:_SAMPLES]
     picked.sort(key=lambda sample: sample.id)
-    return Group(number, prompt, len(samples), _mixed(samples), [_completion(s, rows.get(s.id)) for s in picked])
+    completions = [_completion(sample, segments.get(sample.id), pieces) for sample in picked]
+    return Group(number, prompt, len(samples), _mixed(samples), completions)
 
 
-def _completion(sample: Sample, row: TrainedRow | None) -> Completion:
-    masks, remarks = _masks(sample, row)
-    readable = sample.pieces is not None and len(sample.pieces) == len(sample.tokens)
+def _completion(sample: Trajectory, segment: Segment | None, pieces: dict[str, str]) -> Completion:
+    masks, remarks = _masks(sample, segment)
+    ids = list(map(str, sample.completion.tolist()))
+    readable = pieces.keys() >= set(ids)
 
     def token(at: int) -> Token:
-        return Token(_piece(sample.pieces[at]) if sample.pieces and readable else f"{sample.tokens[at]} ", masks[at])
+        return Token(_piece(pieces[ids[at]]) if readable else f"{ids[at]} ", masks[at])
 
     places = range(len(masks))
     if len(places) > _HEAD + _TAIL + 1:
@@ -103,17 +109,17 @@ def _completion(sample: Sample, row: TrainedRow | None) -> Completion:
     return Completion(sample, tokens, "" if readable else _ends(sample.text or ""), remarks)
 
 
-def _masks(sample: Sample, row: TrainedRow | None) -> tuple[list[str], list[str]]:
+def _masks(sample: Trajectory, segment: Segment | None) -> tuple[list[str], list[str]]:
     """A mask is drawn only on tokens that the loss saw in the same place."""
-    if row is None:
-        return ["unknown"] * len(sample.tokens), ["no training recorded"]
-    start, kept = len(sample.prompt_tokens), set(row.trained)
-    end = start + len(sample.tokens)
+    completion = sample.completion.tolist()
+    if segment is None:
+        return ["unknown"] * len(completion), ["no training recorded"]
+    start, end, kept, seen = sample.prompt_length, len(sample.tokens), set(segment.trained), segment.tokens.tolist()
+    masks = ["kept" if at in kept else "masked" for at in range(start, end)]
     masks = [
-        "unknown" if row.tokens[at : at + 1] != [token] else "kept" if at in kept else "masked"
-        for at, token in enumerate(sample.tokens, start)
+        mask if seen[at : at + 1] == [completion[at - start]] else "unknown" for at, mask in enumerate(masks, start)
     ]
-    remarks = ["trained on other tokens"] if row.tokens[start:end] != sample.tokens else []
+    remarks = ["trained on other tokens"] if seen[start:end] != completion else []
     if outside := sum(not start <= at < end for at in kept):
         remarks.append(f"{counted(outside, 'prompt or padding token')} trained")
     return masks, remarks

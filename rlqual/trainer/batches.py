@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.decoder import positions_of
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    samples: list[Sample]
+class PaddedBatch:
+    samples: list[Trajectory]
     input_ids: Tensor  # [row, position]
     attention_mask: Tensor
     position_ids: Tensor | None
@@ -25,41 +26,42 @@ class MicroBatch:
 
 
 def pad_samples(
-    prompts: Sequence[list[int]], samples: Sequence[Sample], *, pad: int, mask_truncated: bool, device: torch.device
-) -> MicroBatch:
-    width = max(1, *(len(sample.tokens) for sample in samples))
+    prompts: Sequence[list[int]], samples: Sequence[Trajectory], *, pad: int, mask_truncated: bool, device: torch.device
+) -> PaddedBatch:
+    completions = [sample.completion for sample in samples]
+    width = max(1, *map(len, completions))
 
-    def on_the_right(rows: Sequence[list[Any]], filler: Any) -> Tensor:
-        return torch.tensor([(row + [filler] * width)[:width] for row in rows], device=device)
+    def on_the_right(rows: Sequence[Any], filler: float, *trailing: int) -> Tensor:
+        padded = np.full((len(rows), width, *trailing), filler, np.int64 if isinstance(filler, int) else np.float32)
+        for place, row in enumerate(rows):
+            if row is not None:
+                padded[place][tuple(slice(size) for size in row.shape)] = row[:width]
+        return torch.tensor(padded, device=device)
 
     prompt_ids, prompt_mask = left_pad(prompts, pad, device)
-    generated = on_the_right([[True] * len(sample.tokens) for sample in samples], False)
+    generated = on_the_right([np.ones(len(completion)) for completion in completions], 0)
     kept = torch.tensor([not (mask_truncated and sample.finish == "length") for sample in samples], device=device)
-    attention_mask = torch.cat([prompt_mask, generated.long()], dim=1)
-    slots = max((len(ids) for sample in samples for ids in sample.candidate_ids or ()), default=1)
-
-    def heads(rows: Sequence[list[list[Any]] | None], filler: Any) -> Tensor | None:
-        if all(row is None for row in rows):
-            return None
-        filled = [[head + [filler] * (slots - len(head)) for head in row or ()] for row in rows]
-        return on_the_right(filled, [filler] * slots)
-
-    return MicroBatch(
+    attention_mask = torch.cat([prompt_mask, generated], dim=1)
+    slots = max((sample.candidate_ids.shape[1] for sample in samples if sample.candidate_ids is not None), default=0)
+    return PaddedBatch(
         samples=list(samples),
-        input_ids=torch.cat([prompt_ids, on_the_right([sample.tokens for sample in samples], pad)], dim=1),
+        input_ids=torch.cat([prompt_ids, on_the_right(completions, pad)], dim=1),
         attention_mask=attention_mask,
         position_ids=positions_of(attention_mask),
-        loss_mask=generated & kept[:, None],
+        loss_mask=generated.bool() & kept[:, None],
         advantages=torch.tensor([sample.advantage or 0.0 for sample in samples], device=device),
-        sampler_logprobs=on_the_right([sample.logprobs or [] for sample in samples], 0.0),
-        head_ids=heads([sample.candidate_ids for sample in samples], -1),
-        head_logprobs=heads([sample.candidate_logprobs for sample in samples], -torch.inf),
+        sampler_logprobs=on_the_right([sample.logprobs for sample in samples], 0.0),
+        head_ids=on_the_right([sample.candidate_ids for sample in samples], -1, slots) if slots else None,
+        head_logprobs=on_the_right([sample.candidate_logprobs for sample in samples], -np.inf, slots)
+        if slots
+        else None,
     )
 
 
-def filler_batch(device: torch.device) -> MicroBatch:
+def filler_batch(device: torch.device) -> PaddedBatch:
     """One row that any objective can compute, with nothing in its loss mask."""
-    sample = Sample(-1, -1, "", [0], [0], "length", logprobs=[0.0], candidate_ids=[[0]], candidate_logprobs=[[0.0]])
+    head = {"candidate_ids": np.zeros((1, 1), int), "candidate_logprobs": np.zeros((1, 1))}
+    sample = Trajectory.of([0], [0], None, [0.0], finish="length", id=-1, group=-1, **head)
     return pad_samples([[0]], [sample], pad=0, mask_truncated=True, device=device)
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rlqual.errors import RlqualError
+from rlqual.evidence import version_1
 from rlqual.evidence.codec import from_json, to_json
 from rlqual.files import sha256_file
 from rlqual.trainer.devices import global_random_state, set_global_random_state
@@ -24,7 +25,7 @@ from rlqual.trainer.team import Team
 from rlqual.trainer.worker import Worker
 
 FORMAT = "rlqual.checkpoint"
-VERSION = 1
+VERSION = 2  # in version 1, the samples that wait for training are not flat
 MANIFEST = "manifest.json"
 
 
@@ -64,7 +65,7 @@ def save(worker: Worker, folder: Path) -> None:
 
 
 def restore(worker: Worker, folder: Path) -> None:
-    check(folder, worker.team)
+    version = check(folder, worker.team)
     try:
         progress = from_json(json.loads((folder / f"rank-{worker.team.rank}.json").read_bytes()), Progress)
         random_state = load_file(folder / f"rank-{worker.team.rank}.safetensors")
@@ -73,11 +74,17 @@ def restore(worker: Worker, folder: Path) -> None:
             group["lr"] = rate
         worker.scheduler.load_state_dict(progress.scheduler)
         worker.updates_done, worker.data.cursor = progress.updates, progress.cursor
-        worker.set_pending(progress.pending)
+        worker.set_pending(_lifted(progress.pending) if version == 1 else progress.pending)
         worker.generator.set_state(random_state["sampling"].clone())
         set_global_random_state(random_state, worker.device)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise _damaged(folder, str(error)) from error
+
+
+def _lifted(pending: dict[str, Any]) -> dict[str, Any]:
+    for holder in filter(None, [pending["batch"], *(order["reply"] for order in pending["orders"])]):
+        holder["samples"] = list(map(version_1.trajectory, holder["samples"]))
+    return pending
 
 
 def _restore_tensors(worker: Worker, folder: Path, sharded: list[str]) -> None:
@@ -141,8 +148,8 @@ def _writing(folder: Path, team: Team) -> Iterator[Path]:
         ) from error
 
 
-def check(folder: Path, team: Team) -> None:
-    """Raises RlqualError unless the folder holds what was written. The workers share the hashing."""
+def check(folder: Path, team: Team) -> int:
+    """Its version. Raises RlqualError unless the folder holds what was written. The workers share the hashing."""
     if not (folder / MANIFEST).is_file():
         raise RlqualError(
             f"{folder}: there is no checkpoint here. The split phase writes one, for all workers to read."
@@ -153,7 +160,7 @@ def check(folder: Path, team: Team) -> None:
         listed = sorted(files.items())
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(folder / MANIFEST, "it is not a checkpoint's manifest") from error
-    if (name, version) != (FORMAT, VERSION):
+    if name != FORMAT or version not in (1, VERSION):
         raise RlqualError(f"{folder}: the checkpoint is {name} {version}, and this release reads {FORMAT} {VERSION}.")
     if workers != team.size:
         raise RlqualError(f"{folder}: the checkpoint is of {workers} workers, and {team.size} are resuming it.")
@@ -161,6 +168,7 @@ def check(folder: Path, team: Team) -> None:
     changed = [file for file, digest in own if not (folder / file).is_file() or sha256_file(folder / file) != digest]
     if changed := team.gather(changed):
         raise _damaged(folder / changed[0], "it is missing, or has changed since it was written")
+    return int(version)
 
 
 def _damaged(path: Path, reason: str) -> RlqualError:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from safetensors import SafetensorError
 
 from rlqual.errors import RlqualError
+from rlqual.evidence.arrays import floats
 from rlqual.evidence.records import Decode
 from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.parts import Parts
@@ -25,8 +26,11 @@ def decode_heldout(worker: Worker, parts: Parts) -> list[Decode]:
     )
     prompts = [task.prompt_tokens[prompt_id] for prompt_id in ids]
     generations = parts.generate_heldout(worker.whole_model(), prompts, [0] * len(ids), greedy)
-    pairs = zip(ids, generations, strict=True)
-    return worker.team.gather([Decode(name, done.prompt_tokens, done.tokens, done.logprobs) for name, done in pairs])
+    decodes = [
+        Decode(name, done.prompt.tolist(), done.completion.tolist(), floats(done.logprobs).tolist())
+        for name, done in zip(ids, generations, strict=True)
+    ]
+    return worker.team.gather(decodes)
 
 
 def evaluate(worker: Worker, parts: Parts) -> dict[str, list[float | None]]:
@@ -52,7 +56,7 @@ def check_export(worker: Worker, parts: Parts) -> None:
     """Exports the model and hands it, reloaded, to the recorder. The export is not kept."""
     model = worker.whole_model()
     if worker.team.rank != 0:
-        worker.recorder.export(None)
+        worker.capture.export(None)
         return
     folder = worker.job.checkpoint_folder / "export"
     try:
@@ -60,6 +64,6 @@ def check_export(worker: Worker, parts: Parts) -> None:
             parts.export(model, folder)
         except (OSError, SafetensorError) as error:
             raise RlqualError(f"{folder}: cannot write the export ({error}). It needs free space.") from error
-        worker.recorder.export(parts.load_export(worker.arm, folder).to(worker.device))
+        worker.capture.export(parts.load_export(worker.arm, folder).to(worker.device))
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlqual.trainer.batches import MicroBatch
+from rlqual.trainer.batches import PaddedBatch
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Layout:
     source: Tensor  # [row, token]: where in the flattened [batch, kept] each token is predicted; -1 for padding
 
 
-def padded_layout(batch: MicroBatch) -> Layout:
+def padded_layout(batch: PaddedBatch) -> Layout:
     (rows, width), length = batch.loss_mask.shape, batch.input_ids.shape[1]
     device = batch.input_ids.device
     keep = torch.arange(length - width - 1, length - 1, device=device)
@@ -27,7 +27,7 @@ def padded_layout(batch: MicroBatch) -> Layout:
     return Layout(batch.input_ids, batch.attention_mask, batch.position_ids, keep, source)
 
 
-def cheapest_layout(batch: MicroBatch, hidden_size: int, dtype: torch.dtype) -> Layout:
+def cheapest_layout(batch: PaddedBatch, hidden_size: int, dtype: torch.dtype) -> Layout:
     """The tree has fewer tokens, but attention over it grows with their square, so long rows stay padded."""
     tree = _Tree(batch)
     rows, length = batch.input_ids.shape
@@ -39,7 +39,7 @@ def cheapest_layout(batch: MicroBatch, hidden_size: int, dtype: torch.dtype) -> 
 
 
 class _Tree:
-    def __init__(self, batch: MicroBatch) -> None:
+    def __init__(self, batch: PaddedBatch) -> None:
         self.tokens: list[int] = []
         self.depths: list[int] = []
         self.parents: list[int] = []

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlqual.models.forward import forward_loops, forward_states, has_plain_attention, unwrapped
 from rlqual.models.kernels import fast_linears
-from rlqual.trainer.batches import MicroBatch
+from rlqual.trainer.batches import PaddedBatch
 from rlqual.trainer.devices import precision
 from rlqual.trainer.layouts import cheapest_layout, padded_layout
 
@@ -45,7 +45,7 @@ class Scores:
         return self.logprobs if self.logprobs.ndim == 2 else self.logprobs[-1]
 
 
-def score_tokens(model: nn.Module, batch: MicroBatch, scoring: Scoring) -> Scores:
+def score_tokens(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scores:
     inner = unwrapped(model)
     fast = scoring.fast and has_plain_attention(model)
     layout = cheapest_layout(batch, inner.config.hidden_size, inner.dtype) if fast else padded_layout(batch)
@@ -71,7 +71,7 @@ def score_tokens(model: nn.Module, batch: MicroBatch, scoring: Scoring) -> Score
 def read_scores(
     states: Tensor,  # [loop, source, channel]; logits, if there is no `head`
     source: Tensor,  # [row, token]
-    batch: MicroBatch,
+    batch: PaddedBatch,
     scoring: Scoring,
     exit_gates: Tensor | None = None,
     head: Callable[[Tensor], Tensor] = lambda logits: logits,

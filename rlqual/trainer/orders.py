@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from rlqual.evidence.records import Sample, SamplerReport
+from rlqual.evidence.records import SamplerReport
+from rlqual.evidence.trajectories import Trajectory
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    samples: list[Sample]  # without advantages
+    samples: list[Trajectory]  # without advantages
     report: SamplerReport
 
 
@@ -55,5 +56,5 @@ class Batch:
     """This worker's share of the rollout in training."""
 
     index: int
-    samples: list[Sample]
+    samples: list[Trajectory]
     old_logprobs: dict[str, list[float]] = field(default_factory=dict)  # by sample id, for its later updates

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rlqual.capture.door import Recorder
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.packets import Row
 from rlqual.recipe.schema import Arm, Objective
 from rlqual.rewards import Completion
@@ -19,12 +18,12 @@ from rlqual.rewards.shaping import Shaping, parse_shaping
 from rlqual.trainer import aggregation, batches, checkpoints, data, logprobs, losses, policy, steps
 from rlqual.trainer.advantages import group_advantages
 from rlqual.trainer.optimizer import build_optimizer, build_scheduler
-from rlqual.trainer.sampler import Generation, SamplerSettings, generate
+from rlqual.trainer.sampler import SamplerSettings, generate
 from rlqual.trainer.task import Task, encode_prompt, sampler_settings, score
 from rlqual.trainer.team import Team, share
 from rlqual.trainer.worker import Worker
 
-Generate = Callable[[nn.Module, Sequence[list[int]], Sequence[int], SamplerSettings], list[Generation]]
+Generate = Callable[[nn.Module, Sequence[list[int]], Sequence[int], SamplerSettings], list[Trajectory]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,6 @@ class Parts:
     build_optimizer: Callable[[nn.Module, Arm], Optimizer] = build_optimizer
     build_scheduler: Callable[[Optimizer, Arm], LRScheduler] = build_scheduler
     loss_settings: Callable[[Arm], Objective] = losses.loss_settings
-    recorder: Callable[..., Recorder] = Recorder
 
     # A rollout
     data_order: Callable[[Sequence[str], bool, int], data.DataOrder] = data.DataOrder
@@ -50,9 +48,9 @@ class Parts:
     advantages: Callable[[Sequence[float | None], Sequence[int], Objective], list[float]] = group_advantages
 
     # An update
-    collate: Callable[[Worker, Sequence[Sample]], batches.MicroBatch] = steps.collate
+    collate: Callable[[Worker, Sequence[Trajectory]], batches.PaddedBatch] = steps.collate
     token_weights: Callable[[Worker, Sequence[aggregation.Count]], list[float]] = steps.weigh_update
-    score_tokens: Callable[[nn.Module, batches.MicroBatch, logprobs.Scoring], logprobs.Scores] = logprobs.score_tokens
+    score_tokens: Callable[[nn.Module, batches.PaddedBatch, logprobs.Scoring], logprobs.Scores] = logprobs.score_tokens
     loss: Callable[[losses.LossInputs, Tensor, Objective], Tensor] = losses.micro_batch_loss
     accumulate: Callable[[Worker, Tensor], None] = steps.accumulate
     reduce: Callable[[Worker], None] = steps.reduce_gradients

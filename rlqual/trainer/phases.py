@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
+from rlqual.capture.door import Capture
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.checkpoints import checkpoint_path
 from rlqual.trainer.devices import computing_on, seed_everything
@@ -85,15 +85,14 @@ def start_worker(
         last_update=arm.training.split_after if job.phase == "split" else arm.training.updates,
     )
     seed_everything(arm.training.seed + team.rank)
-    worker.recorder = parts.recorder(
+    worker.capture = Capture(
         job.phase_folder,
         job.phase,
         job.declared,
         model,
-        optimizer,
         inputs=task.inputs(),
         heldout={row.id: task.prompt_tokens[row.id] for row in task.packet.heldout},
-        scheduler=worker.scheduler,
+        tokenizer=task.tokenizer,
         replay=arm.training.replay,
         rescore=Rescorer(
             task.tokenizer, task.reward, parse_shaping(arm.shaping), task.rows, arm.scoring.timeout_seconds
@@ -104,15 +103,15 @@ def start_worker(
 
 
 def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
-    phase, recorder = worker.job.phase, worker.recorder
+    phase, capture = worker.job.phase, worker.capture
     evaluating = phase == "continuous" and "convergence" in worker.arm.require
     if phase == "resume":
         progress("restoring the checkpoint")
         parts.restore(worker, checkpoint_path(worker))
-    recorder.ready(worker.updates_done, reference=worker.reference, settings=live_settings(worker), state=worker.state)
+    report_ready(worker)
     if evaluating:
         progress("sampling held-out rewards before training")
-        recorder.evaluation("before", evaluate(worker, parts))
+        capture.evaluation("before", evaluate(worker, parts))
 
     progress("training")
     while worker.updates_done < worker.last_update:
@@ -121,23 +120,31 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
     if phase == "split":
         progress("saving the checkpoint")
         parts.save(worker, checkpoint_path(worker))
-        recorder.checkpoint_saved()
+        capture.checkpoint_saved()
     else:
         progress("decoding held-out prompts")
-        recorder.heldout(decode_heldout(worker, parts))
+        capture.heldout(decode_heldout(worker, parts))
     if phase == "resume":
         progress("exporting and reloading the model")
         check_export(worker, parts)
     if evaluating:
         progress("sampling held-out rewards after training")
-        recorder.evaluation("after", evaluate(worker, parts))
+        capture.evaluation("after", evaluate(worker, parts))
     # A faulty resume may find no update left to run, which is for the gates to say.
-    recorder.finish({"tokens_per_second": worker.tokens_trained / recorder.seconds} if recorder.seconds else None)
+    capture.finish({"tokens_per_second": worker.tokens_trained / capture.seconds} if capture.seconds else None)
 
 
-def live_settings(worker: Worker) -> dict[str, Any]:
-    """Read back from the live loss and sampler. A remote sampler reports its own with each rollout."""
+def report_ready(worker: Worker) -> None:
+    """Settings are read back from the live loss and sampler. A remote sampler reports its own with each rollout."""
     settings = {f"objective.{key}": value for key, value in dataclasses.asdict(worker.objective).items()}
     if isinstance(worker.sampler, LocalSampler):
         settings |= sampling_in_use(worker.sampler.service.settings, worker.sampler.service.shaping)
-    return settings | {"optimizer.clip_norm": worker.clip_norm}
+    settings["optimizer.clip_norm"] = worker.clip_norm
+    worker.capture.ready(
+        worker.updates_done,
+        worker.optimizer,
+        worker.scheduler,
+        reference=worker.reference,
+        settings=settings,
+        state=worker.state,
+    )

@@ -30,7 +30,7 @@ def next_batch(worker: Worker, parts: Parts) -> Batch:
     advantages = parts.advantages(rewards, groups, worker.objective)
     by_id = {number: advantage for (number, _, _), advantage in zip(everyone, advantages, strict=True)}
     samples = [dataclasses.replace(sample, advantage=by_id[sample.id]) for sample in reply.samples]
-    worker.recorder.rollout(samples, index=order.index, policy_version=order.policy_version, sampler=reply.report)
+    worker.capture.rollout(samples, reply.report, index=order.index, policy_version=order.policy_version)
     return Batch(order.index, samples)
 
 

@@ -1,16 +1,19 @@
 """The sampler. Samples that are equal so far share one row of the cache, and a finished one gives its row up."""
 
 import itertools
+import math
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from rlqual.errors import RlqualError
+from rlqual.evidence.arrays import floats, integers
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.decoder import Decoder, cache_bytes_per_token
 from rlqual.models.kernels import fast_linears
 from rlqual.trainer.batches import left_pad
@@ -43,33 +46,46 @@ class SamplerSettings:
 
 
 @dataclass
-class Generation:
-    prompt_tokens: list[int]
+class _Stream:
+    """The state of one sample while it is being decoded."""
+
+    prompt: list[int]
+    random: random.Random
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # after temperature and filter
     finish: str = "length"
-    heads: list[Head] | None = None
+    heads: list[Head] = field(default_factory=list)
 
 
 @torch.no_grad()
 def generate(
     model: nn.Module, prompts: Sequence[list[int]], streams: Sequence[int], settings: SamplerSettings
-) -> list[Generation]:
+) -> list[Trajectory]:
     """One completion for each prompt, drawn from the random stream of that seed and from nothing else."""
-    generations = [Generation(list(prompt), heads=[] if settings.candidates else None) for prompt in prompts]
-    if not generations:
+    decoded = [_Stream(list(prompt), random.Random(seed)) for prompt, seed in zip(prompts, streams, strict=True)]
+    if not decoded:
         return []
     device = next(model.parameters()).device
     size = _rows_at_once(model, max(map(len, prompts)) + settings.max_new_tokens, device)
     with precision(settings.dtype, device), fast_linears(model, frozen=True):
-        for start in range(0, len(generations), size):
-            _decode(Decoder(model), generations[start : start + size], streams[start : start + size], settings, device)
-    if settings.candidates:
-        for done in generations:
-            done.heads = append_turn(
-                [], done.tokens, done.logprobs, done.heads, filtered=settings.filtered, limit=settings.candidates
-            )
-    return generations
+        for start in range(0, len(decoded), size):
+            _decode(Decoder(model), decoded[start : start + size], settings, device)
+    return [_as_trajectory(done, settings) for done in decoded]
+
+
+def _as_trajectory(done: _Stream, settings: SamplerSettings) -> Trajectory:
+    sample = Trajectory.of(done.prompt, done.tokens, logprobs=done.logprobs, finish=done.finish)
+    if not settings.candidates:
+        return sample
+    heads = append_turn(
+        [], done.tokens, done.logprobs, done.heads, filtered=settings.filtered, limit=settings.candidates
+    )
+    slots = max(len(head.ids) for head in heads)
+    return replace(
+        sample,
+        candidate_ids=integers([head.ids + [-1] * (slots - len(head.ids)) for head in heads]),
+        candidate_logprobs=floats([head.logprobs + [-math.inf] * (slots - len(head.ids)) for head in heads]),
+    )
 
 
 def _rows_at_once(model: nn.Module, tokens: int, device: torch.device) -> int:
@@ -78,32 +94,25 @@ def _rows_at_once(model: nn.Module, tokens: int, device: torch.device) -> int:
     return max(1, min(_MOST_ROWS, budget // (tokens * cache_bytes_per_token(model))))
 
 
-def _decode(
-    decoder: Decoder,
-    generations: list[Generation],
-    streams: Sequence[int],
-    settings: SamplerSettings,
-    device: torch.device,
-) -> None:
-    active = [(generation, random.Random(stream)) for generation, stream in zip(generations, streams, strict=True)]
-    prompts = [tuple(generation.prompt_tokens) for generation in generations]
+def _decode(decoder: Decoder, active: list[_Stream], settings: SamplerSettings, device: torch.device) -> None:
+    prompts = [tuple(stream.prompt) for stream in active]
     distinct = list(dict.fromkeys(prompts))
     rows = _places(prompts, distinct)
     logits = decoder.feed(*left_pad(distinct, distinct[0][0], device))
     while True:
         choices = NextToken(logits, settings)
-        tokens, logprobs = choices.draw(rows, [stream.random() for _, stream in active])
+        tokens, logprobs = choices.draw(rows, [stream.random.random() for stream in active])
         heads = choices.heads(settings.candidates) if settings.candidates else []
         going_on, branches = [], []
-        for (generation, stream), row, token, logprob in zip(active, rows, tokens, logprobs, strict=True):
-            generation.tokens.append(token)
-            generation.logprobs.append(logprob)
-            if generation.heads is not None:
-                generation.heads.append(heads[row])
+        for stream, row, token, logprob in zip(active, rows, tokens, logprobs, strict=True):
+            stream.tokens.append(token)
+            stream.logprobs.append(logprob)
+            if heads:
+                stream.heads.append(heads[row])
             if token in settings.stop_tokens:
-                generation.finish = "stop"
-            elif len(generation.tokens) < settings.max_new_tokens:
-                going_on.append((generation, stream))
+                stream.finish = "stop"
+            elif len(stream.tokens) < settings.max_new_tokens:
+                going_on.append(stream)
                 branches.append((row, token))
         if not going_on:
             return

@@ -1,21 +1,20 @@
 """The service that samples and scores a worker's share of a rollout, beside the learner or in a process of its own."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from rlqual.capture.sampler import watch_sampler
-from rlqual.evidence.records import Sample
 from rlqual.models.folders import locate
 from rlqual.packets import load_packet
-from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping
 from rlqual.trainer.devices import computing_on
 from rlqual.trainer.job import Job
-from rlqual.trainer.orders import Draw, Reply, Request
+from rlqual.trainer.orders import Reply, Request
 from rlqual.trainer.parts import Parts, load_parts
-from rlqual.trainer.sampler import Generation, SamplerSettings
+from rlqual.trainer.sampler import SamplerSettings
 from rlqual.trainer.task import Task
 
 
@@ -37,32 +36,15 @@ class SamplerService:
                 self.parts.sync_sampler(self.model, request.weights)
             prompts = [task.prompt_tokens[draw.prompt_id] for draw in draws]
             with watch_sampler(self.model) as report:
-                generations = self.parts.generate(self.model, prompts, [draw.stream for draw in draws], self.settings)
+                drawn = self.parts.generate(self.model, prompts, [draw.stream for draw in draws], self.settings)
                 report.settings.update(sampling_in_use(self.settings, self.shaping))
-        completions = [task.completion(draw.prompt_id, done) for draw, done in zip(draws, generations, strict=True)]
-        scored = zip(draws, generations, completions, self.parts.score(task, completions), strict=True)
-        return Reply([self._sample(*facts) for facts in scored], report)
-
-    def _sample(self, draw: Draw, generation: Generation, completion: Completion, reward: float | None) -> Sample:
-        decode, heads = self.task.tokenizer.decode, generation.heads
-        return Sample(
-            id=draw.id,
-            group=draw.group,
-            prompt_id=draw.prompt_id,
-            prompt_tokens=generation.prompt_tokens,
-            tokens=generation.tokens,
-            finish=generation.finish,
-            reward=self.shaping.apply(reward, completion),
-            raw_reward=reward,
-            logprobs=generation.logprobs,
-            stream=draw.stream,
-            epoch=draw.epoch,
-            text=completion.text,
-            pieces=[decode([token]) for token in generation.tokens],
-            prompt_text=decode(generation.prompt_tokens),
-            candidate_ids=None if heads is None else [head.ids for head in heads],
-            candidate_logprobs=None if heads is None else [head.logprobs for head in heads],
-        )
+        completions = [task.completion(draw.prompt_id, sample) for draw, sample in zip(draws, drawn, strict=True)]
+        scored = zip(draws, drawn, completions, self.parts.score(task, completions), strict=True)
+        samples = [
+            replace(sample, **vars(draw), reward=self.shaping.apply(reward, completion), raw_reward=reward)
+            for draw, sample, completion, reward in scored
+        ]
+        return Reply(samples, report)
 
 
 class LocalSampler:

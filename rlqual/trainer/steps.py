@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.trainer.aggregation import Count, token_weights
-from rlqual.trainer.batches import MicroBatch, pad_samples
+from rlqual.trainer.batches import PaddedBatch, pad_samples
 from rlqual.trainer.policy import trainable
 from rlqual.trainer.sharding import own_part
 from rlqual.trainer.worker import Worker
@@ -19,7 +19,7 @@ def stream_seeds(worker: Worker, count: int) -> list[int]:
     return torch.randint(2**53, (count,), generator=worker.generator).tolist()
 
 
-def collate(worker: Worker, samples: Sequence[Sample]) -> MicroBatch:
+def collate(worker: Worker, samples: Sequence[Trajectory]) -> PaddedBatch:
     prompts = [worker.task.prompt_tokens[sample.prompt_id] for sample in samples]
     return pad_samples(
         prompts,

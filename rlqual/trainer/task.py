@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from rlqual.errors import InputError
 from rlqual.evidence.records import Inputs
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.files import source_sha256
 from rlqual.models.folders import weight_files_sha256
 from rlqual.models.pretrained import load_config, load_tokenizer, quietly
@@ -15,7 +16,7 @@ from rlqual.packets import Packet, Row
 from rlqual.recipe.schema import Arm
 from rlqual.rewards import Completion, load_reward
 from rlqual.text import suggest
-from rlqual.trainer.sampler import Generation, SamplerSettings
+from rlqual.trainer.sampler import SamplerSettings
 
 
 def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
@@ -61,10 +62,11 @@ class Task:
         }
         return Inputs(hashes, self.prompt_tokens)
 
-    def completion(self, prompt_id: str, generation: Generation) -> Completion:
+    def completion(self, prompt_id: str, sample: Trajectory) -> Completion:
         row = self.rows[prompt_id]
-        text = self.tokenizer.decode(generation.tokens, skip_special_tokens=True)
-        return Completion(row.prompt, text, generation.tokens, row.fields, truncated=generation.finish == "length")
+        tokens = sample.completion.tolist()
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return Completion(row.prompt, text, tokens, row.fields, truncated=sample.finish == "length")
 
 
 def sampler_settings(task: Task) -> SamplerSettings:

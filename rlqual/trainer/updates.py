@@ -5,10 +5,11 @@ import dataclasses
 import torch
 from torch import Tensor, nn
 
+from rlqual.capture.micro_batch import MicroBatch
 from rlqual.errors import RlqualError
 from rlqual.models.forward import loop_mix
 from rlqual.trainer.aggregation import Count
-from rlqual.trainer.batches import MicroBatch, filler_batch
+from rlqual.trainer.batches import PaddedBatch, filler_batch
 from rlqual.trainer.losses import LossInputs
 from rlqual.trainer.orders import Batch
 from rlqual.trainer.parts import Parts
@@ -37,27 +38,27 @@ def run_update(worker: Worker, parts: Parts) -> str:
     for filler in fillers:
         _backward(worker, parts, _loss_inputs(worker, parts, rollout, filler), [0.0])
     parts.reduce(worker)
-    worker.recorder.gradient()
+    worker.capture.gradient()
     parts.clip(worker)
     parts.step(worker)
     worker.updates_done += 1
     worker.tokens_trained += sum(count.tokens for count in counts)
     if place == per_rollout - 1:
         worker.batch = None
-    worker.recorder.end_update()
+    worker.capture.end_update()
     worker.model.zero_grad()
     _require_finite_weights(worker)
     return _summary(worker, batches)
 
 
-def _micro_batches(worker: Worker, parts: Parts, rollout: Batch, place: int) -> list[MicroBatch]:
+def _micro_batches(worker: Worker, parts: Parts, rollout: Batch, place: int) -> list[PaddedBatch]:
     training = worker.arm.training
     samples = [sample for sample in rollout.samples if sample.group // training.prompts_per_update == place]
     size = training.micro_batch
     return [parts.collate(worker, samples[start : start + size]) for start in range(0, len(samples), size)]
 
 
-def _counts(batches: list[MicroBatch], rank: int) -> list[Count]:
+def _counts(batches: list[PaddedBatch], rank: int) -> list[Count]:
     return [
         Count(sample.id, sample.group, rank, number, tokens)
         for number, batch in enumerate(batches)
@@ -65,7 +66,7 @@ def _counts(batches: list[MicroBatch], rank: int) -> list[Count]:
     ]
 
 
-def _fillers(worker: Worker, batches: list[MicroBatch]) -> list[MicroBatch]:
+def _fillers(worker: Worker, batches: list[PaddedBatch]) -> list[PaddedBatch]:
     """A sharded model needs as many passes on every worker, so one with fewer adds passes that train nothing."""
     if not worker.sharded:
         return []
@@ -73,7 +74,7 @@ def _fillers(worker: Worker, batches: list[MicroBatch]) -> list[MicroBatch]:
 
 
 @torch.no_grad()
-def _constant_logprobs(worker: Worker, parts: Parts, model: nn.Module, batch: MicroBatch) -> Tensor:
+def _constant_logprobs(worker: Worker, parts: Parts, model: nn.Module, batch: PaddedBatch) -> Tensor:
     scoring = dataclasses.replace(worker.scoring, every_loop=False, entropy=False)
     scores = parts.score_tokens(model, batch, scoring)
     release(model)
@@ -90,7 +91,7 @@ def _keep_old_logprobs(worker: Worker, parts: Parts, rollout: Batch, later_updat
             rollout.old_logprobs |= {str(sample.id): row for sample, row in zip(batch.samples, rows, strict=True)}
 
 
-def _loss_inputs(worker: Worker, parts: Parts, rollout: Batch, batch: MicroBatch) -> LossInputs:
+def _loss_inputs(worker: Worker, parts: Parts, rollout: Batch, batch: PaddedBatch) -> LossInputs:
     old = [rollout.old_logprobs.get(str(sample.id)) for sample in batch.samples]
     return LossInputs(
         ref_logprobs=None if worker.reference is None else _constant_logprobs(worker, parts, worker.reference, batch),
@@ -105,17 +106,18 @@ def _loss_inputs(worker: Worker, parts: Parts, rollout: Batch, batch: MicroBatch
     )
 
 
-def _record(worker: Worker, rollout: Batch, batch: MicroBatch, inputs: LossInputs) -> None:
-    worker.recorder.micro_batch(
-        samples=[(rollout.index, sample.id) for sample in batch.samples],
-        input_ids=batch.input_ids,
+def _record(worker: Worker, rollout: Batch, batch: PaddedBatch, inputs: LossInputs) -> None:
+    seen = MicroBatch(
+        batch.input_ids,
+        batch.loss_mask,
+        inputs.scores.logprobs,
         attention_mask=batch.attention_mask,
-        loss_mask=batch.loss_mask,
-        logprobs=inputs.scores.logprobs,
         advantages=batch.advantages,
         old_logprobs=inputs.old_logprobs,
         ref_logprobs=inputs.ref_logprobs,
+        samples=[(rollout.index, sample.id) for sample in batch.samples],
     )
+    worker.capture.micro_batch(seen)
 
 
 def _backward(worker: Worker, parts: Parts, inputs: LossInputs, weights: list[float]) -> None:
@@ -134,7 +136,7 @@ def _require_finite_weights(worker: Worker) -> None:
         )
 
 
-def _summary(worker: Worker, batches: list[MicroBatch]) -> str:
+def _summary(worker: Worker, batches: list[PaddedBatch]) -> str:
     rewards = worker.team.gather([s.reward for batch in batches for s in batch.samples if s.reward is not None])
     line = f"update {worker.updates_done}/{worker.arm.training.updates}"
     return f"{line}, mean reward {sum(rewards) / len(rewards):.3g}" if rewards else line

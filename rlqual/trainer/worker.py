@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from rlqual.capture.door import Recorder
+from rlqual.capture.door import Capture
 from rlqual.capture.tensors import whole
 from rlqual.evidence.codec import from_json, to_json
 from rlqual.recipe.schema import Arm, Objective
@@ -42,7 +42,7 @@ class Worker:
     data: DataOrder
     generator: torch.Generator
     last_update: int
-    recorder: Recorder = field(init=False)
+    capture: Capture = field(init=False)
     updates_done: int = 0
     tokens_trained: int = 0  # in this phase, by all workers
     orders: list[Order] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Worker:
         return order.reply
 
     def state(self) -> dict[str, Any]:
-        """For the recorder. Replies are left out, as whether one has arrived yet is a matter of timing."""
+        """For the capture. Replies are left out, as whether one has arrived yet is a matter of timing."""
         waiting = [[order.index, order.policy_version, order.draws] for order in self.orders]
         pending = hashlib.sha256(json.dumps(to_json([self.batch, waiting])).encode()).hexdigest()
         return {"cursor": self.data.cursor, "rng.sampling": self.generator.get_state(), "pending": pending}

@@ -1,6 +1,6 @@
 """Each trained row's own gradient, term by term, by a float32 backward pass."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence.arrays import Floats, floats
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.records import Sample, TrainedRow
 from rlqual.evidence.replays import WitnessedRow, WitnessedUpdate
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
-from rlqual.reference.slopes import RowSlopes, advantage_of, completion_offsets, row_slopes, with_logprobs
+from rlqual.reference.slopes import RowSlopes, advantage_of, row_slopes, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.witness.generators import RandomState, set_generators
-from rlqual.witness.plain import PlainModel, token_logprobs
+from rlqual.witness.plain import PlainModel, as_index, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps
 from rlqual.witness.temperature import enough_for_a_fit, fit_temperature
@@ -29,15 +29,21 @@ class DropoutDraw:
 
     input_ids: Tensor
     attention_mask: Tensor
+    packed_positions: Tensor | None
     rng_state: RandomState
 
 
 @dataclass(frozen=True)
-class Subject:
-    row: TrainedRow
-    sample: Sample | None
-    draw: DropoutDraw | None = None
-    place: int = 0  # in the draw's batch
+class TrainedUpdate:
+    """One worker's share."""
+
+    segments: Sequence[Segment]
+    sample_of: Callable[[Segment], Trajectory | None]
+    draws: Sequence[DropoutDraw | None]  # by micro-batch
+
+    @property
+    def has_signal(self) -> bool:
+        return any(len(one.trained) and advantage_of(one, self.sample_of(one)) for one in self.segments)
 
 
 @dataclass(frozen=True)
@@ -47,117 +53,128 @@ class _Finding:
 
 
 def witness_rows(
-    plain: PlainModel, subjects: Sequence[Subject], declared: Declaration, coordinates: Mapping[str, Tensor]
+    plain: PlainModel, trained: TrainedUpdate, declared: Declaration, coordinates: Mapping[str, Tensor]
 ) -> tuple[WitnessedUpdate, Floats | None]:
-    """The gradients are [term, row, coordinate]; None where the objective cannot be replayed."""
-    if any(not 0 < position < len(s.row.tokens) for s in subjects for position in s.row.trained):
+    """The gradients are [term, segment, coordinate]; None where the objective cannot be replayed."""
+    segments = trained.segments
+    if not all(map(_has_targets_inside, segments)):
         return WitnessedUpdate([], skipped="the loss mask keeps padding"), None
+    if not _can_draw_again(plain, trained):
+        return WitnessedUpdate([], skipped="dropout on packed rows is replayed only in a transformers model"), None
     skipped = "" if coordinates else "no tensor is trainable"
-    rows = [subject.row for subject in subjects]
-    if any(row.trained and row.logprobs is None for row in rows):  # a loss that ran a forward pass of its own
-        scored = _Replay(plain, declared, {}).run([(subject, None) for subject in subjects], noisy=False)
-        rows = [with_logprobs(row, found.logprobs) for row, found in zip(rows, scored, strict=True)]
+    if any(len(one.trained) and one.logprobs is None for one in segments):  # a loss with a forward pass of its own
+        scored = _Replay(plain, trained, declared, {}).run([(one, None) for one in segments], noisy=False)
+        segments = [with_logprobs(one, found.logprobs) for one, found in zip(segments, scored, strict=True)]
     try:
         slopes: Sequence[RowSlopes | None] = [
-            row_slopes(row, subject.sample, declared.objective) for row, subject in zip(rows, subjects, strict=True)
+            row_slopes(one, trained.sample_of(one), declared.objective) for one in segments
         ]
     except Unmeasured as reason:
         skipped = str(reason)
     if skipped:
-        slopes, coordinates = [None] * len(subjects), {}
-    replay = _Replay(plain, declared, coordinates)
-    work = list(zip(subjects, slopes, strict=True))
+        slopes, coordinates = [None] * len(segments), {}
+    replay = _Replay(plain, trained, declared, coordinates)
+    work = list(zip(segments, slopes, strict=True))
     exact = replay.run(work, noisy=False)
 
     # Noise is measured where it weighs most: on the largest gradients, else on the longest rows.
     sizes = [(float(np.linalg.norm(found.gradients)), len(found.logprobs.logprobs)) for found in exact]
-    distinct = {size: row for row, size in enumerate(sizes)}
+    distinct = {size: at for at, size in enumerate(sizes)}
     chosen = [distinct[size] for size in sorted(distinct, reverse=True)[:NOISE_SEQUENCES]]
-    noisy = replay.run([work[row] for row in chosen], noisy=True)
-    error = sum(
-        float(((exact[row].gradients - found.gradients) ** 2).sum()) for row, found in zip(chosen, noisy, strict=True)
-    )
-    size = sum(sizes[row][0] ** 2 for row in chosen)
+    pairs = list(zip([exact[at] for at in chosen], replay.run([work[at] for at in chosen], noisy=True), strict=True))
+    error = sum(float(((found.gradients - noisy.gradients) ** 2).sum()) for found, noisy in pairs)
+    size = sum(sizes[at][0] ** 2 for at in chosen)
     update = WitnessedUpdate(
         rows=[found.logprobs for found in exact],
-        logprob_noise=largest_gap(
-            [exact[row].logprobs.logprobs for row in chosen], [f.logprobs.logprobs for f in noisy]
-        ),
+        logprob_noise=largest_gap(*([pair[side].logprobs.logprobs for pair in pairs] for side in (0, 1))),
         gradient_noise=(error / size) ** 0.5 if size else 0.0,
         skipped=skipped,
     )
-    gap = largest_gap([row.logprobs or [] for row in rows], [row.logprobs for row in update.rows])
+    recorded = [floats([]) if one.logprobs is None else one.logprobs for one in segments]
+    gap = largest_gap(recorded, [seen.logprobs for seen in update.rows])
     if gap > logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, update.logprob_noise):
-        update = replace(update, temperature=trainer_temperature(plain, subjects, declared))
+        update = replace(update, temperature=trainer_temperature(plain, trained, declared))
     gradients = np.array([found.gradients for found in exact], np.float32).reshape(len(exact), 3, replay.width)
     return update, None if skipped else gradients.transpose(1, 0, 2)
 
 
-def trainer_temperature(plain: PlainModel, subjects: Sequence[Subject], declared: Declaration) -> float | None:
+def trainer_temperature(plain: PlainModel, trained: TrainedUpdate, declared: Declaration) -> float | None:
     """Another temperature than the declared one, if it explains the trainer's log-probabilities."""
-    usable = (s for s in subjects if s.row.logprobs and all(0 < at < len(s.row.tokens) for at in s.row.trained))
-    chosen = sorted(usable, key=lambda subject: -len(subject.row.trained))
-    chosen = chosen[: enough_for_a_fit([len(subject.row.trained) for subject in chosen])]
-    if not chosen:
+    usable = (one for one in trained.segments if one.logprobs is not None and len(one.trained))
+    chosen = sorted(filter(_has_targets_inside, usable), key=lambda one: -len(one.trained))
+    chosen = chosen[: enough_for_a_fit([len(one.trained) for one in chosen])]
+    if not chosen or not _can_draw_again(plain, trained):
         return None
-    replay = _Replay(plain, declared, {})
+    replay = _Replay(plain, trained, declared, {})
 
     def last_logits(_: Taps) -> Tensor:
         return torch.cat([outputs.logits[-1][place] for outputs, place in map(replay.forward, chosen)])
 
-    tokens = [subject.row.tokens[at] for subject in chosen for at in subject.row.trained]
-    recorded = [value for subject in chosen for value in subject.row.logprobs or []]
+    tokens = np.concatenate([one.tokens[one.trained] for one in chosen])
+    recorded = np.concatenate([one.logprobs for one in chosen if one.logprobs is not None])
     logits = plain.run(last_logits, dropout=declared.model.dropout)
     return fit_temperature(logits, tokens, recorded, declared.sampling.temperature)
 
 
+def _has_targets_inside(segment: Segment) -> bool:
+    return bool(((segment.trained > 0) & (segment.trained < len(segment.tokens))).all())
+
+
+def _can_draw_again(plain: PlainModel, trained: TrainedUpdate) -> bool:
+    """A plain module takes token ids alone, so it cannot be told where a packed trajectory starts."""
+    return hasattr(plain.model, "config") or all(not draw or draw.packed_positions is None for draw in trained.draws)
+
+
 class _Replay:
-    def __init__(self, plain: PlainModel, declared: Declaration, coordinates: Mapping[str, Tensor]) -> None:
-        self.plain, self.coordinates, self.dropout = plain, coordinates, declared.model.dropout
+    def __init__(
+        self, plain: PlainModel, trained: TrainedUpdate, declared: Declaration, coordinates: Mapping[str, Tensor]
+    ) -> None:
+        self.plain, self.trained, self.coordinates, self.dropout = plain, trained, coordinates, declared.model.dropout
         self.objective, self.sampling = declared.objective, declared.sampling
         self.with_entropy = declared.objective.entropy_coef or declared.omits("objective.entropy_coef")
         self.width = sum(map(len, coordinates.values()))
 
-    def run(self, work: Sequence[tuple[Subject, RowSlopes | None]], noisy: bool) -> list[_Finding]:
+    def run(self, work: Sequence[tuple[Segment, RowSlopes | None]], noisy: bool) -> list[_Finding]:
         def find_all(taps: Taps) -> list[_Finding]:
             return list(self._find(work, taps))
 
         return self.plain.run(find_all, coordinates=self.coordinates, noisy=noisy, dropout=self.dropout)
 
-    def _find(self, work: Sequence[tuple[Subject, RowSlopes | None]], taps: Taps) -> Iterator[_Finding]:
+    def _find(self, work: Sequence[tuple[Segment, RowSlopes | None]], taps: Taps) -> Iterator[_Finding]:
         repeats: dict[object, _Finding] = {}
-        for subject, slopes in work:
-            row = subject.row
-            if not row.trained:
-                yield _Finding(WitnessedRow([], []), np.zeros((3, self.width)))
+        for segment, slopes in work:
+            if not len(segment.trained):
+                yield _Finding(WitnessedRow(floats([]), floats([])), np.zeros((3, self.width)))
                 continue
-            inputs = (row.tokens, row.trained, slopes and (slopes.reward.tolist(), slopes.kl.tolist()))
-            key = id(subject) if subject.draw or self.objective.score_centering else repr(inputs)
+            inputs = [segment.tokens, segment.trained, *((slopes.reward, slopes.kl) if slopes else ())]
+            is_unique = self.trained.draws[segment.micro_batch] or self.objective.score_centering
+            key = id(segment) if is_unique else tuple(array.tobytes() for array in inputs)
             if key not in repeats:
-                repeats[key] = self._one(subject, slopes, taps)
+                repeats[key] = self._one(segment, slopes, taps)
             yield repeats[key]
 
-    def _one(self, subject: Subject, slopes: RowSlopes | None, taps: Taps) -> _Finding:
-        row, temperature = subject.row, self.sampling.temperature
-        outputs, place = self.forward(subject)
+    def _one(self, segment: Segment, slopes: RowSlopes | None, taps: Taps) -> _Finding:
+        temperature, sample = self.sampling.temperature, self.trained.sample_of(segment)
+        outputs, place = self.forward(segment)
         logits = torch.stack([loop[place] for loop in outputs.logits]).float()  # [loop, token, vocabulary]
-        tokens = torch.tensor([row.tokens[position] for position in row.trained])
+        tokens = as_index(segment.tokens[segment.trained])
         by_loop = token_logprobs(logits, tokens, temperature)
         unrenormalised = None
         last = logits[-1] / temperature
-        head = self._head(subject, logits.device)
+        head = self._head(segment, sample, logits.device)
         if head is not None and self.sampling.filtered:
-            unrenormalised = by_loop[-1].tolist()
+            unrenormalised = floats(by_loop[-1].tolist())
             in_support = torch.zeros_like(last).scatter_add(1, head[0], head[1].isfinite().float()) > 0
             last = last.masked_fill(~in_support, torch.finfo(last.dtype).min)
             by_loop = token_logprobs(last, tokens, 1.0)[None]
-        seen = WitnessedRow(by_loop[-1].tolist(), token_logprobs(logits[-1], tokens, 1.0).tolist(), unrenormalised)
+        untempered = token_logprobs(logits[-1], tokens, 1.0)
+        seen = WitnessedRow(floats(by_loop[-1].tolist()), floats(untempered.tolist()), unrenormalised)
 
         gradients = np.zeros((3, self.width))
         if slopes is None:
             return _Finding(seen, gradients)
-        advantage = advantage_of(row, subject.sample) or 0.0
-        if advantage:
+        advantage = advantage_of(segment, sample) or 0.0
+        if advantage or slopes.reward.any():
             credited = (self._loop_weights(outputs, place, by_loop) * by_loop).sum(0)
             reward = (_like(slopes.reward, credited) * credited).sum()
             if head is not None:
@@ -170,30 +187,26 @@ class _Replay:
             gradients[2] = taps.gradient(-(distribution.exp() * distribution).sum()).numpy()
         return _Finding(seen, gradients)
 
-    def forward(self, subject: Subject) -> tuple[LoopOutputs, int]:
-        predicting = torch.tensor(subject.row.trained) - 1
-        every_loop, draw = self.objective.name == "rltt", subject.draw
+    def forward(self, segment: Segment) -> tuple[LoopOutputs, int]:
+        predicting = as_index(segment.trained - 1)
+        every_loop, draw = self.objective.name == "rltt", self.trained.draws[segment.micro_batch]
         if draw is None:
-            return self.plain.forward(torch.tensor([subject.row.tokens]), predicting, every_loop), 0
+            return self.plain.forward(as_index(segment.tokens)[None], predicting, every_loop), 0
         set_generators(draw.rng_state)
-        positions = (draw.attention_mask.cumsum(1) - 1).clamp(min=0)
-        keep = predicting + subject.row.left_padding
-        outputs = self.plain.forward(
-            draw.input_ids, keep, every_loop, attention_mask=draw.attention_mask, position_ids=positions
-        )
-        return outputs, subject.place
+        layout = {"attention_mask": draw.attention_mask, "position_ids": (draw.attention_mask.cumsum(1) - 1).clamp(0)}
+        if draw.packed_positions is not None:  # transformers keeps packed trajectories apart only if it gets no mask
+            layout = {"position_ids": draw.packed_positions}
+        return self.plain.forward(draw.input_ids, predicting + segment.column, every_loop, **layout), segment.row
 
-    def _head(self, subject: Subject, device: torch.device) -> tuple[Tensor, Tensor] | None:
+    def _head(self, segment: Segment, sample: Trajectory | None, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """The sampler's candidates and their log-probabilities, [token, candidate], for score centering."""
-        sample, offsets = subject.sample, completion_offsets(subject.row, subject.sample)
-        if self.objective.score_centering is None or not (offsets and sample):
+        offsets = segment.offsets_in(sample)
+        if self.objective.score_centering is None or sample is None or offsets is None:
             return None
-        if not (sample.candidate_ids and sample.candidate_logprobs):
+        if sample.candidate_ids is None or sample.candidate_logprobs is None:
             return None
-        pad = torch.nn.utils.rnn.pad_sequence
-        ids = pad([torch.tensor(sample.candidate_ids[offset]) for offset in offsets], True, -1)
-        logprobs = pad([torch.tensor(sample.candidate_logprobs[offset]) for offset in offsets], True, -torch.inf)
-        return ids.clamp(min=0).to(device), logprobs.masked_fill(ids < 0, -torch.inf).to(device)
+        ids, logprobs = as_index(sample.candidate_ids[offsets]), torch.tensor(sample.candidate_logprobs[offsets])
+        return ids.clamp(min=0).to(device), logprobs.to(device)
 
     def _centering(self, logits: Tensor, ids: Tensor, sampler: Tensor) -> Tensor:
         trainer = logits.log_softmax(-1).gather(1, ids).masked_fill(~sampler.isfinite(), 0.0)

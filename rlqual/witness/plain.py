@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from rlqual.evidence.arrays import Integers
 from rlqual.models.forward import LoopOutputs, forward_loops
 from rlqual.witness.generators import devices_of
 from rlqual.witness.taps import Jitter, Taps
@@ -67,9 +68,9 @@ class PlainModel:
         output = self.model(input_ids)  # not a Hugging Face model: token ids in, logits out
         return LoopOutputs([getattr(output, "logits", output)[:, keep]], None)
 
-    def logits(self, tokens: list[int], first: int) -> Tensor:  # [token, vocabulary]
-        """What predicts each of `tokens[first:]`."""
-        outputs = self.forward(torch.tensor([tokens]), torch.arange(first - 1, len(tokens) - 1))
+    def logits(self, tokens: Integers, targets: Integers) -> Tensor:  # [target, vocabulary]
+        """What predicts the tokens at the positions `targets`."""
+        outputs = self.forward(as_index(tokens)[None], as_index(targets - 1))
         return outputs.logits[-1][0].float()
 
     @contextmanager
@@ -89,6 +90,10 @@ class PlainModel:
                     set_for_now(module, "forward", vars(module)["_original_forward"])
             undo.enter_context(torch.random.fork_rng([on for on in devices_of(self.model) if on.type == "cuda"]))
             yield
+
+
+def as_index(values: Integers) -> Tensor:
+    return torch.tensor(values, dtype=torch.long)
 
 
 def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlqual.errors import RlqualError, is_own_error
-from rlqual.evidence.records import Rollout, Sample
 from rlqual.evidence.replays import Rescored, WitnessedRewards
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.redaction import redact
 from rlqual.rewards import Completion, Reward
 from rlqual.rewards.shaping import Shaping
 
 Scores = list[tuple[float | None, float | None]]  # before and after shaping
-Rescore = Callable[[int, Sequence[Sample]], Scores]  # takes a rollout's index, and its samples in any order
+Rescore = Callable[[int, Sequence[Trajectory]], Scores]  # takes a rollout's index, and its samples in any order
 
 
 @dataclass(frozen=True)
@@ -27,47 +27,48 @@ class Rescorer:
     rows_by_id: Mapping[str, Any]  # packet rows
     timeout: float | None = None
 
-    def __call__(self, rollout: int, samples: Sequence[Sample]) -> Scores:
+    def __call__(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
         completions = [self._completion(sample) for sample in samples]
         rewards = self.reward.score(completions, self.timeout)
         return [
             (raw, self.shaping.apply(raw, completion)) for raw, completion in zip(rewards, completions, strict=True)
         ]
 
-    def _completion(self, sample: Sample) -> Completion:
+    def _completion(self, sample: Trajectory) -> Completion:
         row = self.rows_by_id[sample.prompt_id]
-        text = self.tokenizer.decode(sample.tokens, skip_special_tokens=True)
-        return Completion(row.prompt, text, sample.tokens, row.fields, sample.finish == "length")
+        tokens = sample.completion.tolist()
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return Completion(row.prompt, text, tokens, row.fields, sample.finish == "length")
 
 
-def witness_rewards(rescore: Rescore, rollouts: Sequence[Rollout]) -> WitnessedRewards:
+def witness_rewards(rescore: Rescore, rollouts: Mapping[int, Sequence[Trajectory]]) -> WitnessedRewards:
     """The last rollout goes first, so a reward that counts its calls gives itself away."""
-    return WitnessedRewards([_rescore_rollout(rescore, rollout) for rollout in reversed(rollouts)][::-1])
+    return WitnessedRewards([_rescore_rollout(rescore, *pair) for pair in reversed(list(rollouts.items()))][::-1])
 
 
-def _rescore_rollout(rescore: Rescore, rollout: Rollout) -> Rescored:
-    def shuffled_call(samples: list[Sample], seed: int) -> Scores:
+def _rescore_rollout(rescore: Rescore, index: int, drawn: Sequence[Trajectory]) -> Rescored:
+    def shuffled_call(samples: Sequence[Trajectory], seed: int) -> Scores:
         order = _shuffled_within_and_between_groups(samples, random.Random(seed))
-        scores = rescore(rollout.index, [samples[place] for place in order]) if samples else []
+        scores = rescore(index, [samples[place] for place in order]) if samples else []
         return [score for _, score in sorted(zip(order, scores, strict=True), key=lambda pair: pair[0])]
 
     try:
-        first, second = shuffled_call(rollout.samples, 1), shuffled_call(rollout.samples, 2)
+        first, second = shuffled_call(drawn, 1), shuffled_call(drawn, 2)
     except Exception as error:  # the user's code, which may raise anything
         if is_own_error(error) and not isinstance(error, RlqualError):
             raise
-        return Rescored(rollout.index, [], [], [], error=redact(f"{type(error).__name__}: {error}"))
-    rescored = Rescored(rollout.index, [raw for raw, _ in first], [raw for raw, _ in second], [s for _, s in first])
-    if rescored.shaped == [sample.reward for sample in rollout.samples]:
+        return Rescored(index, [], [], [], error=redact(f"{type(error).__name__}: {error}"))
+    rescored = Rescored(index, [raw for raw, _ in first], [raw for raw, _ in second], [s for _, s in first])
+    if rescored.shaped == [sample.reward for sample in drawn]:
         return rescored
-    whole = [dataclasses.replace(sample, tokens=sample.prompt_tokens + sample.tokens) for sample in rollout.samples]
+    whole = [dataclasses.replace(sample, prompt_length=0) for sample in drawn]
     try:
         return dataclasses.replace(rescored, with_prompt=[raw for raw, _ in shuffled_call(whole, 1)])
     except Exception:  # only a guess at the cause is lost
         return rescored
 
 
-def _shuffled_within_and_between_groups(samples: Sequence[Sample], generator: random.Random) -> list[int]:
+def _shuffled_within_and_between_groups(samples: Sequence[Trajectory], generator: random.Random) -> list[int]:
     """A group stays together, as some rewards compare its members."""
     groups = {sample.group: generator.random() for sample in samples}
     return sorted(range(len(samples)), key=lambda place: (groups[samples[place].group], generator.random()))

@@ -6,7 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rlqual.witness.plain import token_logprobs
+from rlqual.evidence.arrays import Floats, Integers
+from rlqual.witness.plain import as_index, token_logprobs
 
 _MOST_TOKENS = 64
 _RANGE = (math.log(0.02), math.log(20.0))
@@ -18,9 +19,9 @@ def enough_for_a_fit(lengths: list[int]) -> int:
     return 1 + sum(total < _MOST_TOKENS for total in accumulate(lengths))
 
 
-def fit_temperature(logits: Tensor, tokens: list[int], recorded: list[float], assumed: float) -> float | None:
+def fit_temperature(logits: Tensor, tokens: Integers, recorded: Floats, assumed: float) -> float | None:
     """`logits` is [token, vocabulary]. None unless another temperature than `assumed` explains most of the gap."""
-    logits, ids = logits[:_MOST_TOKENS].detach(), torch.tensor(tokens[:_MOST_TOKENS])
+    logits, ids = logits[:_MOST_TOKENS].detach(), as_index(tokens[:_MOST_TOKENS])
     target = torch.tensor(recorded[:_MOST_TOKENS], device=logits.device)
 
     def gap(temperature: float) -> float:

@@ -4,6 +4,7 @@ import hashlib
 from rlqual.evidence import records
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder, WorkerFolder
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.recipe.schema import Arm, Objective
 from tests.compare import logs
 
@@ -16,11 +17,12 @@ def write_run(path, arms):
         write_record(folder.plan(name), records.Plan())
         worker = WorkerFolder.of(folder.phase(name, "continuous"), 0)
         for index, norm, reward in logs.CURVE:
-            sample = records.Sample(0, 0, "p", [1], [2, 3], reward=reward)
-            write_record(worker.record("rollout", index), records.Rollout(index, index - 1, index - 1, [sample]))
-            row = records.TrainedRow(index, 0, 0, [1, 2, 3], [1, 2])
+            sample = Trajectory.of([1], [2, 3], reward=reward)
+            write_record(worker.record("trajectories", index), [sample])
+            write_record(worker.record("rollout", index), records.Rollout(index, index - 1, index - 1))
+            write_record(worker.record("segments", index), [Segment(index, 0, sample.tokens, sample.sampled)])
             tensor = records.TensorStep("weight", 4, "float32", True, norm)
-            write_record(worker.record("update", index), records.Update(index, [row], [tensor]))
+            write_record(worker.record("update", index), records.Update(index, [tensor]))
     return path
 
 

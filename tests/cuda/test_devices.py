@@ -6,11 +6,13 @@ import textwrap
 import pytest
 import torch
 
-from rlqual.capture.door import Recorder
+from rlqual.capture.door import Capture
+from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.probes import StepProbe
 from rlqual.evidence.declaration import Declaration, DeclaredModel, DeclaredObjective
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import Inputs, Sample
+from rlqual.evidence.records import Inputs
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.gates.judgement import judge_gate
 from rlqual.gates.table import GATE_NAMES
 from rlqual.models.pretrained import load_model
@@ -74,23 +76,23 @@ def record_a_split_model(folder):
     """One update with dropout, by the calls that a TRL script's hooks make."""
     objective = DeclaredObjective(aggregation="token_mean")
     declared = Declaration(1, 1, model=DeclaredModel(dropout=True), objective=objective)
-    samples = [Sample(at, 0, "a", [0, 9], [20 + at, 30, 40], advantage=at - 0.5) for at in range(2)]
+    samples = [Trajectory.of([0, 9], [20 + at, 30, 40], id=at, advantage=at - 0.5) for at in range(2)]
     model = load_model(tiny_folder("tiny"))
     with pretended_gpus():
         model = split_over_two_gpus(model).train()
         optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
         phase = RunFolder(folder).phase("arm", "continuous")
-        recorder = Recorder(phase, "continuous", declared, model, optimizer, inputs=Inputs())
-        recorder.ready()
-        recorder.rollout(samples, index=1)
-        ids = torch.tensor([sample.prompt_tokens + sample.tokens for sample in samples], device="cuda:0")
+        capture = Capture(phase, "continuous", declared, model, inputs=Inputs())
+        capture.ready(0, optimizer)
+        capture.rollout(samples, None)
+        ids = torch.tensor([sample.tokens.tolist() for sample in samples], device="cuda:0")
         logprobs = model(ids).logits[:, 1:-1].log_softmax(-1).gather(2, ids[:, 2:, None].to("cuda:1"))[..., 0]
-        recorder.micro_batch([(1, 0), (1, 1)], input_ids=ids, loss_mask=torch.ones_like(ids[:, 2:]), logprobs=logprobs)
+        capture.micro_batch(MicroBatch(ids, torch.ones_like(ids[:, 2:]), logprobs))
         ((logprobs[0] - logprobs[1]).sum() / 12).backward()
-        recorder.gradient()
+        capture.gradient()
         optimizer.step()
-        recorder.end_update()
-        recorder.finish()
+        capture.end_update()
+        capture.finish()
     arm = evidence_of(folder, ["continuous"])
     arm.damage.clear()  # it has no plan
     return arm

@@ -134,8 +134,8 @@ def test_tiny_passes_its_checks_and_a_faulty_recipe_shows_its_cause(tmp_path, pa
     assert not [path for path in settings.runs.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
 
     run = read_run(Path(qualified.tags["rlqual/run_dir"]))
-    judgement, samples = judge(run), run.arms[0].continuous.workers[0].rollouts[1].samples
-    samples[:] = [replace(sample, pieces=None, text=MARKUP) for sample in samples]
+    judgement, worker = judge(run), run.arms[0].continuous.workers[0]
+    worker.trajectories[1], worker.pieces = [replace(sample, text=MARKUP) for sample in worker.trajectories[1]], {}
     write_reports(tmp_path, run, judgement)
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator("h1").inner_text() == "tiny: qualified"

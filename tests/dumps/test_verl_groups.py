@@ -4,6 +4,7 @@ import uuid
 import pytest
 
 from rlqual.adapters.dumps.verl import read_responses
+from rlqual.evidence.codec import to_json
 from tests.dumps.imitations import audit
 
 FLAT = [[1.0] * 4, [0.0] * 4, [1.0] * 4, [0.0] * 4]
@@ -48,7 +49,8 @@ def test_only_a_sessions_last_output_counts(tmp_path):
 
 
 def test_two_runs_read_alike_whatever_their_uids(tmp_path):
-    assert read_responses(write(tmp_path / "a", FLAT), None) == read_responses(write(tmp_path / "b", FLAT), None)
+    one, other = (to_json(read_responses(write(tmp_path / name, FLAT), None)) for name in "ab")
+    assert one == other
 
 
 @pytest.mark.parametrize(("form", "options"), [({"truth": str}, {}), ({}, {"samples_per_prompt": 4})])

@@ -57,7 +57,7 @@ def test_aggregation_seeds(tmp_path, overrides):
 def test_score_centering(tmp_path, overrides):
     batches = batches_of(qualified("score-centering", tmp_path, overrides))
     assert [batch.shares[0].policy_version for batch in batches] == [0, 0, 1, 2]
-    assert all(sample.candidate_ids for batch in batches for sample in batch.samples)
+    assert all(sample.candidate_ids is not None for batch in batches for sample in batch.samples)
 
 
 @on_both_models
@@ -65,6 +65,6 @@ def test_length_bands(tmp_path, overrides):
     samples = [
         sample for batch in batches_of(qualified("length-bands", tmp_path, overrides)) for sample in batch.samples
     ]
-    factors = {len(sample.tokens): sample.reward / sample.raw_reward for sample in samples if sample.raw_reward}
+    factors = {len(sample.completion): sample.reward / sample.raw_reward for sample in samples if sample.raw_reward}
     assert len(set(factors.values())) > 1
     assert factors == pytest.approx({length: min(1, max(0.5, 1 - (length - 4) / 32)) for length in factors})

@@ -19,18 +19,20 @@ def run(trial, request):
 
 def loss_of(step):
     """At a ratio of 1 and with no KL term, a token's loss equals its slope."""
-    return sum(slope for row in step.rows for slope in row.slopes[-1])
+    return sum(slope for row in step.segments for slope in row.slopes[-1])
 
 
 def kl_of(step):
-    gaps = [ref - own for row in step.rows for own, ref in zip(row.logprobs, row.ref_logprobs, strict=True)]
+    gaps = [ref - own for row in step.segments for own, ref in zip(row.logprobs, row.ref_logprobs, strict=True)]
     return sum(math.expm1(gap) - gap for gap in gaps) / len(gaps)
 
 
 def sampler_gap(run):
     """The largest difference between the sampler's and the trainer's log-probabilities in the first update."""
     drawn = {sample.id: sample.logprobs for sample in run.batches[0].samples}
-    return max(abs(a - b) for row in run.steps[0].rows for a, b in zip(row.logprobs, drawn[row.sample], strict=True))
+    return max(
+        abs(a - b) for row in run.steps[0].segments for a, b in zip(row.logprobs, drawn[row.sample], strict=True)
+    )
 
 
 def flat_groups(batch):
@@ -63,9 +65,9 @@ def test_kl_zero_at_start(run):
 def test_ratio_always_one(run):
     for step, batch in zip(run.steps, run.batches, strict=True):
         assert batch.shares[0].policy_version == step.index - 1
-        assert all(row.old_logprobs is None for row in step.rows)
-    tokens = sum(len(row.trained) for row in run.steps[0].rows)
-    for row in run.steps[0].rows:  # a clipped token would have no slope
+        assert all(row.old_logprobs is None for row in step.segments)
+    tokens = sum(len(row.trained) for row in run.steps[0].segments)
+    for row in run.steps[0].segments:  # a clipped token would have no slope
         assert row.slopes[-1] == pytest.approx([-row.advantage / tokens] * len(row.trained), abs=1e-7)
 
 
@@ -77,7 +79,7 @@ def test_negative_loss(run):
 
 def test_no_reference_model(run):
     assert run.workers[0].start.state.reference is None
-    assert {row.ref_logprobs for step in run.steps for row in step.rows} == {None}
+    assert {row.ref_logprobs for step in run.steps for row in step.segments} == {None}
 
 
 def test_warmup_lr_zero(run):
@@ -131,6 +133,6 @@ def test_tied_weights_one_name(run):
     assert sampler["lm_head.weight"] == trainer["model.embed_tokens.weight"]
 
 
-def test_rotary_left_padding(run):
-    assert max(row.left_padding for row in run.steps[0].rows) > 5
+def test_rotary_column(run):
+    assert max(row.column for row in run.steps[0].segments) > 5
     assert 0 < sampler_gap(run) < 1e-4

@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import random
-import types
 import typing
+from collections.abc import Mapping
 
+import numpy as np
 import pytest
 
 from rlqual.evidence import read_run
@@ -16,6 +17,7 @@ from tests.support.stored import stored_run
 
 # Counts of comparisons, beside `coverage`.
 COUNTS = ("settings", "probes", "tokens", "on_policy_tokens", "old_tokens", "reference_tokens", "replica_comparisons")
+REQUIRED = ("workers", "rollouts", "trajectories", "updates", "segments")
 
 
 def optional_fields(value, path=()):
@@ -26,16 +28,14 @@ def optional_fields(value, path=()):
         hints = typing.get_type_hints(type(value))
         for field in dataclasses.fields(value):
             held = getattr(value, field.name)
-            if held is not None and isinstance(hints[field.name], types.UnionType):
+            if held is not None and type(None) in typing.get_args(hints[field.name]):
                 yield (*path, field.name), None
-            elif (
-                field.default_factory in (dict, list) and held and field.name not in ("workers", "rollouts", "updates")
-            ):
+            elif field.default_factory in (dict, list) and held and field.name not in REQUIRED:
                 yield (*path, field.name), field.default_factory()
             yield from optional_fields(held, (*path, field.name))
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if dataclasses.is_dataclass(item):
+    elif isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if dataclasses.is_dataclass(item) or isinstance(item, list):
                 yield from optional_fields(item, (*path, key))
 
 
@@ -54,6 +54,8 @@ def spoiled(value):
         return not value
     if isinstance(value, int | float):
         return type(value)(3 * value + 5)
+    if isinstance(value, np.ndarray):
+        return 3 * value + 5
     if isinstance(value, str):
         return f"{value}x"
     if isinstance(value, list | tuple):
@@ -79,7 +81,7 @@ def check_blanks(arm, draw, each):
     """Two witnesses of a comparison: the gate counts it, or it notices when the field is spoiled."""
     healthy, hollow = {result.gate: result for result in judge_arm(arm)}, []
     kinds = by_kind(arm)
-    assert len(kinds) > 50
+    assert len(kinds) > 40
     for places in kinds.values():
         for path, blank in draw.sample(places, min(each, len(places))):
             results = judge_arm(changed(arm, path, lambda _, blank=blank: blank))
@@ -93,7 +95,7 @@ def check_blanks(arm, draw, each):
                     for what, count in comparisons(healthy[result.gate]).items()
                 )
             ]
-            stands_in = path[-1] == "advantage" and "rows" in path  # the row's slopes show it all the same
+            stands_in = path[-1] == "advantage" and "segments" in path  # the row's slopes show it all the same
             if not stands_in and all(result.status is healthy[result.gate].status for result in results):
                 lost += [r.gate for r in judge_arm(changed(arm, path, spoiled)) if r.status is Status.FAIL]
             hollow += [(path, lost)] if lost else []

@@ -1,4 +1,4 @@
-"""Ways in which a check could turn itself off, widen itself or compare nothing, on real evidence with one change."""
+"""Ways in which a check could turn itself off, widen itself or compare nothing, on sound evidence with one change."""
 
 from dataclasses import replace
 
@@ -76,7 +76,7 @@ def test_a_pass_has_no_value_above_its_tolerance_and_says_how_much_it_compared(a
 
 
 def test_the_witnesss_share_is_in_the_result(arm):
-    drawn = sum(len(sample.tokens) for timeline in arm.timelines for b in timeline.batches for sample in b.samples)
+    drawn = sum(len(sample.sampled) for timeline in arm.timelines for b in timeline.batches for sample in b.samples)
     seen = sum(len(sample.logprobs) for one in first(arm).witnessed_rollouts.values() for sample in one.samples)
     coverage = judge_gate(arm, "logprob-agreement").measured["coverage"]
     assert coverage["sampled tokens"] == {"compared": seen, "recorded": drawn}
@@ -160,7 +160,7 @@ def test_dropout_does_not_turn_the_sampler_off(arm):
     shift_sampler(arm, 5)
     expect(arm, "logprob-agreement", UNMEASURED, "ropout")
     for index, witnessed in first(arm).witnessed_rollouts.items():
-        samples = [replace(seen, with_dropout=[x + 0.05 for x in seen.logprobs]) for seen in witnessed.samples]
+        samples = [replace(seen, with_dropout=seen.logprobs + 0.05) for seen in witnessed.samples]
         edit_record(first(arm).witnessed_rollouts, index, samples=samples)
     expect(arm, "logprob-agreement", FAIL, "up to 5 nats")
 
@@ -188,7 +188,7 @@ def test_a_filter_does_not_turn_the_on_policy_check_off(arm):
 
 def test_a_witnessed_resume_is_compared(arm):
     witnessed = first(arm).witnessed_updates[3]
-    rows = [replace(row, logprobs=[value - 1 for value in row.logprobs]) for row in witnessed.rows]
+    rows = [replace(row, logprobs=row.logprobs - 1) for row in witnessed.rows]
     arm.resume.workers[0].witnessed_updates[3] = replace(witnessed, rows=rows)
     expect(arm, "logprob-agreement", FAIL, "resume phase", "trainer's")
 
@@ -213,7 +213,7 @@ def test_a_wide_tolerance_for_the_worst_token_is_none_for_all_of_them(bfloat16):
 
 def test_draws_that_cannot_be_tested(arm):
     witnessed = first(arm).witnessed_rollouts[1]
-    samples = [replace(seen, ranks=[float("nan")] * len(seen.ranks)) for seen in witnessed.samples]
+    samples = [replace(seen, ranks=seen.ranks * np.nan) for seen in witnessed.samples]
     edit_record(first(arm).witnessed_rollouts, 1, samples=samples)
     expect(arm, "logprob-agreement", UNMEASURED, "drawn as often")
 

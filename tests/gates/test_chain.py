@@ -1,4 +1,4 @@
-"""The chain's logic, on a real run's evidence with one thing changed. Real faulty runs are in tests/faults."""
+"""The chain's logic, on sound evidence with one thing changed. Real faulty runs are in tests/faults."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from rlqual.gates.judgement import judge_arm, judge_gate
 from rlqual.gates.result import Status, Verdict
 from rlqual.gates.table import CHAIN
 from rlqual.packets import load_packet, locate_packet
-from tests.gates.editing import edit_samples, edit_update
+from tests.gates.editing import as_tokens, edit_samples, edit_update
 from tests.support.runs import ONE_ARM, result_of, run_tiny
 
 FLAT_AT_FIRST = """
@@ -55,7 +55,11 @@ def test_a_gradient_in_another_update_than_the_reward_signal_does_not_pass(arm):
         (lambda s: {"reward": float(s.group % 2)}, "3 all wrong, 3 all right", "easier"),
         (lambda s: {"reward": 1.0}, "6 all right", "harder"),
         (lambda s: {"reward": 0.0, "finish": "length"}, "all 24 samples were truncated", "max_new_tokens"),
-        (lambda s: {"reward": 0.0, "tokens": [5], "logprobs": None, "text": "a"}, "identical samples", "temperature"),
+        (
+            lambda s: {"reward": 0.0, "logprobs": None, "text": "a"} | as_tokens(s.prompt, [5]),
+            "identical samples",
+            "temperature",
+        ),
         (lambda s: {"reward": None}, "6 unscored", "reward"),
         (lambda s: {"reward": float("nan") if s.id % 2 else 0.0}, "6 non-finite", "finite reward"),
     ],
@@ -78,7 +82,8 @@ def test_one_reward_among_truncated_responses_counts_only_if_its_own_response_en
 
 def test_a_run_that_broke_off_early_is_not_blamed_for_flat_rewards(arm):
     worker = arm.continuous.workers[0]
-    arm.continuous.workers = [WorkerEvidence(0, worker.start, {1: worker.rollouts[1]}, {1: worker.updates[1]})]
+    first = {name: {1: getattr(worker, name)[1]} for name in ("rollouts", "trajectories", "updates", "segments")}
+    arm.continuous.workers = [WorkerEvidence(0, worker.start, **first)]
     arm.continuous.outcome, arm.split, arm.resume = Outcome("broken"), PhaseEvidence("split"), PhaseEvidence("resume")
     edit_samples(arm.continuous, lambda sample: {"reward": 0.0})
     assert judge_gate(arm, "mixed-reward-groups").status is Status.UNMEASURED
@@ -117,7 +122,7 @@ def test_heldout_logprobs_must_agree_within_the_tolerance(arm, shift, status):
 
 def test_a_heldout_prompt_trained_on_under_another_id_is_a_leak(arm):
     leaked = arm.continuous.workers[0].heldout.decodes[0]
-    edit_samples(arm.continuous, lambda sample: {"prompt_tokens": leaked.prompt_tokens}, only=2)
+    edit_samples(arm.continuous, lambda sample: as_tokens(leaked.prompt_tokens, sample.completion), only=2)
     assert f"{leaked.prompt_id} was trained on" in judge_gate(arm, "heldout-equality").cause
 
 

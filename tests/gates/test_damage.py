@@ -18,24 +18,26 @@ from rlqual.gates.judgement import judge, judge_gate
 from rlqual.gates.result import Status, Verdict
 from rlqual.pipelines.audit import audit_saved
 from tests.gates.editing import edit_samples, edit_update
+from tests.support.runs import ONE_ARM, shared_run
 
 NAN = float("nan")
 HARMS = {
     "missing": lambda path: path.unlink(),
     "empty": lambda path: path.write_bytes(b""),
     "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
-    "an empty record": lambda path: path.write_text('{"format": "rlqual.run", "version": 1}'),
+    "an empty record": lambda path: path.write_text('{"format": "rlqual.run", "version": 2}'),
     "deeply nested": lambda path: path.write_text("[" * 100_000),
 }
 
 
 @pytest.fixture
 def copy(healthy_folder, tmp_path):
-    return shutil.copytree(healthy_folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    return shutil.copytree(healthy_folder, tmp_path / "run")
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_one_harmed_file_makes_the_run_inconclusive(copy, harm):
+def test_one_harmed_file_makes_the_run_inconclusive(tmp_path, harm):
+    copy = shutil.copytree(shared_run(ONE_ARM)[0].path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     records = [path for path in sorted((copy / "evidence").rglob("*")) if path.suffix not in ("", ".log")]
     kinds = {path.name.split("-0")[0] + path.suffix: path for path in records}
     assert len(kinds) > 10
@@ -58,7 +60,7 @@ def rewrite(path, document):
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 40 else pytest.param(seed, marks=pytest.mark.long) for seed in range(300)]
+    "seed", [seed if seed < 60 else pytest.param(seed, marks=pytest.mark.long) for seed in range(300)]
 )
 def test_a_changed_value_crashes_no_gate(copy, seed):
     draw = random.Random(seed)
@@ -82,12 +84,14 @@ def test_a_changed_value_crashes_no_gate(copy, seed):
     ("file", "keys", "value", "verdict"),
     [
         ("update-0002", ["seconds"], 7.0, "qualified"),
-        ("update-0002", ["rows", 0, "logprobs", 0], -20.0, "rejected"),
-        ("update-0002", ["rows", 0, "logprobs"], [], "inconclusive"),
-        ("update-0002", ["rows", 0, "tokens", 0], 99, "rejected"),
+        ("segments-0002", ["items", 0, "logprobs", "at", 0], 1, "rejected"),
+        ("segments-0002", ["items", 0, "logprobs"], [], "inconclusive"),
+        ("segments-0002", ["items", 0, "tokens", "at", 0], 1, "rejected"),
+        ("segments-0002", ["items", 0, "tokens", "at", 0], 10**6, "inconclusive"),
+        ("trajectories-0002", ["items", 0, "prompt_length"], 99, "inconclusive"),
         ("update-0002", ["tensors", 0, "lr"], 0.5, "rejected"),
         ("update-0002", ["index"], 9, "inconclusive"),
-        ("rollout-0001", ["samples", 0, "reward"], 123.0, "rejected"),
+        ("trajectories-0001", ["items", 0, "reward"], 123.0, "rejected"),
         ("witness-rollout-0001", ["samples", 0, "sample"], 999, "inconclusive"),
         ("witness-rewards", ["rollouts", 0, "second"], [], "inconclusive"),
     ],
@@ -120,7 +124,7 @@ def poison(records, key, field):
         ("finite-gradients", lambda arm: edit_update(arm.split, 2, tensors=lambda t: {"gradient_norm": NAN})),
         ("reward-replay", lambda arm: edit_samples(arm.continuous, lambda s: {"reward": NAN})),
         ("advantage-replay", lambda arm: edit_samples(arm.continuous, lambda s: {"advantage": NAN})),
-        ("logprob-agreement", lambda arm: edit_samples(arm.continuous, lambda s: {"logprobs": [NAN] * len(s.tokens)})),
+        ("logprob-agreement", lambda arm: edit_samples(arm.continuous, lambda s: {"logprobs": s.logprobs * NAN})),
         ("gradient-replay", lambda arm: poison(arm.continuous.workers[0].probes, 2, "gradient")),
         ("gradient-replay", lambda arm: poison(arm.continuous.workers[0].row_gradients, 2, "reward")),
         ("update-replay", lambda arm: poison(arm.continuous.workers[0].probes, 3, "weight_after")),

@@ -1,5 +1,6 @@
 """The witness's cheap gradient against plain autograd, on architectures that use their weights in different ways."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -30,7 +31,9 @@ def test_tapped_gradients_equal_autograds_and_leave_no_trace(name):
     def total(logits):
         return token_logprobs(logits, torch.tensor(TOKENS[2:]), 0.7).sum()
 
-    tapped = plain.run(lambda taps: taps.gradient(total(plain.logits(TOKENS, 2))), coordinates=coordinates)
+    tapped = plain.run(
+        lambda taps: taps.gradient(total(plain.logits(np.array(TOKENS), np.arange(2, 7)))), coordinates=coordinates
+    )
     assert model.training
     assert torch.equal(rng, torch.get_rng_state())
     assert all(weight.grad is None for weight in model.parameters())

@@ -6,7 +6,8 @@ import pytest
 from rlqual.errors import InputError
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder, WorkerFolder
-from rlqual.evidence.records import Done, Outcome, Plan, Rollout, RunHeader, Sample, TrainedRow, Update
+from rlqual.evidence.records import Done, Outcome, Plan, Rollout, RunHeader, Update
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.graddiff.comparison import compare_runs
 from rlqual.graddiff.reward_curves import difference_of, mean_of, t_quantile
 from rlqual.graddiff.terminal import as_text
@@ -21,9 +22,11 @@ def write_run(path, arms, updates=9):
         worker = WorkerFolder.of(folder.phase(name, "continuous"), 0)
         for index in range(1, updates + 1):
             raw = random.Random(seed).random() / 10 + lr * index
-            sample = Sample(0, 0, "p", [1], [seed] * index, reward=raw / 2, raw_reward=raw)
-            write_record(worker.record("rollout", index), Rollout(index, index - 1, index - 1, [sample]))
-            write_record(worker.record("update", index), Update(index, [TrainedRow(index, 0, 0, [1], [])], []))
+            sample = Trajectory.of([1], [seed] * index, reward=raw / 2, raw_reward=raw)
+            write_record(worker.record("rollout", index), Rollout(index, index - 1, index - 1))
+            write_record(worker.record("trajectories", index), [sample])
+            write_record(worker.record("segments", index), [Segment(index, 0, sample.tokens, sample.sampled)])
+            write_record(worker.record("update", index), Update(index, []))
         write_record(worker.record("done"), Done({}))
         write_record(folder.plan(name), Plan())
         write_record(folder.outcome(name, "continuous"), Outcome("finished"))

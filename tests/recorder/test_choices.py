@@ -1,14 +1,18 @@
 """Choosing a split, and matching rows to samples."""
 
-from collections import Counter
+from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlqual.capture.ledger import Line, assign
+from rlqual.capture.ledger import as_segment, pair_up
+from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.prompts import name_of, variations
 from rlqual.capture.splits import Kind, Schedule
+from rlqual.evidence.arrays import integers
+from rlqual.evidence.trajectories import Trajectory
 
 
 @pytest.mark.parametrize(
@@ -43,23 +47,35 @@ def test_a_split_is_no_easier_than_any_checkpoint_of_the_job(updates, every, rol
 @settings(derandomize=True)
 @given(st.lists(st.lists(st.integers(1, 2), max_size=3), min_size=1, max_size=10), st.randoms())
 def test_shuffled_and_padded_rows_use_each_sample_once_however_alike_they_are(completions, random):
-    known = {at: Line([9, *tokens, 0], [*tokens, 0]) for at, tokens in enumerate(completions)}
-    lines = [Line([*line.tokens, 0, 0], line.trained) for line in random.sample(list(known.values()), len(known))]
-    uses = Counter()
-    found = assign(lines[:3], known, uses) + assign(lines[3:], known, uses)
-    assert sorted(found) == list(known)
-    assert [known[key].trained for key in found] == [line.trained for line in lines]
+    known = [segment(at, [*tokens, 0]) for at, tokens in enumerate(completions)]
+    rows = [replace(one, tokens=integers([*one.tokens, 0, 0])) for one in random.sample(known, len(known))]
+    found = [sample for sample, is_same in pair_up(rows, known) if is_same]
+    assert sorted(found) == list(range(len(known)))
+    assert [known[sample].trained.tolist() for sample in found] == [row.trained.tolist() for row in rows]
 
 
 def test_a_changed_row_takes_no_sample_from_an_intact_one():
-    known = {"a": Line([9, 1, 2], [1, 2]), "b": Line([9, 3, 4], [3, 4])}
-    assert assign([Line([9, 1, 7], [1, 7]), known["a"]], known, Counter()) == ["b", "a"]
+    known = [segment(0, [1, 2]), segment(1, [3, 4])]
+    assert pair_up([segment(-1, [1, 7]), known[0]], known) == [(1, False), (0, True)]
+
+
+@settings(derandomize=True)
+@given(st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=4), min_size=1, max_size=5), st.integers(0, 2))
+def test_a_packed_row_comes_apart_into_its_trajectories(completions, padding):
+    cells = [(token, at, at > 0) for tokens in completions for at, token in enumerate([9, *tokens])]
+    ids, positions, kept = torch.tensor([[(0, 0, 0)] * padding + cells]).unbind(-1)
+    found = MicroBatch(ids, kept[:, 1:], ids[:, 1:] / 10, attention_mask=ids > 0, position_ids=positions).segments()
+    assert [one.tokens[one.trained].tolist() for one in found] == completions
+    assert [(10 * one.logprobs).round().tolist() for one in found] == completions
+
+
+def segment(number, completion):
+    return as_segment(Trajectory.of([9], completion), 1, number)
 
 
 def test_a_row_trained_twice_is_counted_twice():
-    known, uses = {"a": Line([9, 1], [1]), "b": Line([9, 2], [2])}, Counter()
-    assign([known["a"], known["a"]], known, uses)
-    assert uses == {"a": 2}
+    known = [segment(0, [1]), segment(1, [2])]
+    assert pair_up([known[0], known[0]], known) == [(0, True), (0, True)]
 
 
 def test_variations_are_none_of_the_trained_prompts():

@@ -253,7 +253,7 @@ def test_right_padding_without_a_mask_keeps_its_replay_under_an_importance_weigh
         declaring(objective__importance="token_truncate"),
     )
     checked.assert_healthy()
-    assert any(len(row.tokens) > row.trained[-1] + 1 for row in checked.arm.continuous.steps[0].rows)
+    assert any(len(row.tokens) > row.trained[-1] + 1 for row in checked.arm.continuous.steps[0].segments)
     assert checked.gate("gradient-replay")["measured"]["residual"] < 1e-4
 
 

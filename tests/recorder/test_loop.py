@@ -182,7 +182,7 @@ def test_every_call_of_generate_is_watched(tmp_path):
 def test_the_order_is_followed_among_more_rows_than_are_saved(tmp_path, row, gate):
     checked = check_example(
         tmp_path,
-        ("run = recorder", "import rlqual.capture.door as ours\nours.MAX_SAVED_ROWS = 40\nrun = recorder"),
+        ("run = recorder", "import rlqual.capture.start as ours\nours.MAX_SAVED_ROWS = 40\nrun = recorder"),
         ("ROWS[(done * PROMPTS + place) % len(ROWS)]", row),
         ('"shuffle": False', '"shuffle": True'),
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rlqual.evidence.declaration import DeclaredObjective
-from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.reference import token_loss
 from rlqual.reference.advantages import group_relative
 from rlqual.reference.aggregation import BatchShape, row_weights
@@ -88,11 +88,7 @@ def test_policy_loss_and_gradient(case):
         logprobs, advantage = (distribution * onehot).sum(axis=1)[own], batch["advantage"][index]
         old, ref, sampler = (np.array(batch[f"{whose}_logprob"])[own] for whose in ("old", "ref", "sampler"))
         old = logprobs if config["on_policy"] else old
-        tokens = [0] * len(logprobs)
-        row = TrainedRow(
-            1, 0, 0, [0, *tokens], list(range(1, len(tokens) + 1)), advantage, 0, list(logprobs), list(old), list(ref)
-        )
-        slopes = row_slopes(row, Sample(0, 0, "p", [0], tokens, logprobs=list(sampler)), objective)
+        slopes = slopes_of(objective, advantage, sampler, logprobs=logprobs, old_logprobs=old, ref_logprobs=ref)
         slope = slopes.reward + config["beta"] * slopes.kl
         gradient[own] = weight * slope[:, None] * (onehot - np.exp(distribution))[own]
         gradient[own] -= weight * config["entropy_coef"] * entropy_gradient[own]
@@ -107,6 +103,12 @@ def test_policy_loss_and_gradient(case):
     assert_close(gradient / batch["temperature"], case["expected"]["grad_logits"])
 
 
+def slopes_of(objective, advantage, sampler, **logprobs):
+    """In float64 throughout, as the vectors are."""
+    sample = dataclasses.replace(Trajectory.of([0], [0] * len(sampler)), logprobs=np.array(sampler))
+    return row_slopes(Segment(1, 0, sample.tokens, sample.sampled, advantage=advantage, **logprobs), sample, objective)
+
+
 def centered_token(logits, token, sampled, ids, candidates, advantage, weighting, filtered):
     """One token's loss, its gradient by the tempered logits, and the trainer's distribution."""
     objective = dataclasses.replace(DeclaredObjective(), score_centering=weighting)
@@ -114,8 +116,7 @@ def centered_token(logits, token, sampled, ids, candidates, advantage, weighting
     support = np.isin(np.arange(len(logits)), ids) if filtered else True
     distribution = log_softmax(np.where(support, logits, -np.inf))
     head = np.where(ids >= 0, distribution[ids], 0.0)
-    row = TrainedRow(1, 0, 0, [0, token], [1], advantage, logprobs=[distribution[token]])
-    (own,) = row_slopes(row, Sample(0, 0, "p", [0], [token], logprobs=[sampled]), objective).reward
+    (own,) = slopes_of(objective, advantage, [sampled], logprobs=distribution[[token]]).reward
     others = advantage * token_loss.centering_coefficients(head[None], candidates[None], objective, filtered)[0]
     onehot, p = np.eye(len(logits)), np.exp(distribution)
     return (

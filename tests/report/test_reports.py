@@ -24,19 +24,19 @@ from rlqual.report.figures import figure
 from rlqual.report.markdown import escape
 from rlqual.report.phrases import line, number
 from rlqual.report.terminal import print_judgement
+from tests.gates.editing import as_tokens, edit_samples, edit_update
 from tests.report.support import HOSTILE, Page, rendered, reports, terminal
 from tests.support.runs import shared_key
 
 
 def change_samples(run, **changes):
-    """In the first arm's continuous phase. A callable is given the sample."""
+    """In the first arm's continuous phase."""
+    edit_samples(run.arms[0].continuous, lambda sample: changes)
+
+
+def change_pieces(run, piece):
     worker = run.arms[0].continuous.workers[0]
-    for index, rollout in worker.rollouts.items():
-        samples = [
-            replace(sample, **{key: new(sample) if callable(new) else new for key, new in changes.items()})
-            for sample in rollout.samples
-        ]
-        worker.rollouts[index] = replace(rollout, samples=samples)
+    worker.pieces = {index: {str(token): piece(token) for token in range(1000)} for index in worker.rollouts}
 
 
 def change_update(phase, index, **changes):
@@ -194,7 +194,8 @@ def test_an_inconclusive_report_says_what_to_do_next(tmp_path, run, judgement):
 def test_hostile_text_stays_text_everywhere(tmp_path, run, judgement):
     clean_page, _, _ = reports(tmp_path, run, failing(judgement, ("input-audit", "cause"), ("token-ledger", "too")))
     change_samples(run, prompt_text=HOSTILE, text=HOSTILE, finish=HOSTILE, prompt_id=HOSTILE)
-    change_samples(run, pieces=lambda s: ["<script>\x1b[2J"] * len(s.tokens) if s.id % 2 else None)
+    change_pieces(run, lambda token: "<script>\x1b[2J")
+    del run.arms[0].continuous.workers[0].pieces[1]  # so that its text is shown
     run.header = replace(run.header, name=HOSTILE, started=HOSTILE, recipe={"arms": {"grpo": {HOSTILE: HOSTILE}}})
     root = GateResult(HOSTILE, HOSTILE, Status.FAIL, True, HOSTILE, HOSTILE, {HOSTILE: [HOSTILE]}, [HOSTILE])
     unmeasured = replace(root, arm="grpo", status=Status.UNMEASURED)
@@ -236,15 +237,19 @@ def test_a_terminal_that_knows_only_ascii_gets_escapes(tmp_path, judgement):
 
 def test_the_mask_is_drawn_on_the_tokens_that_it_keeps(tmp_path, run, judgement):
     phase = run.arms[0].continuous
-    sample = next(s for s in phase.batches[0].samples if len(s.tokens) > 2 and s.group == 0)
-    start = len(sample.prompt_tokens)
-    change_samples(run, pieces=lambda s: [f"<{s.id}.{at}>" for at in range(len(s.tokens))])
-    rows = [replace(r, trained=[start - 1, start + 1]) if r.sample == sample.id else r for r in phase.steps[0].rows]
-    change_update(phase, 1, rows=rows)
+    sample = phase.batches[0].samples[0]
+    start, tokens = sample.prompt_length, as_tokens(sample.prompt, [900, 901, 902])
+    edit_samples(phase, lambda one: {} if one.id else tokens, only=1)
+    changes = {"tokens": tokens["tokens"], "trained": [start - 1, start + 1]}
+    edit_update(phase, 1, rows=lambda row: {} if row.sample else changes)
+    change_pieces(run, lambda token: f"<{token}>")
     page = reports(tmp_path, run, judgement)[0]
 
-    drawn = [token["class"] for token in page.find("i") if token["text"].startswith(f"<{sample.id}.")]
-    assert drawn[: len(sample.tokens)] == ["masked", "kept", *["masked"] * (len(sample.tokens) - 2)]
+    assert [token["class"] for token in page.find("i") if token["text"][:3] == "<90" and len(token["text"]) == 5] == [
+        "masked",
+        "kept",
+        "masked",
+    ]
     assert "1 prompt or padding token trained" in page.text
 
 
@@ -301,11 +306,13 @@ def test_a_script_that_never_started_is_reported(tmp_path):
 
 
 def test_the_page_stays_small_for_a_large_run(tmp_path, run, judgement):
-    change_samples(run, tokens=[5] * 5000, pieces=["word " * 50] * 5000, prompt_text="long " * 100_000)
+    change_samples(run, **as_tokens([0], [5] * 5000), prompt_text="long " * 100_000)
+    change_pieces(run, lambda token: "word " * 50)
     worker = run.arms[0].continuous.workers[0]
-    many = [replace(worker.rollouts[1].samples[0], id=index, group=index // 64) for index in range(1024)]
-    worker.rollouts = {index: replace(rollout, samples=many) for index, rollout in worker.rollouts.items()}
-    worker.updates = {index: replace(worker.updates[1], index=index, rows=[]) for index in range(1, 501)}
+    many = [replace(worker.trajectories[1][0], id=index, group=index // 64) for index in range(1024)]
+    worker.trajectories = dict.fromkeys(worker.rollouts, many)
+    worker.updates = {index: replace(worker.updates[1], index=index) for index in range(1, 501)}
+    worker.segments = {index: [] for index in worker.updates}
     run.arms = [replace(run.arms[0], name=f"arm-{index}") for index in range(64)]
     page = reports(tmp_path, run, failing(judgement, ("input-audit", "cause " * 10**6)))[0]
 

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from rlqual.evidence.codec import write_record
+from rlqual.evidence.codec import to_json, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.reader import read_arm
 from rlqual.evidence.records import PHASES, Outcome
@@ -56,11 +56,14 @@ def train(path, arm, phases=PHASES, parts=None, device="cpu"):
     return evidence_of(path, phases)
 
 
+def contents(timeline):
+    return to_json([[batch.samples for batch in timeline.batches], [step.segments for step in timeline.steps]])
+
+
 def assert_resumed_exactly(evidence):
     assert not evidence.damage
     continuous, restarted = evidence.timelines
-    assert [batch.samples for batch in restarted.batches] == [batch.samples for batch in continuous.batches]
-    assert [step.rows for step in restarted.steps] == [step.rows for step in continuous.steps]
+    assert contents(restarted) == contents(continuous)
     for whole, split, resumed in zip(*(phase.workers for phase in evidence.phases), strict=True):
         assert resumed.start.state == split.checkpoint.state
         assert resumed.done.state == whole.done.state

@@ -40,5 +40,5 @@ def test_a_device_resumes_bit_for_bit_and_passes_the_gates(tmp_path, name, devic
 @pytest.mark.parametrize("device", DEVICES[:1])
 def test_a_gpu_samples_and_learns_what_the_cpu_does(tmp_path, device):
     cpu, gpu = (train(tmp_path / name, tiny_arm(), PHASES[:1], device=name).continuous for name in ("cpu", device))
-    assert [s.tokens for s in gpu.batches[0].samples] == [s.tokens for s in cpu.batches[0].samples]
+    assert [s.tokens.tolist() for s in gpu.batches[0].samples] == [s.tokens.tolist() for s in cpu.batches[0].samples]
     assert gpu.steps[0].gradient_norm == pytest.approx(cpu.steps[0].gradient_norm, rel=1e-4)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.forward import PLAIN_ATTENTION, has_plain_attention
 from rlqual.trainer import logprobs
 from rlqual.trainer.batches import pad_samples
@@ -17,7 +17,7 @@ ROWS = [([0, 9, 8], [5, 6, 1]), ([0, 9, 8], [5, 7, 7, 7]), ([0, 9, 8], [5, 6, 1]
 
 
 def batch_of(rows):
-    samples = [Sample(0, 0, "", prompt, tokens) for prompt, tokens in rows]
+    samples = [Trajectory.of(prompt, tokens) for prompt, tokens in rows]
     return pad_samples([prompt for prompt, _ in rows], samples, pad=1, mask_truncated=False, device=torch.device("cpu"))
 
 

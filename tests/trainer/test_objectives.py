@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.recipe.schema import Objective
 from rlqual.trainer.advantages import group_advantages
 from rlqual.trainer.batches import pad_samples
@@ -16,14 +16,14 @@ from tests.models.zoo import loaded
 
 CPU = torch.device("cpu")
 SAMPLES = [
-    Sample(0, 0, "a", [0, 20, 21], [30, 31, 1], advantage=1.0),
-    Sample(1, 0, "a", [0, 20, 21], [30, 40, 41, 42], "length", advantage=-1.0),
-    Sample(2, 1, "b", [0, 22], [1], advantage=0.5),
+    Trajectory.of([0, 20, 21], [30, 31, 1], id=0, group=0, advantage=1.0),
+    Trajectory.of([0, 20, 21], [30, 40, 41, 42], id=1, group=0, finish="length", advantage=-1.0),
+    Trajectory.of([0, 22], [1], id=2, group=1, advantage=0.5),
 ]
 
 
 def gradient(model, objective, samples=SAMPLES, fast=True):
-    prompts = [sample.prompt_tokens for sample in samples]
+    prompts = [sample.prompt.tolist() for sample in samples]
     batch = pad_samples(prompts, samples, pad=1, mask_truncated=objective.mask_truncated, device=CPU)
     scores = score_tokens(model, batch, Scoring(0.9, fast=fast, every_loop=objective.name == "rltt"))
     reference = scores.last.detach() - 0.3

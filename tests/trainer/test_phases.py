@@ -73,7 +73,7 @@ def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_
     samples = [sample for batch in local.batches for sample in batch.samples]
     assert all(s.reward == s.raw_reward * (0.5 if s.finish == "length" else 1) for s in samples)
     assert any(sample.reward != sample.raw_reward for sample in samples)
-    assert [step.rows[0].old_logprobs is None for step in local.steps] == [True, False] * 3 + [True]
+    assert [step.segments[0].old_logprobs is None for step in local.steps] == [True, False] * 3 + [True]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

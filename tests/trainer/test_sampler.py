@@ -20,21 +20,23 @@ LOOPED = [("tiny", 4), ("gpt2", 3), ("gemma3_text", 2), ("tiny-ouro", 2), ("tiny
 
 def assert_agrees_with_the_full_forward(model, generations, settings):
     for done in generations:
-        logits = forward_loops(model, torch.tensor([done.prompt_tokens + done.tokens[:-1]])).logits[0][0]
-        logprobs = (logits[-len(done.tokens) :] / settings.temperature).log_softmax(-1)
-        assert done.logprobs == pytest.approx(logprobs[range(len(done.tokens)), done.tokens].tolist(), abs=2e-4)
+        logits = forward_loops(model, torch.tensor([done.tokens[:-1].tolist()])).logits[0][0]
+        logprobs = (logits[-len(done.sampled) :] / settings.temperature).log_softmax(-1)
+        assert done.logprobs == pytest.approx(
+            logprobs[range(len(done.sampled)), done.completion.tolist()].tolist(), abs=2e-4
+        )
 
 
 @pytest.mark.parametrize(("name", "loops"), [(name, None) for name in PLAIN_ATTENTION + OTHERS] + LOOPED)
 def test_cached_decoding_equals_the_full_forward(name, loops):
     model = loaded(name, loops)
     generations = generate(model, PROMPTS, range(9), SETTINGS)
-    assert len({len(done.tokens) for done in generations}) > 1
+    assert len({len(done.sampled) for done in generations}) > 1
     assert_agrees_with_the_full_forward(model, generations, SETTINGS)
     for done in generations:
-        assert not set(done.tokens[:-1]) & set(SETTINGS.stop_tokens)
-        assert (done.finish == "stop") == (done.tokens[-1] in SETTINGS.stop_tokens)
-        assert done.finish == "stop" or len(done.tokens) == 8
+        assert not set(done.completion.tolist()[:-1]) & set(SETTINGS.stop_tokens)
+        assert (done.finish == "stop") == (done.completion.tolist()[-1] in SETTINGS.stop_tokens)
+        assert done.finish == "stop" or len(done.sampled) == 8
 
 
 def test_rows_that_part_late_outgrow_the_cache_and_still_agree():
@@ -44,9 +46,9 @@ def test_rows_that_part_late_outgrow_the_cache_and_still_agree():
 
 def test_a_sample_depends_on_its_own_stream_alone(monkeypatch):
     model, untouched = loaded("tiny"), torch.get_rng_state()
-    together = [done.tokens for done in generate(model, PROMPTS, range(9), SETTINGS)]
+    together = [done.completion.tolist() for done in generate(model, PROMPTS, range(9), SETTINGS)]
     monkeypatch.setattr(sampler, "_MOST_ROWS", 2)
-    apart = [done.tokens for done in generate(model, PROMPTS[::-1], range(8, -1, -1), SETTINGS)]
+    apart = [done.completion.tolist() for done in generate(model, PROMPTS[::-1], range(8, -1, -1), SETTINGS)]
     assert together == apart[::-1]
     assert len(set(map(tuple, together))) > 5
     assert torch.equal(torch.get_rng_state(), untouched)

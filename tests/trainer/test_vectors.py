@@ -13,7 +13,7 @@ import torch
 from rlqual.recipe.schema import Objective
 from rlqual.trainer.advantages import group_advantages
 from rlqual.trainer.aggregation import Count, token_weights
-from rlqual.trainer.batches import MicroBatch
+from rlqual.trainer.batches import PaddedBatch
 from rlqual.trainer.candidates import CenteringError, Head, append_turn, check_head, validate_score_centering
 from rlqual.trainer.logprobs import Scoring, read_scores
 from rlqual.trainer.losses import LossInputs, micro_batch_loss, token_losses
@@ -34,7 +34,7 @@ def assert_matches(found, expected, tolerance=1e-10):
 
 
 def scores_of(logits, source, tokens, temperature, head_ids=None, filtered=False):
-    batch = MicroBatch([], tokens, None, None, None, None, None, head_ids)
+    batch = PaddedBatch([], tokens, None, None, None, None, None, head_ids)
     return read_scores(logits[None], source, batch, Scoring(temperature, entropy=True, renormalise=filtered))
 
 

@@ -49,8 +49,8 @@ def test_workers_sample_and_learn_what_one_does_and_resume_exactly(tmp_path, lau
     assert_resumed_exactly(team)
     assert len(team.continuous.workers) == workers.count
     for mine, theirs in zip(alone.batches, team.continuous.batches, strict=True):
-        assert [(s.id, s.tokens, s.advantage) for s in mine.samples] == [
-            (s.id, s.tokens, s.advantage) for s in theirs.samples
+        assert [(s.id, s.tokens.tolist(), s.advantage) for s in mine.samples] == [
+            (s.id, s.tokens.tolist(), s.advantage) for s in theirs.samples
         ]
     for worker in team.continuous.workers:
         for update in (1, 2):

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from rlqual.adapters.dumps.finding import Found
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
 from rlqual.adapters.dumps.training import TrainedRollout, TrainedSample, merge_ranks, require_count
-from rlqual.evidence.records import Outcome, Rollout, Sample, TensorStep, TrainedRow, Update
+from rlqual.evidence.arrays import floats, integers
+from rlqual.evidence.records import Outcome, Rollout, TensorStep, Update
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import PhaseEvidence, WorkerEvidence
 from rlqual.gates.replay.estimates import Estimate
 
@@ -32,8 +33,10 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
     joined = Joined(PhaseEvidence(name, [worker], Outcome("finished")))
     tensors = _norms(found)
     for index in sorted(found.rollouts.keys() | {rollout for rollout, _ in found.train_files} | tensors.keys()):
-        dump, rows = found.rollouts.get(index), list[TrainedRow]()
-        samples = [_aligned(joined, index, sample) for sample in dump.samples] if dump else []
+        dump, rows = found.rollouts.get(index), list[Segment]()
+        samples = dump.samples if dump else []
+        if dump and dump.misaligned:
+            joined.phase.misaligned[index] = dump.misaligned
         joined.groups_known &= dump is None or dump.groups_known
         if files := [file for (rollout, _), file in found.train_files.items() if rollout == index]:
             try:
@@ -52,22 +55,10 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
             if any(file.version == 2 and (file.several_steps or len(tensors.get(index, [])) > 1) for file in files):
                 joined.phase.drifting.add(index)
         if samples:
-            worker.rollouts[index] = Rollout(index, index - 1, index - 1, list(samples))
+            worker.rollouts[index], worker.trajectories[index] = Rollout(index, index - 1, index - 1), samples
         if rows or index in tensors:
-            worker.updates[index] = Update(index, rows, tensors.get(index, []))
+            worker.updates[index], worker.segments[index] = Update(index, tensors.get(index, [])), rows
     return joined
-
-
-def _aligned(joined: Joined, rollout: int, sample: Sample) -> Sample:
-    """A per-token list of the wrong length is the trainer's fault, for a gate to name, and no damage."""
-    for key, what in (("mask", "mask entries"), ("logprobs", "log-probabilities")):
-        values = getattr(sample, key)
-        if values is not None and len(values) != len(sample.tokens):
-            problem = f"sample {sample.id} has {len(values)} {what} for {len(sample.tokens)} response tokens"
-            joined.phase.misaligned.setdefault(rollout, problem)
-            blank: dict[str, Any] = {key: None}
-            sample = dataclasses.replace(sample, **blank)
-    return sample
 
 
 def _norms(found: Found) -> dict[int, list[TensorStep]]:
@@ -95,7 +86,7 @@ def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) ->
             return (index, *tokens) if times[index] > 1 else (index,)
 
         for index, drawn in zip(dump.indices, dump.samples, strict=True):
-            free[key_of(index, drawn.prompt_tokens + drawn.tokens)].append(drawn.id)
+            free[key_of(index, drawn.tokens.tolist())].append(drawn.id)
         keys = [key_of(sample.index, sample.prompt + sample.response) for sample in samples]
         places = [free[key].pop(0) if free[key] else -1 for key in keys]
     if sorted(places) != list(range(len(samples))):
@@ -107,19 +98,18 @@ def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) ->
 
 def _samples_from_training(
     joined: Joined, ordered: list[TrainedSample], trained: TrainedRollout, size: int | None
-) -> list[Sample]:
+) -> list[Trajectory]:
     placed = all(sample.position is not None or sample.index is not None for sample in ordered)
     rewards = trained.raw_rewards if trained.raw_rewards and placed else [None] * len(ordered)
     samples = [
-        Sample(
+        Trajectory.of(
+            own.prompt,
+            own.response,
+            own.mask if len(own.mask) == len(own.response) else None,
             id=at,
-            group=0,
             prompt_id=prompt_id(own.prompt),
-            prompt_tokens=own.prompt,
-            tokens=own.response,
             finish="length" if own.truncated else "stop",
             reward=rewards[at] if own.raw_reward is None else own.raw_reward,
-            mask=own.mask if len(own.mask) == len(own.response) else None,
             episode=own.episode,
             second_hand=True,
         )
@@ -141,7 +131,7 @@ def _samples_from_training(
     ]
 
 
-def _group_size(samples: list[Sample], stored: np.ndarray) -> int | None:
+def _group_size(samples: list[Trajectory], stored: np.ndarray) -> int | None:
     """The largest whose blocks each hold one prompt, and normalise the raw rewards to the stored ones."""
     rewards = [sample.reward for sample in samples]
     if not all(reward is not None and math.isfinite(reward) for reward in rewards):
@@ -154,7 +144,7 @@ def _group_size(samples: list[Sample], stored: np.ndarray) -> int | None:
     return None
 
 
-def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> TrainedRow:
+def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Segment:
     length, start = len(sample.response), len(sample.prompt)
     aligned: dict[str, list[bool] | list[float]] = {"loss_masks": sample.mask, **sample.per_token}
     for key, values in aligned.items():
@@ -162,32 +152,33 @@ def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Traine
             problem = f"sample {at} has {len(values)} items of `{key}` for {length} response tokens"
             joined.phase.misaligned.setdefault(rollout, problem)
             sample.per_token.pop(key, None)
-    kept = [offset for offset, keep in enumerate(sample.mask[:length]) if keep]
-    on_kept = {key: [values[offset] for offset in kept] for key, values in sample.per_token.items()}
+    kept = np.flatnonzero(sample.mask[:length])
+    on_kept = {key: floats(values)[kept] for key, values in sample.per_token.items()}
     advantages = sample.per_token.get("advantages", [])
     # NaN times a mask of 0 is still NaN.
-    shown = [value for value in advantages if not math.isfinite(value)] or on_kept.get("advantages") or advantages
+    shown = [value for value in advantages if not math.isfinite(value)]
+    shown = shown or [advantages[at] for at in kept if advantages] or advantages
     joined.per_token_advantages |= min(shown, default=0) < max(shown, default=0)
-    return TrainedRow(
+    return Segment(
         rollout=rollout,
         sample=at,
-        micro_batch=0,
-        tokens=sample.prompt + sample.response,
-        trained=[start + offset for offset in kept],
+        tokens=integers(sample.prompt + sample.response),
+        trained=integers(kept + start),
         advantage=max(shown, key=abs, default=sample.normalised if "advantages" in sample.per_token else None),
         logprobs=on_kept.get("log_probs"),
         ref_logprobs=on_kept.get("ref_log_probs"),
     )
 
 
-def _completed(sample: Sample, trained: TrainedSample, row: TrainedRow) -> Sample:
-    advantage = row.advantage
+def _completed(sample: Trajectory, trained: TrainedSample, segment: Segment) -> Trajectory:
+    advantage = segment.advantage
     if advantage is not None and math.isfinite(advantage):
         if sample.reward is None:  # here that is a reward which was not saved, so there is nothing to replay
             advantage = None
         elif trained.normalised is not None:
             advantage = trained.normalised
     logprobs = sample.logprobs
-    if logprobs is None and len(trained.response) == len(sample.tokens):
-        logprobs = trained.per_token.get("rollout_log_probs")
+    if logprobs is None and len(trained.response) == len(sample.completion):
+        saved = trained.per_token.get("rollout_log_probs")
+        logprobs = None if saved is None else floats(saved)[sample.sampled - sample.prompt_length]
     return dataclasses.replace(sample, advantage=advantage, logprobs=logprobs)

@@ -120,15 +120,19 @@ def _worth_reading(found: Found, runs: list[Found]) -> list[CheckpointFolder]:
 def _look_like_a_critic_s(joined: Joined) -> bool:
     """One response to each prompt, and no advantages that show a group's baseline at work."""
     groups = [group for batch in joined.phase.batches for group in batch.groups.values()]
-    advantages = [row.advantage for step in joined.phase.steps for row in step.rows if row.advantage is not None]
+    advantages = [
+        segment.advantage for step in joined.phase.steps for segment in step.segments if segment.advantage is not None
+    ]
     alone = joined.groups_known and bool(groups) and all(len(group) == 1 for group in groups)
     return alone and (not advantages or any(advantages))
 
 
 def _objective(joined: Joined, options: DumpOptions) -> DeclaredObjective:
     """A batch that reached the loss without a reference's log-probabilities had no KL term."""
-    rows = [row for step in joined.phase.steps for row in step.rows if row.advantage is not None]
-    no_reference = rows and all(row.ref_logprobs is None for row in rows) and "ref_log_probs" not in joined.unjoined
+    rows = [segment for step in joined.phase.steps for segment in step.segments if segment.advantage is not None]
+    no_reference = (
+        rows and all(segment.ref_logprobs is None for segment in rows) and "ref_log_probs" not in joined.unjoined
+    )
     kl_beta = 0.0 if options.kl_loss_coef is None and no_reference else options.kl_loss_coef
     objective = DeclaredObjective(name=None, kl_beta=kl_beta, entropy_coef=options.entropy_coef or 0.0)
     return dataclasses.replace(objective, kl_beta=None) if options.entropy_coef is None else objective
@@ -165,7 +169,7 @@ def _notes(found: Found, joined: Joined) -> list[str]:
         notes.append(f"{joined.repeats} samples are repeated across ranks, as parallel ranks do; each counts once.")
     first: dict[int, int] = {}
     for index, dump in sorted(found.rollouts.items()):
-        earlier = first.setdefault(hash(tuple((*s.prompt_tokens, *s.tokens, s.text) for s in dump.samples)), index)
+        earlier = first.setdefault(hash(tuple((s.tokens.tobytes(), s.text) for s in dump.samples)), index)
         if earlier != index:
             notes.append(f"Rollout {index} repeats rollout {earlier} sample for sample, as a replayed file would.")
             break

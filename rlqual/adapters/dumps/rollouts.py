@@ -9,7 +9,7 @@ from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.errors import InputError
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.gates.phrases import some
 
 _FINISH = {"truncated": "length", "aborted": "abort", "failed": "abort", "pending": "abort"}
@@ -18,9 +18,10 @@ _FINISH = {"truncated": "length", "aborted": "abort", "failed": "abort", "pendin
 @dataclass(frozen=True)
 class RolloutDump:
     rollout: int
-    samples: list[Sample]  # each numbered by its place in the file
+    samples: list[Trajectory]  # each numbered by its place in the file
     indices: list[int | None]  # the trainer's own numbers for them
     groups_known: bool = True
+    misaligned: str = ""  # a per-token list of the wrong length is the trainer's fault, for a gate to name
 
 
 def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -> RolloutDump:
@@ -35,34 +36,37 @@ def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -
     if repeated := [key[0] for key, count in copies.items() if count > 1]:
         raise Unreadable(f"it repeats samples (index {some(repeated)}). Check how the rollout's parts were gathered")
 
-    samples, prompt_of_group = [], dict[int, str]()
+    samples, prompt_of_group, misaligned = [], dict[int, str](), ""
     for at, (record, (prompt, response)) in enumerate(zip(records, sequences, strict=True)):
         episode, text = loading.label(record.get("rollout_id")), record.get("response")
-        mask, logprobs = record.get("loss_mask"), record.get("rollout_log_probs")
-        if mask is not None:
-            mask = [kept != 0 for kept in loading.numbers(mask, "loss_mask")]
-        if logprobs is not None:
-            logprobs = loading.numbers(logprobs, "rollout_log_probs") or None
+        per_token: dict[str, list[float] | None] = {}
+        for key, what in (("loss_mask", "mask entries"), ("rollout_log_probs", "log-probabilities")):
+            values = None if record.get(key) is None else loading.numbers(record[key], key)
+            if values is not None and len(values) != len(response) and (values or key == "loss_mask"):
+                misaligned = misaligned or f"sample {at} has {len(values)} {what} for {len(response)} response tokens"
+            per_token[key] = values if values and len(values) == len(response) else None
         samples.append(
-            Sample(
+            Trajectory.of(
+                prompt,
+                response,
+                [] if record.get("remove_sample") is True else per_token["loss_mask"],
+                per_token["rollout_log_probs"],
                 id=at,
                 group=groups[at],
                 prompt_id=prompt_of_group.setdefault(groups[at], prompts[at]),  # later turns have longer prompts
-                prompt_tokens=prompt,
-                tokens=response,
                 finish=_FINISH.get(str(record.get("status")), "stop"),
                 reward=_reward(record.get("reward"), options.reward_key),
-                logprobs=logprobs,
                 text=text if isinstance(text, str) else None,
-                mask=[False] * len(response) if record.get("remove_sample") is True else mask,
                 episode=indices[at] if episode is None else episode,
             )
         )
-    return RolloutDump(rollout, samples, indices)
+    return RolloutDump(rollout, samples, indices, misaligned=misaligned)
 
 
 def split_tokens(tokens: Any, response_length: Any) -> tuple[list[int], list[int]]:
     ids, length = loading.integers(tokens, "tokens"), loading.integer(response_length, "response_length")
+    if max(map(abs, ids), default=0) >= 2**31:
+        raise Unreadable("`tokens` holds a number too large for a token id. Check what wrote the file")
     if not 0 <= length <= len(ids):
         raise Unreadable(f"a response of {length} tokens lies in a sequence of {len(ids)}. Check what wrote the file")
     return ids[: len(ids) - length], ids[len(ids) - length :]

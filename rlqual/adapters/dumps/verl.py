@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rlqual.adapters.dumps import loading
 from rlqual.adapters.dumps.loading import Unreadable
 from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.streams import UNICODE, detect
 
 LONGEST_LINE = 2**26  # characters
@@ -74,7 +74,7 @@ def _rollout(step: int, responses: list[_Response], size: int | None) -> Rollout
     groups = sorted((sorted(group, key=_order) for group in groups), key=lambda g: (g[0].prompt, list(map(_order, g))))
     placed = [(number, response) for number, group in enumerate(groups) for response in group]
     samples = [
-        Sample(at, number, response.prompt, [], [], reward=response.score, text=response.text)
+        Trajectory.of([], [], id=at, group=number, prompt_id=response.prompt, reward=response.score, text=response.text)
         for at, (number, response) in enumerate(placed)
     ]
     # One text for a whole batch is what images leave, and may be any number of groups.

@@ -10,7 +10,7 @@ from rlqual.adapters.trl.declaring import declare, live_settings, tokenizer_of
 from rlqual.adapters.trl.limits import is_single_turn, require_observable
 from rlqual.adapters.trl.planning import plan
 from rlqual.adapters.trl.rewards import Rewards
-from rlqual.capture.script_phase import CheckedPhase, Data
+from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session
 
 _OWN_CHECKPOINT = "The script resumes from a checkpoint of its own; the check starts from the model as it is loaded."
@@ -18,7 +18,7 @@ _OWN_CHECKPOINT = "The script resumes from a checkpoint of its own; the check st
 
 def begin(
     trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: bool
-) -> tuple[CheckedPhase, Callable[[], dict[str, Any]]]:
+) -> tuple[ScriptPhase, Callable[[], dict[str, Any]]]:
     """The phase, and a function that reads the trainer's settings back."""
     require_observable(trainer)
     config, found = trainer.args, rows.read_rows(trainer.train_dataset)
@@ -44,12 +44,13 @@ def begin(
     config.load_best_model_at_end = False
     trainer.eval_dataset = rows.shortened(trainer.eval_dataset)
 
-    phase = CheckedPhase(
+    phase = ScriptPhase(
         session,
         declared,
         trainer.model,
         data,
         rescore=None if "reward-replay" in declared.absent else rewards,
         export=functools.partial(exporting.export, trainer) if exporting.can_export(trainer.model) else None,
+        tokenizer=tokenizer_of(trainer),
     )
     return phase, functools.partial(live_settings, trainer, run)

@@ -27,7 +27,7 @@ def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint:
     session = Session.current()
     try:
         observer = _Observer(trainer, session, resumes_by_itself=isinstance(own_checkpoint, str | Path))
-        checkpoint = Path(session.checkpoints, f"checkpoint-{observer.phase.declared.split_after}")
+        checkpoint = Path(session.checkpoints, f"checkpoint-{observer.capture.declared.split_after}")
         train(str(checkpoint) if session.phase == "resume" else None)
         observer.ended_early()
     except RecorderError as error:
@@ -40,11 +40,11 @@ def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint:
 class _Observer(TrainerCallback):
     def __init__(self, trainer: Any, session: Session, resumes_by_itself: bool) -> None:
         self.trainer = trainer
-        self._tokenizer = tokenizer_of(trainer)
-        self._rewards = Rewards(trainer, self._tokenizer)
+        self._rewards = Rewards(trainer, tokenizer_of(trainer))
         self.phase, self._settings = begin(trainer, session, self._rewards, resumes_by_itself)
+        self.capture = self.phase.capture
         self._is_ready = self._checkpoint_due = self._in_step = False
-        self._generation: rollouts.Generation | None = None
+        self._generation: rollouts.RolloutTrace | None = None
         self._loss_inputs: dict[str, Any] | None = None
         self._logprobs: list[Tensor] = []
         wrappers = {
@@ -77,18 +77,18 @@ class _Observer(TrainerCallback):
         if self.phase.session.phase == "resume":  # that is for the gates to judge
             self._ready()
             self.phase.finish()
-        done, updates = self.phase.recorder.updates_done, self.phase.declared.updates
+        done, updates = self.capture.updates_done, self.capture.declared.updates
         raise RecorderError(f"training stopped by itself after {done} of {updates} updates. See --updates.")
 
     def _ready(self) -> None:
         if not self._is_ready:
             self._is_ready, trainer = True, self.trainer
-            self.phase.recorder.ready(
+            self.capture.ready(
                 trainer.state.global_step,
+                trainer.optimizer,
+                trainer.lr_scheduler,
                 reference=trainer.ref_model,
                 settings=self._settings(),
-                optimizer=trainer.optimizer,
-                scheduler=trainer.lr_scheduler,
             )
 
     def _load_rng_state(self, method: Any, *arguments: Any, **keywords: Any) -> None:
@@ -102,7 +102,7 @@ class _Observer(TrainerCallback):
         self._in_step = True
         loss = method(*arguments, **keywords)
         if self.trainer.accelerator.sync_gradients:
-            self.phase.recorder.gradient()
+            self.capture.gradient()
         self._in_step = False
         return loss
 
@@ -117,16 +117,16 @@ class _Observer(TrainerCallback):
     def _generate_and_score(self, method: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         if not self._in_step or self._generation is not None:
             return method(inputs, *arguments, **keywords)
-        generation = self._generation = rollouts.Generation([name_of(row.get("prompt")) for row in inputs])
+        generation = self._generation = rollouts.RolloutTrace([name_of(row.get("prompt")) for row in inputs])
         batch = method(inputs, *arguments, **keywords)
         self._generation = None
-        rollouts.record(self.phase, generation, batch, self._rewards, self.trainer, self._tokenizer)
+        rollouts.record(self.capture, generation, batch, self._rewards, self.trainer.args)
         return batch
 
     def _generate(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
         if self._generation is None:
             return method(*arguments, **keywords)
-        with watch_generate(self.phase.model) as generated:
+        with watch_generate(self.capture.model) as generated:
             output = method(*arguments, **keywords)
         self._generation.generated = generated if is_single_turn(self.trainer) else Generated(generated.report)
         self._generation.prompt_tokens = [[int(token) for token in tokens] for tokens in output[0]]
@@ -147,12 +147,10 @@ class _Observer(TrainerCallback):
         loss = method(model, inputs, *arguments, **keywords)
         batch, found = self._loss_inputs, self._logprobs
         self._loss_inputs, self._logprobs = None, []
-        if not self.phase.lines:
+        if not self.capture.ledger.last_rollout:
             raise RecorderError("the trainer got a batch by other means than `_generate_and_score_completions`.")
-        input_ids, attention_mask, loss_mask, advantages = rollouts.batch_tensors(batch)
-        logprobs = found[0] if len(found) == 1 and found[0].shape == loss_mask.shape else None
-        old, reference = batch.get("old_per_token_logps"), batch.get("ref_per_token_logps")
-        self.phase.micro_batch(input_ids, attention_mask, loss_mask, logprobs, advantages, old, reference)
+        is_whole = len(found) == 1 and found[0].shape == batch["completion_mask"].shape
+        self.capture.micro_batch(rollouts.micro_batch(batch, found[0] if is_whole else None))
         return loss
 
     def _inner_loss(self, method: Any, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:

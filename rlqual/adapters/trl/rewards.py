@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlqual.errors import theirs
-from rlqual.evidence.records import Sample
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.witness.rewards import Scores
 
 
@@ -41,13 +41,13 @@ class Rewards:
     def keep(self, rollout: int, rows: dict[int, dict[str, Any]], completions: dict[int, Any]) -> None:
         self._rollouts[rollout] = _Scored(copy.deepcopy(self._trainer.state), rows, completions if self._parses else {})
 
-    def __call__(self, rollout: int, samples: Sequence[Sample]) -> Scores:
+    def __call__(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
         scored, trainer = self._rollouts[rollout], self._trainer
         rows = [scored.rows[sample.id] for sample in samples]
         arguments = {key: [row.get(key) for row in rows] for key in rows[0] if key not in ("prompt", "completion")}
         arguments["prompts"] = [row["prompt"] for row in rows]
         arguments["completions"] = [self._completion(sample, scored) for sample in samples]
-        arguments["completion_ids"] = [sample.tokens for sample in samples]
+        arguments["completion_ids"] = [sample.completion.tolist() for sample in samples]
         keywords = copy.deepcopy(arguments) | {
             "trainer_state": scored.state,
             "log_extra": _ignore,
@@ -68,8 +68,8 @@ class Rewards:
                 totals[place] = math.nan
         return [(total, total) for total in totals]
 
-    def _completion(self, sample: Sample, scored: _Scored) -> Any:
-        text = self._tokenizer.decode(sample.tokens, skip_special_tokens=True)
+    def _completion(self, sample: Trajectory, scored: _Scored) -> Any:
+        text = self._tokenizer.decode(sample.completion.tolist(), skip_special_tokens=True)
         if isinstance(scored.rows[sample.id]["prompt"], str):
             return text
         return scored.parsed.get(sample.id) or [{"role": "assistant", "content": text}]

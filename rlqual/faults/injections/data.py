@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
-from rlqual.evidence.records import Sample
-from rlqual.trainer.batches import MicroBatch
+from rlqual.evidence.trajectories import Trajectory
+from rlqual.trainer.batches import PaddedBatch
 from rlqual.trainer.data import DataOrder
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.steps import collate
@@ -23,7 +24,7 @@ def epoch_wrap_short_batch() -> Parts:
 
 
 def prompt_completion_mispaired() -> Parts:
-    def by_place_in_the_file(worker: Worker, samples: Sequence[Sample]) -> MicroBatch:
+    def by_place_in_the_file(worker: Worker, samples: Sequence[Trajectory]) -> PaddedBatch:
         rows, first = worker.data.prompt_ids, worker.data.cursor - worker.arm.training.prompts_per_update
         return collate(worker, [replace(each, prompt_id=rows[(first + each.group) % len(rows)]) for each in samples])
 
@@ -31,16 +32,18 @@ def prompt_completion_mispaired() -> Parts:
 
 
 def retokenised_completion() -> Parts:
-    def through_text(worker: Worker, samples: Sequence[Sample]) -> MicroBatch:
+    def through_text(worker: Worker, samples: Sequence[Trajectory]) -> PaddedBatch:
         tokenizer = worker.task.tokenizer
-        encoded = [tokenizer(tokenizer.decode(each.tokens), add_special_tokens=False).input_ids for each in samples]
-        return collate(worker, [replace(each, tokens=ids) for each, ids in zip(samples, encoded, strict=True)])
+        encoded = [tokenizer(tokenizer.decode(each.completion), add_special_tokens=False).input_ids for each in samples]
+        return collate(
+            worker, [replace(s, tokens=np.append(s.prompt, ids)) for s, ids in zip(samples, encoded, strict=True)]
+        )
 
     return Parts(collate=through_text)
 
 
 def eos_masked_as_pad() -> Parts:
-    def masking_by_id(worker: Worker, samples: Sequence[Sample]) -> MicroBatch:
+    def masking_by_id(worker: Worker, samples: Sequence[Trajectory]) -> PaddedBatch:
         batch = collate(worker, samples)
         completions = batch.input_ids[:, -batch.loss_mask.shape[1] :]
         return replace(batch, loss_mask=completions != worker.task.pad_token)
@@ -49,7 +52,7 @@ def eos_masked_as_pad() -> Parts:
 
 
 def mask_shifted_by_one() -> Parts:
-    def masking_inputs(worker: Worker, samples: Sequence[Sample]) -> MicroBatch:
+    def masking_inputs(worker: Worker, samples: Sequence[Trajectory]) -> PaddedBatch:
         batch = collate(worker, samples)
         return replace(batch, loss_mask=torch.nn.functional.pad(batch.loss_mask[:, :-1], (1, 0)))
 

@@ -7,22 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.forward import damped_loop
-from rlqual.trainer.batches import MicroBatch
+from rlqual.trainer.batches import PaddedBatch
 from rlqual.trainer.logprobs import Scores, Scoring, score_tokens
 from rlqual.trainer.parts import Parts
-from rlqual.trainer.sampler import Generation, generate
+from rlqual.trainer.sampler import generate
 
 
 def trainer_ignores_temperature() -> Parts:
-    def score(model: nn.Module, batch: MicroBatch, scoring: Scoring) -> Scores:
+    def score(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scores:
         return score_tokens(model, batch, replace(scoring, temperature=1.0))
 
     return Parts(score_tokens=score)
 
 
 def attention_mask_dropped() -> Parts:
-    def score(model: nn.Module, batch: MicroBatch, scoring: Scoring) -> Scores:
+    def score(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scores:
         bare = replace(batch, attention_mask=torch.ones_like(batch.attention_mask), position_ids=None)
         return score_tokens(model, bare, scoring)
 
@@ -30,7 +31,7 @@ def attention_mask_dropped() -> Parts:
 
 
 def dropout_in_scoring() -> Parts:
-    def then_back_to_training(model: nn.Module, *rest: Any) -> list[Generation]:
+    def then_back_to_training(model: nn.Module, *rest: Any) -> list[Trajectory]:
         generations = generate(model.eval(), *rest)
         model.train()
         return generations
@@ -39,14 +40,14 @@ def dropout_in_scoring() -> Parts:
 
 
 def support_not_renormalised() -> Parts:
-    def score(model: nn.Module, batch: MicroBatch, scoring: Scoring) -> Scores:
+    def score(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scores:
         return score_tokens(model, batch, replace(scoring, renormalise=False))
 
     return Parts(score_tokens=score)
 
 
 def loop_state_detached() -> Parts:
-    def score(model: nn.Module, batch: MicroBatch, scoring: Scoring) -> Scores:
+    def score(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scores:
         loop, calls = damped_loop(model), itertools.count()
         assert loop is not None
 

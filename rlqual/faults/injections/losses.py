@@ -28,7 +28,7 @@ def empty_mask_nan() -> Parts:
 def wrong_window_normaliser() -> Parts:
     def over_the_rollout(worker: Worker, counts: Sequence[Count]) -> list[float]:
         assert worker.batch is not None
-        return [1 / sum(worker.team.gather([len(sample.tokens) for sample in worker.batch.samples]))] * len(counts)
+        return [1 / sum(worker.team.gather([len(sample.completion) for sample in worker.batch.samples]))] * len(counts)
 
     return Parts(token_weights=over_the_rollout)
 

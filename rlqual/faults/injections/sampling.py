@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from rlqual.evidence.arrays import floats
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.forward import forward_loops
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import copy_weights, trainable
-from rlqual.trainer.sampler import Generation, SamplerSettings, generate
+from rlqual.trainer.sampler import SamplerSettings, generate
 from rlqual.trainer.steps import stream_seeds
 from rlqual.trainer.task import Task, sampler_settings
 from rlqual.trainer.worker import Worker
@@ -35,7 +37,7 @@ def shared_sampling_seed() -> Parts:
 
 
 def double_bos() -> Parts:
-    def adding_its_own(model: nn.Module, prompts: Sequence[list[int]], *rest: Any) -> list[Generation]:
+    def adding_its_own(model: nn.Module, prompts: Sequence[list[int]], *rest: Any) -> list[Trajectory]:
         return generate(model, [[prompt[0], *prompt] for prompt in prompts], *rest)
 
     return Parts(generate=adding_its_own)
@@ -54,7 +56,7 @@ def sampler_never_updated() -> Parts:
 
 
 def sampler_ignores_adapter() -> Parts:
-    def with_the_base(model: Any, *rest: Any) -> list[Generation]:
+    def with_the_base(model: Any, *rest: Any) -> list[Trajectory]:
         with model.disable_adapter():
             return generate(model, *rest)
 
@@ -64,7 +66,7 @@ def sampler_ignores_adapter() -> Parts:
 def stop_token_unrecognised() -> Parts:
     def knowing_one_stop(
         model: nn.Module, prompts: Sequence[list[int]], streams: Sequence[int], settings: SamplerSettings
-    ) -> list[Generation]:
+    ) -> list[Trajectory]:
         return [
             replace(done, finish="stop" if done.tokens[-1] == settings.stop_tokens[0] else "length")
             for done in generate(model, prompts, streams, settings)
@@ -77,13 +79,13 @@ def hidden_top_k() -> Parts:
     @torch.no_grad()
     def with_library_default(
         model: nn.Module, prompts: Sequence[list[int]], streams: Sequence[int], settings: SamplerSettings
-    ) -> list[Generation]:
-        generations = generate(model, prompts, streams, replace(settings, top_k=settings.top_k or 50))
-        for done in generations:
-            ids = torch.tensor([done.prompt_tokens + done.tokens], device=next(model.parameters()).device)
-            logits = forward_loops(model, ids).logits[-1][0, len(done.prompt_tokens) - 1 : -1]
-            logprobs = (logits / settings.temperature).log_softmax(-1)
-            done.logprobs = logprobs[range(len(done.tokens)), done.tokens].tolist()
-        return generations
+    ) -> list[Trajectory]:
+        samples = []
+        for done in generate(model, prompts, streams, replace(settings, top_k=settings.top_k or 50)):
+            ids = torch.tensor([done.tokens.tolist()], device=next(model.parameters()).device)
+            logits = forward_loops(model, ids).logits[-1][0, done.prompt_length - 1 : -1]
+            logprobs = (logits / settings.temperature).log_softmax(-1).gather(1, ids[0, done.prompt_length :, None])
+            samples.append(replace(done, logprobs=floats(logprobs[:, 0].tolist())))
+        return samples
 
     return Parts(generate=with_library_default)
