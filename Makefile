@@ -22,7 +22,7 @@ run: $(INSTALLED)
 	$(BIN)/rlqual verify "$(OUT)" --key "$(PUB)"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 ## Real models, a cluster, fresh installs and random kills.
 test-long: $(INSTALLED)

@@ -10,9 +10,9 @@ from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.reader import read_arm
-from rlqual.evidence.records import PHASES, Outcome
+from rlqual.evidence.records import PHASES, Outcome, Plan
 from rlqual.evidence.views import PhaseEvidence
-from rlqual.gates.judgement import judge_arm
+from rlqual.gates.judgement import judge_gate
 from rlqual.gates.table import CHAIN
 from rlqual.pipelines import driver_notes, folders
 from rlqual.receipts import RECEIPT, SUMS
@@ -103,14 +103,14 @@ def _why_skip(folder: RunFolder, arm: str, phase: str) -> str:
             return outcome.reason if outcome.status == "skipped" else f"the {before} phase broke off"
     if phase == "resume":
         return ""
+    if phase == "split" and read_record(folder.plan(arm), Plan).waivers.quick:
+        return "--quick launches once"
     evidence = read_arm(folder, arm)
     for later in PHASES[PHASES.index(phase) :]:  # an earlier attempt at this phase is no reason to skip it
         setattr(evidence, later, PhaseEvidence(later))
-    if phase == "split" and evidence.plan.waivers.quick:
-        return "--quick launches once"
-    failed = [result.gate for result in judge_arm(evidence) if result.gate in CHAIN and result.rejects]
+    failed = next((gate for gate in CHAIN if judge_gate(evidence, gate).rejects), None)
     when = "before training" if phase == "continuous" else "in the continuous phase"
-    return f"{failed[0]} failed {when}" if failed else ""
+    return f"{failed} failed {when}" if failed else ""
 
 
 def _set_aside(folder: RunFolder, arm: str, phase: str) -> None:

@@ -24,10 +24,11 @@ def listing_digest(digests: Mapping[str, str]) -> str:
 
 def source_sha256() -> str:
     """Of every module of rlqual, named by its import path, so that a checkout and an installed wheel agree."""
-    root = Path(rlqual.__file__).parent
-    found = (Path(folder, name) for folder, _, names in os.walk(root, followlinks=True) for name in names)
-    modules = {path.relative_to(root).as_posix(): path for path in found if path.suffix == ".py" and path.is_file()}
-    return listing_digest({f"rlqual/{name}": sha256_file(path) for name, path in modules.items()})
+    root, digests = str(Path(rlqual.__file__).parent), {}
+    for folder, _, names in os.walk(root, followlinks=True):
+        for file in filter(Path.is_file, (Path(folder, name) for name in names if name.endswith(".py"))):
+            digests[f"rlqual{folder.removeprefix(root)}/{file.name}"] = sha256_file(file)
+    return listing_digest(digests)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,4 +1,6 @@
+import compileall
 import os
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +9,13 @@ import tests.support.shared  # noqa: F401 (before xdist starts its workers)
 # The models in tests are so small that more threads only cost time.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def pytest_sessionstart(session):
+    """Tests start hundreds of Pythons. Where Python is set to write no bytecode, each would compile rlqual again."""
+    if not hasattr(session.config, "workerinput"):
+        for package in ("rlqual", "gates", "packets", "pipelines", "receipts"):
+            compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,7 +1,6 @@
 """Waivers and accepted failures, from the flags to the headline, the receipt and `verify`."""
 
 import json
-import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -11,12 +10,9 @@ from rlqual.errors import InputError
 from rlqual.recipe.loading import load_recipe
 from tests.check.support import warm
 from tests.recorder.example import write_example
-from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_key
+from tests.support.cli import rlqual
+from tests.support.runs import result_of, run_tiny, shared_key, small
 from tests.support.stored import stored_run
-
-
-def rlqual(*words, cwd=None):
-    return subprocess.run([sys.executable, "-m", "rlqual", *map(str, words)], cwd=cwd, capture_output=True, text=True)
 
 
 def verify(folder, *words):
@@ -73,7 +69,7 @@ def test_audit_covers_what_its_flag_names_and_no_more(kind, flags, status):
 
 def test_an_accepted_link_blocks_nothing_and_replay_off_is_a_waiver(tmp_path):
     keys = ["optimizer.name=sgd", "accept={adam-state-change: SGD is meant}", "allow_unmeasured=update-replay"]
-    _, judgement = run_tiny(tmp_path, ONE_ARM, "training.replay=false", "training.prompts_per_update=1", *keys)
+    _, judgement = run_tiny(tmp_path, *small(), *keys)
     assert (judgement.verdict, judgement.accepted) == ("qualified", {"adam-state-change": "SGD is meant"})
     assert result_of(judgement, "resume-recovery").status == "pass"
     off = dict.fromkeys(("reward-replay", "logprob-agreement", "gradient-replay"), "`training.replay: false`")

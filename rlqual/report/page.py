@@ -1,6 +1,7 @@
 """report.html: one page that loads nothing and runs nothing."""
 
 import base64
+import functools
 import hashlib
 import json
 import re
@@ -40,9 +41,8 @@ class _Detail:
             return None
 
 
-def page(run: RunEvidence, judgement: Judgement) -> str:
-    files = resources.files("rlqual.report")
-    style = files.joinpath("report.css").read_text(encoding="utf-8")
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("rlqual.report", "templates"),
         autoescape=True,
@@ -52,9 +52,15 @@ def page(run: RunEvidence, judgement: Judgement) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": phrases.number, "shown": phrases.shown, "line": phrases.line, "prose": _prose}
+    return environment.get_template("page.html.jinja")
+
+
+def page(run: RunEvidence, judgement: Judgement) -> str:
+    files = resources.files("rlqual.report")
+    style = files.joinpath("report.css").read_text(encoding="utf-8")
     failing = {failure.arm for failure in judgement.failures}
     detailed = sorted(run.arms, key=lambda arm: arm.name not in failing)[:_MOST_ARMS]
-    return environment.get_template("page.html.jinja").render(
+    return _template().render(
         header=run.header,
         report=outline(judgement),
         arms=[_arm(run, arm, judgement) for arm in detailed],

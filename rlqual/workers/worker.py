@@ -32,7 +32,7 @@ SETTINGS = {
     "TOKENIZERS_PARALLELISM": "false",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic matrix products
 }
-_PRELOADED = (
+PRELOADED = (
     "rlqual.trainer.phases",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
@@ -47,9 +47,11 @@ DISK_FULL = "the disk is full"
 def preload(*extra: str) -> None:
     """Imports what every phase needs, before there is a phase to run."""
     gc.disable()  # imports make millions of objects and no garbage
-    for module in (*_PRELOADED, *extra):
+    for module in (*PRELOADED, *extra):
         with suppress(Exception):  # the phase that needs it reports the error
             importlib.import_module(module)
+    with suppress(Exception):  # the first model to load would compile a thousand patterns for this table
+        importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
     gc.freeze()  # later collections pass over them, and so copy no pages of a fork
     gc.enable()
 

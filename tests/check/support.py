@@ -14,9 +14,10 @@ from unittest import mock
 
 from rlqual.capture.session import Options
 from rlqual.evidence import read_run
+from rlqual.evidence.records import Waivers
 from rlqual.gates.result import Judgement
 from rlqual.pipelines.check import Check, check
-from tests.support.runs import shared_key
+from tests.support.runs import model_folder, shared_key
 
 WARM_SERVER = str(Path(__file__).with_name("warm_server.py"))
 OFFLINE = {
@@ -120,19 +121,6 @@ def _scratch():
 
 
 @functools.cache
-def model_folder():
-    """Two layers of the tiny Llama, without its dropout."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from rlqual.models.tiny import tiny_folder
-
-    folder, tiny = _scratch() / "model", tiny_folder("tiny")
-    AutoModelForCausalLM.from_pretrained(tiny, num_hidden_layers=2, attention_dropout=0.0).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tiny).save_pretrained(folder)
-    return str(folder)
-
-
-@functools.cache
 def _server():
     address = str(_scratch() / "socket")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -158,9 +146,10 @@ def check_in(folder, command, options=None, **wanted):
     return Checked(out, judgement)
 
 
-def check_script(folder, code="", *, processes=1, options=None, **config):
+def check_script(folder, code="", *, processes=1, options=None, quick=False, **config):
+    """`quick` launches once, in half the time."""
     write_script(folder, code, **config)
-    return check_in(folder, warm(processes=processes), options)
+    return check_in(folder, warm(processes=processes), options, waivers=Waivers(quick=quick))
 
 
 def run_plainly(folder, command):

@@ -2,17 +2,20 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from rlqual.capture.session import Options
 from tests.check.support import OFFLINE, check_in, check_script, warm, write_script
+from tests.support import cli
 from tests.support.runs import shared_key
 
 BIN = Path(sys.executable).parent
@@ -30,7 +33,8 @@ def check_by_command_line(folder, *words, **keywords):
 
 
 def verify(folder, *words):
-    return rlqual(folder, "verify", "run", "--key", shared_key().public_path, *words)
+    with mock.patch.dict(os.environ, OFFLINE):
+        return cli.rlqual("verify", "run", "--key", shared_key().public_path, *words, cwd=folder)
 
 
 def free_port():
@@ -44,12 +48,10 @@ def test_python_from_the_command_line_to_a_receipt_that_guards_the_launch(tmp_pa
     (tmp_path / "settings.json").write_text("{}")
     write_script(tmp_path, "import scoring")
     command = [sys.executable, "train.py", "--config=settings.json"]
-    done = check_by_command_line(tmp_path, "--heldout", "sums", "--require", "gradient-replay", "--", *command)
+    done = check_by_command_line(tmp_path, "--quick", "--require", "gradient-replay", "--", *command)
     assert done.returncode == 0, done.stdout + done.stderr
     gates = {gate["gate"]: gate for gate in json.loads(done.stdout)["gates"]}
     assert gates["gradient-replay"]["required"]
-    assert gates["heldout-equality"]["measured"]["prompts"] == 8
-    assert "the script's own final save" in gates["heldout-equality"]["not_exercised"]
     assert "update 4 of 4" in done.stderr
 
     assert verify(tmp_path, "--", *command).returncode == 0
@@ -60,6 +62,15 @@ def test_python_from_the_command_line_to_a_receipt_that_guards_the_launch(tmp_pa
     refused = verify(tmp_path, "--", *command)
     assert refused.returncode == 1
     assert all(f"{name} changed" in refused.stdout for name in ("train.py", "scoring.py", "settings.json"))
+
+
+def test_held_out_prompts_come_from_the_packet_that_is_named(tmp_path):
+    write_script(tmp_path)
+    done = check_by_command_line(tmp_path, "--heldout", "sums", "--updates", "2", "--", *warm())
+    assert done.returncode == 0, done.stdout + done.stderr
+    (gate,) = (gate for gate in json.loads(done.stdout)["gates"] if gate["gate"] == "heldout-equality")
+    assert gate["measured"]["prompts"] == 8
+    assert "the script's own final save" in gate["not_exercised"]
 
 
 @pytest.mark.long
@@ -230,7 +241,7 @@ def test_a_killed_driver_takes_the_script_with_it_and_loses_no_file(tmp_path):
 
 
 def test_a_wrapper_never_gets_to_its_next_line(tmp_path):
-    (tmp_path / "launch.sh").write_text(f"{sys.executable} {EXAMPLES / 'plain_loop.py'} && touch uploaded\n")
+    (tmp_path / "launch.sh").write_text(f"{shlex.join(warm(str(EXAMPLES / 'plain_loop.py')))} && touch uploaded\n")
     check_in(tmp_path, ["sh", "launch.sh"]).assert_healthy()
     assert not (tmp_path / "uploaded").exists()
 
@@ -267,7 +278,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path, monkeypatch):
 )
 def test_bad_input_is_refused_before_anything_runs(tmp_path, words, said):
     (tmp_path / "train.py").write_text("open('ran', 'w')\n")
-    done = check_by_command_line(tmp_path, *words)
+    done = cli.rlqual("check", "--out", "run", "--key", shared_key().path, "--json", *words, cwd=tmp_path)
     assert (done.returncode, said in done.stderr, "Traceback" in done.stderr) == (2, True, False), done.stderr
     assert [file.name for file in tmp_path.iterdir()] == ["train.py"]
 

@@ -326,9 +326,9 @@ FIRST_OF_EACH_GATE = {fault.gate: name for name, fault in reversed(FAULTS.items(
 )
 def test_a_fault_is_rejected_at_its_gate(tmp_path, name):
     fault = FAULTS[name]
-    check_script(tmp_path, fault.code, processes=fault.processes, **fault.config).assert_rejected(
-        fault.gate, fault.cause
-    )
+    quick = fault.gate not in ("resume-recovery", "heldout-equality")
+    checked = check_script(tmp_path, fault.code, processes=fault.processes, quick=quick, **fault.config)
+    checked.assert_rejected(fault.gate, fault.cause)
 
 
 GPT2 = """
@@ -342,7 +342,7 @@ model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=tokenizer.bos_token_id,
 
 @pytest.mark.parametrize("config", [{"bf16": True}, {"disable_dropout": True}], ids=str)
 def test_left_padded_gpt2_is_rejected(tmp_path, config):
-    checked = check_script(tmp_path, GPT2, **config)
+    checked = check_script(tmp_path, GPT2, quick=True, **config)
     checked.assert_rejected("logprob-agreement", "padded rows", "position ids", "GPT-2")
 
 

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 from rlqual.capture.session import Options
 from rlqual.cli.app import app
 from rlqual.pipelines import digests
-from tests.check.support import OFFLINE, check_in, model_folder, run_plainly, warm, write_script
-from tests.support.runs import shared_key
+from tests.check.support import OFFLINE, check_in, run_plainly, warm, write_script
+from tests.support.runs import model_folder, shared_key
 
 CODE = """
 import glob, json, os, sys, tempfile

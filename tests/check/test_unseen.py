@@ -2,9 +2,8 @@
 
 import pytest
 
-from rlqual.evidence.records import Waivers
 from rlqual.receipts import verify
-from tests.check.support import check_in, check_script, warm, write_script
+from tests.check.support import check_script
 from tests.support.runs import shared_key
 
 # An imitation of vLLM, behind real TRL. It never takes new weights.
@@ -50,15 +49,13 @@ def test_a_sampler_with_dropout_is_compared(tmp_path):
             with self.model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.5):
                 return super()._generate_single_turn(*arguments)
     """
-    write_script(tmp_path, code)
-    checked = check_in(tmp_path, warm(), waivers=Waivers(quick=True))
+    checked = check_script(tmp_path, code, quick=True)
     checked.assert_rejected("logprob-agreement", "sampler's", "temperature 0.667")
 
 
 def test_bfloat16_rounding_says_how_many_weights_would_move_and_what_cures_it(tmp_path):
     narrow = {"model_init_kwargs": {"dtype": "bfloat16"}, "learning_rate": 1e-6, "bf16": True}
-    write_script(tmp_path, **narrow)
-    checked = check_in(tmp_path, warm(), waivers=Waivers(quick=True))
+    checked = check_script(tmp_path, quick=True, **narrow)
     share = checked.gate("update-replay")["measured"]["share_moved_at_peak_rate"]
     assert 0 < share < 0.1
     checked.assert_rejected("update-replay", f"peak rate of 1e-06 only {share:.1%}", "{'dtype': 'float32'}")
@@ -66,8 +63,7 @@ def test_bfloat16_rounding_says_how_many_weights_would_move_and_what_cures_it(tm
 
 def test_a_long_warm_up_under_any_schedule_is_not_rejected(tmp_path):
     schedule = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
-    write_script(tmp_path, learning_rate=1e-6, max_steps=10_000, warmup_steps=1000, **schedule)
-    checked = check_in(tmp_path, warm(), waivers=Waivers(quick=True))
+    checked = check_script(tmp_path, learning_rate=1e-6, max_steps=10_000, warmup_steps=1000, quick=True, **schedule)
     checked.assert_waived("resume-recovery", "heldout-equality")
 
 

@@ -28,15 +28,14 @@ def serve(address):
 
     gc.disable()
     import peft  # noqa: F401
-    import torch._dynamo  # noqa: F401
     from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
     from trl import GRPOTrainer  # noqa: F401
 
     import rlqual.adapters.trl.observer
     import rlqual.recorder.loop  # noqa: F401
+    from rlqual.workers.worker import preload
 
-    gc.freeze()
-    gc.enable()
+    preload("rlqual.adapters.script.hooks", "rlqual.adapters.trl.patching")
     server = socket.socket(socket.AF_UNIX)
     server.bind(address)
     server.listen()

@@ -7,8 +7,10 @@ import pytest
 from rlqual.gates.result import Suspicion
 from rlqual.gates.table import GATE_NAMES
 from rlqual.pipelines import stages
+from rlqual.pipelines.qualify import qualify as qualify_directly
 from rlqual.pipelines.standing import definitions
 from rlqual.receipts import generate_keys, verify
+from rlqual.recipe.loading import load_recipe
 from tests.dagster_ui.support import (
     FAULTY,
     RECIPE,
@@ -20,14 +22,17 @@ from tests.dagster_ui.support import (
     saved_gates,
     settings_in,
 )
-from tests.support.runs import shared_key, shared_run
+from tests.support.runs import shared_key, shared_launcher
 
 ASSETS = ["packet", "continuous", "split", "resume", "gates", "receipt", "qualified"]
 
 
-def test_tiny_gets_the_same_gate_results_as_from_the_command_line(tmp_path, instance):
-    result = qualify(settings_in(tmp_path, report_links=True), instance, "tiny")
-    direct, _ = shared_run()
+def test_a_recipe_gets_the_same_gate_results_as_from_the_command_line(tmp_path, instance):
+    recipe = RECIPE.replace("replay: false", "replay: true") + "arms: {grpo: {}, other: {training: {seed: 1}}}\n"
+    settings = settings_in(tmp_path, {"mine.yaml": recipe}, report_links=True)
+    result = qualify(settings, instance, "mine.yaml")
+    loaded = load_recipe(str(settings.recipes / "mine.yaml"))
+    direct, _ = qualify_directly(loaded, tmp_path / "direct", launcher=shared_launcher(), key=shared_key())
 
     assert result.success, failures(result)
     assert list(made(result)) == ASSETS
@@ -43,7 +48,7 @@ def test_tiny_gets_the_same_gate_results_as_from_the_command_line(tmp_path, inst
             if isinstance(value, int | float):
                 assert check.metadata[f"{gate['arm']}/{name}"].value == value
     assert {asset["open report"] for asset in made(result).values()} == {f"/reports/{result.run_id}"}
-    assert made(result)["continuous"]["rltt/grad_norm"] > 0
+    assert made(result)["continuous"]["other/grad_norm"] > 0
     assert made(result)["resume"]["grpo/updates"] == 1
     assert "| resume-recovery | pass" in made(result)["gates"]["summary"]
 
@@ -105,15 +110,15 @@ def test_overrides_reach_the_run_but_do_not_qualify_the_file(tmp_path, instance)
 
 
 def test_waivers_accepted_failures_and_warnings_stand_beside_the_verdict(tmp_path, instance, monkeypatch):
-    def audit(folder, audit=stages.audit):
-        judgement = audit(folder)
+    def audit(*arguments, audit=stages.audit):
+        judgement = audit(*arguments)
         measured = {"coverage": {"rows": {"compared": 3, "recorded": 4}}}
         warnings = [Suspicion("reward", "It is long.")]
         warned = dataclasses.replace(judgement.results[0], measured=measured, warnings=warnings)
         return dataclasses.replace(judgement, results=[warned, *judgement.results[1:]])
 
     monkeypatch.setattr(stages, "audit", audit)
-    recipe = FAULTY + "training: {replay: false}\naccept: {adam-state-change: SGD on purpose}\n"
+    recipe = FAULTY + "accept: {adam-state-change: SGD on purpose}\n"
     recipe += "allow_unmeasured: [reward-replay, logprob-agreement, gradient-replay, update-replay]\n"
     result = qualify(settings_in(tmp_path, {"mine.yaml": recipe}), instance, "mine.yaml")
 
@@ -143,7 +148,7 @@ def test_a_bad_recipe_fails_its_first_step_with_the_line_and_leaves_no_folder(tm
     settings = settings_in(tmp_path, {"typo.yaml": RECIPE + "trainnig: {updates: 3}\n"})
     result = qualify(settings, instance, "typo.yaml")
 
-    assert "typo.yaml, line 5" in failures(result)["packet"]
+    assert "typo.yaml, line 6" in failures(result)["packet"]
     assert not made(result)
     assert not settings.runs.exists()
 

@@ -12,7 +12,7 @@ def score(solution_str):
 
 def test_the_sensor_follows_what_the_last_run_read(tmp_path, instance, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    recipe = RECIPE.replace("letter-share", "reward.py:score") + "training: {updates: 2, split_after: 1}\n"
+    recipe = RECIPE.replace("letter-share", "reward.py:score")
     settings = settings_in(tmp_path, {"mine.yaml": recipe, "reward.py": REWARD, "scale.json": '{"scale": 1}'})
     sensor, changed = Sensor(settings, instance), {"mine.yaml": "what the job reads changed"}
     assert sensor.tick() == {"mine.yaml": "new"}

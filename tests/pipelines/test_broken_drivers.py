@@ -13,7 +13,7 @@ from rlqual.pipelines.audit import audit_saved
 from rlqual.receipts import RECEIPT, verify
 from tests.pipelines.mishaps import STALL, assert_signed_inconclusive, reward_that
 from tests.support.processes import driving
-from tests.support.runs import ONE_ARM, shared_key
+from tests.support.runs import shared_key, small
 
 long = pytest.mark.long
 
@@ -21,7 +21,7 @@ long = pytest.mark.long
 @pytest.fixture
 def stalled(request, tmp_path):
     """A driver whose worker is stuck in its second rollout."""
-    with driving(request.param, tmp_path / "run", ONE_ARM, reward_that(STALL, tmp_path)) as driver:
+    with driving(request.param, tmp_path / "run", *small(), reward_that(STALL, tmp_path)) as driver:
         sign = tmp_path / "stalled"
         driver.wait_until(lambda: sign.exists() and sign.read_text())
         driver.worker = psutil.Process(int(sign.read_text()))
@@ -55,6 +55,7 @@ def test_a_driver_that_is_asked_to_stop_signs_first(stalled, number):
     assert_ends_signed(stalled, number.name)
 
 
+@long
 @pytest.mark.parametrize("stalled", ["ray"], indirect=True)
 def test_a_killed_actor(stalled):
     stalled.worker.kill()
@@ -92,7 +93,7 @@ def test_a_killed_driver(stalled):
 
 @pytest.mark.parametrize("launcher", ["fork", pytest.param("ray", marks=long)])
 def test_two_runs_at_once(tmp_path, launcher):
-    with driving(launcher, tmp_path / "a", ONE_ARM) as first, driving(launcher, tmp_path / "b", ONE_ARM) as second:
+    with driving(launcher, tmp_path / "a", *small()) as first, driving(launcher, tmp_path / "b", *small()) as second:
         assert (first.finish()[0], second.finish()[0]) == (0, 0), first.stderr + second.stderr
     a, b = (read_run(tmp_path / name).arms[0].resume.workers[0] for name in "ab")
     assert a.done.state.weights == b.done.state.weights
@@ -101,7 +102,7 @@ def test_two_runs_at_once(tmp_path, launcher):
 @long
 @pytest.mark.parametrize("seed", range(5))
 def test_no_kill_leaves_a_folder_that_passes_unless_it_had_finished(tmp_path, seed):
-    with driving("fork", tmp_path / "whole", ONE_ARM) as driver:
+    with driving("fork", tmp_path / "whole", *small()) as driver:
         driver.wait_until(driver.out.exists)
         started = time.monotonic()
         driver.wait_until((driver.out / RECEIPT).exists)
@@ -109,7 +110,7 @@ def test_no_kill_leaves_a_folder_that_passes_unless_it_had_finished(tmp_path, se
     moments = random.Random(seed)
     unfinished = 0
     for attempt in range(10):
-        with driving("fork", tmp_path / f"killed-{attempt}", ONE_ARM) as driver:
+        with driving("fork", tmp_path / f"killed-{attempt}", *small()) as driver:
             driver.wait_until((driver.out / "run.json").exists)
             time.sleep(moments.uniform(0, 1.05 * duration))
             driver.family()

@@ -4,7 +4,6 @@ from importlib import metadata
 
 import pytest
 
-from rlqual.models.folders import locate
 from rlqual.packets import freeze
 from rlqual.pipelines.differences import Differences
 from rlqual.pipelines.qualify import qualify
@@ -12,7 +11,7 @@ from rlqual.pipelines.recipe_pins import compare_recipe
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
 from rlqual.rewards import load_reward
-from tests.support.runs import shared_key, shared_launcher
+from tests.support.runs import model_folder, shared_key, shared_launcher
 
 RECIPE = """\
 model: {name: ./model}
@@ -47,7 +46,7 @@ def make_packet(project, first):
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     project = tmp_path_factory.mktemp("project")
-    shutil.copytree(locate("tiny"), project / "model")
+    shutil.copytree(model_folder(), project / "model")
     make_packet(project, 0)
     (project / "score.py").write_text(REWARD)
     (project / "judge.py").write_text('PASSWORD = "4821"\n')

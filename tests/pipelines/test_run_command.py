@@ -11,8 +11,9 @@ from typer.testing import CliRunner
 
 from rlqual.cli.app import app
 from rlqual.evidence import read_run
-from tests.support.processes import COMMANDS, driving
-from tests.support.runs import ONE_ARM, run_tiny, shared_key
+from tests.support.driver import start
+from tests.support.processes import driving
+from tests.support.runs import ONE_ARM, run_tiny, shared_key, shared_run, small
 
 
 def invoke(*arguments):
@@ -31,29 +32,29 @@ SEVERAL_ACTORS = ["workers.count=2", "sampling.lag=1", "workers={count: 2, shard
 )
 def test_tiny_qualifies_on_ray_as_it_does_in_forks(tmp_path, override):
     out = tmp_path / "run"
-    with driving("ray", out, ONE_ARM, override, env={**os.environ, "HF_HUB_OFFLINE": "1"}) as driver:
+    overrides = [*small(), "training.replay=true", override]
+    with driving("ray", out, *overrides, env={**os.environ, "HF_HUB_OFFLINE": "1"}) as driver:
         status, printed = driver.finish()
         assert driver.survivors() == []
     assert (status, printed["verdict"], printed["run_dir"]) == (0, "qualified", str(out)), driver.stderr
     assert "grpo resume: finished in" in driver.stderr
     assert "\x1b" not in driver.stderr
     assert json.loads(invoke("audit", out, "--json").stdout) == printed
-    verified = invoke(
-        "verify", out, "--key", shared_key().public_path, "--recipe", "tiny", "--set", ONE_ARM, "--set", override
-    )
+    recipe = ["--recipe", "tiny", *(f"--set={each}" for each in overrides)]
+    verified = invoke("verify", out, "--key", shared_key().public_path, *recipe)
     assert verified.exit_code == 0, verified.output
-    assert final_weights(out) == final_weights(run_tiny(tmp_path, ONE_ARM, override)[0].path)
+    assert final_weights(out) == final_weights(run_tiny(tmp_path, *overrides)[0].path)
 
 
 def test_a_first_run_on_a_terminal(tmp_path):
     """It makes a key and a folder, and says where both are."""
     screen, terminal = pty.openpty()
     environment = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path), "TERM": "xterm", "COLUMNS": "200"}
-    command = [*COMMANDS["fork"], "run", "tiny", "--set", ONE_ARM, "--set", "optimizer.lr=0"]
-    process = subprocess.Popen(command, stdout=terminal, stderr=terminal, cwd=tmp_path, env=environment)
-    os.close(terminal)
-    shown = b""
+    words = ["run", "tiny", *(f"--set={override}" for override in (*small(), "optimizer.lr=0"))]
+    process = start(words, os.ttyname(terminal), os.ttyname(terminal), tmp_path, environment)
     with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:
+        shown = file.read(1)  # so the driver has the terminal, and is the last to close it
+        os.close(terminal)
         while chunk := file.read(4096):
             shown += chunk
     (folder,) = (tmp_path / "runs").iterdir()
@@ -97,6 +98,7 @@ def test_a_plan_trains_nothing_and_foretells_the_checkpoint(tmp_path):
     plan = json.loads(invoke(*arguments, "--json").stdout)["arms"]["grpo"]
     assert "update 3 in new processes" in invoke(*arguments, "--set", "workers.device=cuda").stdout
     assert list(tmp_path.iterdir()) == []
-    folder, _ = run_tiny(tmp_path, ONE_ARM, f"model.sha256={plan['digests']['weight_files']}")
+    folder, _ = shared_run()
+    assert plan["digests"]["weight_files"] == read_run(folder.path).arms[0].plan.inputs.hashes["weight_files"]
     written = sum(path.stat().st_size for path in folder.checkpoints("grpo").rglob("*") if path.is_file())
     assert plan["checkpoint_bytes"] == pytest.approx(written, rel=0.1)

@@ -2,6 +2,7 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier
 
 import pytest
@@ -12,13 +13,22 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import RunHeader
 from rlqual.files import sha256_file
 from rlqual.gates.result import Status, Verdict
+from rlqual.models.folders import weight_files_sha256
 from rlqual.packets import load_packet
 from rlqual.pipelines import driver_notes, folders, stages
 from rlqual.pipelines.audit import audit_saved
 from rlqual.pipelines.qualify import Interrupted, qualify
 from rlqual.receipts import verify
 from rlqual.recipe.loading import load_recipe
-from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_key, shared_launcher, shared_run
+from tests.support.runs import (
+    model_folder,
+    result_of,
+    run_tiny,
+    shared_key,
+    shared_launcher,
+    shared_run,
+    small,
+)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +71,8 @@ def test_a_moved_folder_without_checkpoints_audits_the_same(qualified, tmp_path)
 
 
 def test_complete_evidence_is_not_qualified_until_it_is_signed(tmp_path):
-    folder = stages.prepare(load_recipe("tiny", [ONE_ARM]), tmp_path / "run")
+    pin = f"model.sha256={weight_files_sha256(Path(model_folder()))}"
+    folder = stages.prepare(load_recipe("tiny", [*small(), pin]), tmp_path / "run")
     with pytest.raises(InputError, match="continuous phase of `grpo` has not ended"):
         stages.run_phase(folder, "grpo", "split", shared_launcher())
     for phase in ("continuous", "split", "resume"):
@@ -73,14 +84,14 @@ def test_complete_evidence_is_not_qualified_until_it_is_signed(tmp_path):
 
 @pytest.mark.parametrize("pin", ["model.sha256", "training.source_sha256"])
 def test_a_wrong_pin_ends_the_arm_before_training(tmp_path, pin):
-    folder, judgement = run_tiny(tmp_path, ONE_ARM, f"{pin}={'0' * 64}")
+    folder, judgement = run_tiny(tmp_path, *small(), f"{pin}={'0' * 64}")
     assert result_of(judgement, "input-audit").status is Status.FAIL
     assert statuses(folder) == ["skipped"] * 3
     assert verify(folder.path, [shared_key().public_path]).predicate["verdict"] == "rejected"
 
 
 def test_a_required_gate_that_fails_spares_the_restart(tmp_path):
-    folder, judgement = run_tiny(tmp_path, ONE_ARM, "optimizer.name=sgd")
+    folder, judgement = run_tiny(tmp_path, *small(), "optimizer.name=sgd")
     assert [failure.gate for failure in judgement.failures] == ["adam-state-change"]
     assert statuses(folder) == ["finished", "skipped", "skipped"]
     assert judgement.broke_off == []
@@ -97,7 +108,7 @@ def test_a_folder_in_use_is_refused(qualified, tmp_path):
     cases = {qualified[0].path: "already holds a run", tmp_path: "not empty", tmp_path / "notes.txt": "not a folder"}
     for out, message in {**cases, tmp_path / "notes.txt/run": "cannot be written"}.items():
         with pytest.raises(InputError, match=message):
-            stages.prepare(load_recipe("tiny", [ONE_ARM]), out)
+            stages.prepare(load_recipe("tiny", small()), out)
 
 
 def test_of_drivers_that_race_for_a_folder_one_wins(tmp_path, monkeypatch):
@@ -120,7 +131,7 @@ def test_an_interrupt_while_the_folder_is_filled_frees_it(tmp_path, monkeypatch)
 
     monkeypatch.setattr(stages, "model_files", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        stages.prepare(load_recipe("tiny", [ONE_ARM]), tmp_path)
+        stages.prepare(load_recipe("tiny", small()), tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -129,14 +140,14 @@ def test_an_interrupt_between_phases_is_signed_and_passed_on(tmp_path):
         signal.raise_signal(signal.SIGTERM)
 
     with pytest.raises(Interrupted) as stopped:
-        qualify(load_recipe("tiny", [ONE_ARM]), tmp_path, launcher=shared_launcher(), key=shared_key(), ended=interrupt)
+        qualify(load_recipe("tiny", small()), tmp_path, launcher=shared_launcher(), key=shared_key(), ended=interrupt)
     assert statuses(stopped.value.folder) == ["finished", "broken", "skipped"]
     assert "SIGTERM" in verify(tmp_path, [shared_key().public_path]).predicate["broke_off"][0]
 
 
 def test_gates_that_crash_cost_the_verdict_and_not_the_receipt(tmp_path, monkeypatch):
     monkeypatch.setattr(stages, "audit", lambda folder: 1 / 0)
-    folder, _ = run_tiny(tmp_path, ONE_ARM, f"model.sha256={'0' * 64}")
+    folder, _ = run_tiny(tmp_path, *small(), f"model.sha256={'0' * 64}")
     predicate = verify(folder.path, [shared_key().public_path]).predicate
     assert predicate["verdict"] == "inconclusive"
     assert "ZeroDivisionError" in predicate["broke_off"][0]

@@ -2,7 +2,7 @@
 
 import functools
 import json
-import signal
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.driver import start
 from tests.support.runs import shared_key
 
 COMMANDS = {
@@ -63,14 +64,15 @@ class Driver:
 @contextmanager
 def driving(launcher, out, *overrides, env=None):
     """A running `rlqual run tiny --json`, in a process group of its own as a shell would give it."""
-    command = [*COMMANDS[launcher], "run", "tiny", "--json", "--out", out, "--key", shared_key().path]
-    command += [f"--set={override}" for override in overrides]
+    words = ["run", "tiny", "--json", "--out", out, "--key", shared_key().path]
+    words += [f"--set={override}" for override in overrides]
     log = out.with_name(f"{out.name}-{time.monotonic_ns()}.stderr")
-    hear_hangups = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     with log.open("w") as stderr, log.with_suffix(".json").open("w") as stdout:
-        process = subprocess.Popen(
-            command, stdout=stdout, stderr=stderr, env=env, start_new_session=True, preexec_fn=hear_hangups
-        )
+        if launcher == "fork":
+            process = start(words, stdout.name, stderr.name, Path.cwd(), env or os.environ)
+        else:
+            command = [*COMMANDS[launcher], *words]
+            process = subprocess.Popen(command, stdout=stdout, stderr=stderr, env=env, start_new_session=True)
     driver = Driver(process, out, log)
     try:
         yield driver

@@ -30,6 +30,26 @@ def shared_key():
     return signing_key(made_once("key", generate_keys) / "rlqual.key")
 
 
+def model_folder():
+    """Two layers of the tiny Llama, without its dropout."""
+
+    def save(folder):
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        from rlqual.models.tiny import tiny_folder
+
+        tiny = tiny_folder("tiny")
+        AutoModelForCausalLM.from_pretrained(tiny, num_hidden_layers=2, attention_dropout=0.0).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(tiny).save_pretrained(folder)
+
+    return str(made_once("model", save))
+
+
+def small():
+    """Overrides for a test of what happens around training: one arm, two layers, 8 samples and no witness."""
+    return ONE_ARM, f"model.name={model_folder()}", "training.prompts_per_update=2", "training.replay=false"
+
+
 def run_tiny(tmp_path, *overrides, parts=None):
     """(RunFolder, Judgement) of a signed run in a new folder under `tmp_path`."""
     recipe = load_recipe("tiny", overrides)
