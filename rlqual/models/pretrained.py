@@ -1,7 +1,7 @@
 """Loading a model folder. Nothing in it is executed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,12 @@ from rlqual.models.damped import add_damped_loop
 from rlqual.models.ouro import register_ouro
 
 LOOPED_BY_DESIGN = ("ouro", "hrm_text")
+
+# A process's first load builds transformers' table of renamed weights. Built on import, forked workers inherit it.
+with suppress(ImportError):  # the table is no public part of the library
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    get_checkpoint_conversion_mapping("llama")
 
 
 def load_config(folder: Path) -> Any:

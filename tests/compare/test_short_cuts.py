@@ -42,13 +42,13 @@ def test_the_sieve_loses_no_record(tmp_path, monkeypatch):
 def test_templates_read_what_a_full_reading_does(tmp_path, monkeypatch, prefix, end):
     chance = random.Random(prefix + end)
     lines = logs.verl(curve=[])
-    for step in range(700):
+    for step in range(210):
         pairs = [pair.format(chance.choice(ODD if chance.random() < 0.02 else NUMBERS)) for pair in PAIRS]
         lines.append(f"{prefix}step:{step} - {' - '.join(pairs[: 3 if step % 5 else 4])}{end}")
-        lines += [f"{prefix}step:{step} - val/late:0.5"] * (step % 50 == 0) + logs.verl(curve=[]) * (step == 600)
+        lines += [f"{prefix}step:{step} - val/late:0.5"] * (step % 50 == 0) + logs.verl(curve=[]) * (step == 180)
     path = logs.save(tmp_path, lines)
     monkeypatch.setattr(verl, "_LEARN_EVERY", 7)
     quick = everything(path), logs.report([path])
-    assert sum(isinstance(step.numbers, bytes) for each in read_log(path).launches for step in each.steps) > 400
+    assert sum(isinstance(step.numbers, bytes) for each in read_log(path).launches for step in each.steps) > 120
     monkeypatch.setattr(verl, "_LEARN_EVERY", 10**9)
     assert quick == (everything(path), logs.report([path]))

@@ -90,17 +90,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SIZES, required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--only", default="", help="run the trials whose names hold this")
+    parser.add_argument("--only", nargs="+", default=[""], help="run the trials whose names hold one of these")
     arguments, started = parser.parse_args(), time.time()
     device, size = arguments.device, SIZES[arguments.device]
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Rehearse with DEVICE=cpu.")
     timed = {"timed-check": trials.recorder_loop, "timed-launch": trials.plain_launch}
     stages = [side_by_side(size), {name: partial(trial, shape=size.timed) for name, trial in timed.items()}]
-    stages = [{name: trial for name, trial in stage.items() if arguments.only in name} for stage in stages]
+    wanted = {name for stage in stages for name in stage for part in arguments.only if part in name}
+    stages = [{name: trial for name, trial in stage.items() if name in wanted} for stage in stages]
     found = {name: {"passed": False, "error": "it did not end in time"} for stage in stages for name in stage}
     if not found:
-        parser.error(f"no trial's name holds `{arguments.only}`")
+        parser.error(f"no trial's name holds `{'` or `'.join(arguments.only)}`")
     report = {"format": "rlqual.cuda-suite", "version": 1, "host": host(device), "trials": found}
 
     def save():

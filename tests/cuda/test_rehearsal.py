@@ -49,20 +49,32 @@ def test_the_host_lacks_what_it_should(python, tmp_path):
     assert subprocess.check_output([python, "-I", "-c", code], cwd=tmp_path, text=True) == "[]\n"
 
 
-def test_the_rehearsal_passes(python, tmp_path):
-    done = make(python, tmp_path, "DEVICE=cpu")
-    report = json.loads((tmp_path / "cuda.json").read_text())
+def rehearsed(python, out, only):
+    """The trials, which have all passed."""
+    done = make(python, out, "DEVICE=cpu", f"ARGS=--only {only}")
+    report = json.loads((out / "cuda.json").read_text())
     trials = report["trials"]
     assert {name: trial for name, trial in trials.items() if not trial["passed"]} == {}, done.stderr
     assert (done.returncode, report["passed"]) == (0, True)
-    assert {f"fault/{gate}" for gate in GATE_NAMES} < trials.keys()
-    noise = {name: trial for name, trial in trials.items() if name.startswith("noise/")}
-    assert len(noise) == 8
-    for name, trial in noise.items():
-        assert trial["dropout_active"] == name.endswith("/dropout")
-        assert (trial["gates"]["gradient-replay"]["measured"]["noise"] > 1e-3) == ("bfloat16" in name)
+    for name, trial in trials.items():
+        if name.startswith("noise/"):
+            assert trial["dropout_active"] == name.endswith("/dropout")
+            assert (trial["gates"]["gradient-replay"]["measured"]["noise"] > 1e-3) == ("bfloat16" in name)
+    return trials
+
+
+def test_a_trial_of_each_kind_passes(python, tmp_path):
+    trials = rehearsed(python, tmp_path, "qualify/grpo/float32 noise/moe/bfloat16/dropout fault/input-audit timed-")
+    assert len(trials) == 5
     assert trials["timed-check"]["phases"]["resume"]["peak_memory_bytes"] > 0
     assert trials["timed-launch"]["peak_memory_bytes"] > 0
+
+
+@pytest.mark.long
+def test_every_trial_that_runs_side_by_side_passes(python, tmp_path):
+    trials = rehearsed(python, tmp_path, "trainer-tests qualify/ noise/ fault/")
+    assert {f"fault/{gate}" for gate in GATE_NAMES} < trials.keys()
+    assert sum(name.startswith("noise/") for name in trials) == 8
 
 
 @pytest.mark.long

@@ -63,8 +63,24 @@ CAUSES = {
     "export-rounded-to-bf16": {"heldout-equality": "export differs from the live model"},
 }
 FAULTS = [entry.id for entry in catalogue().values() if entry.is_fault]
-FIRST_OF_EACH_GATE = {gate: fault for fault in reversed(FAULTS) for gate in CAUSES[fault]}.values()
-QUICK = {*FIRST_OF_EACH_GATE, "resume-skips-epoch"}  # the last has a phase without an update
+# One for each gate; where there is a choice, one whose twin is a healthy case's run too.
+QUICK = {
+    "sampler-defaults-override",
+    "shared-sampling-seed",
+    "retokenised-completion",
+    "rewards-permuted",
+    "sampler-never-updated",
+    "dropout-in-scoring",
+    "reward-error-becomes-zero",
+    "groups-interleaved",
+    "stop-token-unrecognised",
+    "empty-mask-nan",
+    "kl-detached",
+    "bf16-update-rounded-away",
+    "resume-skips-epoch",  # it has a phase without an update
+    "export-omits-adapter",
+    "loss-sign-flipped",
+}
 
 
 @pytest.mark.parametrize(
@@ -83,6 +99,7 @@ def test_a_fault_is_caught_and_named(trial, fault):
 def test_the_entries_are_whole():
     entries = catalogue().values()
     assert list(CAUSES) == FAULTS
+    assert {gate for fault in QUICK for gate in CAUSES[fault]} == {gate for fault in FAULTS for gate in CAUSES[fault]}
     assert sum(entry.is_fault and entry.thread is not None for entry in entries) == 36
     assert {gate for entry in entries for gate in entry.gates} == set(GATE_NAMES) - {"input-audit"}
     assert {entry.recipe for entry in entries} == set(RECIPES)

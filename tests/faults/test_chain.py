@@ -18,6 +18,8 @@ from rlqual.trainer.phases import run_phase
 from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_launcher
 
 MISTAKES = "tests.faults.mistakes"
+SMALL = (ONE_ARM, "training.prompts_per_update=2")
+CHAIN_ONLY = (*SMALL, "training.replay=false")  # no link of the chain needs the witness
 
 
 def assert_rejected_at(judgement, gate, cause):
@@ -40,7 +42,7 @@ def run_through(launcher, folder):
     ("override", "cause"), [("optimizer.name=sgd", "SGD"), ("optimizer.lr=0", r"rate is 0|rate of 0")]
 )
 def test_an_optimizer_that_cannot_qualify(tmp_path, override, cause):
-    folder, judgement = run_tiny(tmp_path, ONE_ARM, override)
+    folder, judgement = run_tiny(tmp_path, *SMALL, override)
     assert_rejected_at(judgement, "adam-state-change", cause)
     assert [failure.gate for failure in judgement.failures] == ["adam-state-change"]
     assert read_run(folder.path).arms[0].split.outcome.status == "skipped"
@@ -48,25 +50,25 @@ def test_an_optimizer_that_cannot_qualify(tmp_path, override, cause):
 
 def test_a_constant_reward_whose_only_gradient_is_the_kl_term(tmp_path):
     (tmp_path / "constant.py").write_text("def score(solution_str):\n    return 1.0\n")
-    folder, judgement = run_tiny(tmp_path, ONE_ARM, f"reward={tmp_path / 'constant.py'}:score")
+    folder, judgement = run_tiny(tmp_path, *CHAIN_ONLY, f"reward={tmp_path / 'constant.py'}:score")
     assert read_run(folder.path).arms[0].continuous.steps[-1].gradient_norm > 0
     assert_rejected_at(judgement, "mixed-reward-groups", "no group has reward spread.*all right")
 
 
 def test_every_token_masked(tmp_path):
     short = ["sampling={max_new_tokens: 1, temperature: 50}", "training={prompts_per_update: 2, updates: 2}"]
-    _, judgement = run_tiny(tmp_path, ONE_ARM, "objective.mask_truncated=true", *short)
+    _, judgement = run_tiny(tmp_path, *CHAIN_ONLY, "objective.mask_truncated=true", *short)
     assert_rejected_at(judgement, "nonzero-masked-advantages", "truncated")
 
 
 def test_a_gradient_that_is_not_finite(tmp_path):
-    _, judgement = run_tiny(tmp_path, ONE_ARM, parts=f"{MISTAKES}:infinite_gradient")
+    _, judgement = run_tiny(tmp_path, *CHAIN_ONLY, parts=f"{MISTAKES}:infinite_gradient")
     assert_rejected_at(judgement, "finite-gradients", r"update 2.*model\.layers\.2\.mlp\.up_proj\.weight")
 
 
 @pytest.mark.parametrize(("what", "cause"), [("adam", "Adam"), ("rng", "RNG"), ("cursor", "cursor")])
 def test_a_resume_that_drops_something(tmp_path, what, cause):
-    _, judgement = run_tiny(tmp_path, ONE_ARM, parts=f"{MISTAKES}:resume_drops:{what}")
+    _, judgement = run_tiny(tmp_path, *CHAIN_ONLY, parts=f"{MISTAKES}:resume_drops:{what}")
     assert_rejected_at(judgement, "resume-recovery", cause)
     assert judgement.failures[0].gate == "resume-recovery"
 
@@ -77,12 +79,12 @@ def test_a_resume_in_the_process_that_saved(tmp_path):
             run_phase(job)
             return Outcome("finished")
 
-    folder = stages.prepare(load_recipe("tiny", [ONE_ARM]), tmp_path / "run")
+    folder = stages.prepare(load_recipe("tiny", CHAIN_ONLY), tmp_path / "run")
     assert_rejected_at(run_through(InThisProcess(), folder), "resume-recovery", "same process")
 
 
 def test_weights_that_differ_from_their_pin_at_the_driver(tmp_path):
-    folder, judgement = run_tiny(tmp_path, ONE_ARM, f"model.sha256={'ab' * 32}")
+    folder, judgement = run_tiny(tmp_path, *CHAIN_ONLY, f"model.sha256={'ab' * 32}")
     assert_rejected_at(judgement, "input-audit", f"{weight_files_sha256(locate('tiny'))[:12]}.*abababababab")
     assert not read_run(folder.path).arms[0].continuous.workers
 
@@ -97,11 +99,11 @@ def test_weights_that_differ_from_their_pin_at_a_worker(tmp_path):
         def run_phase(self, job, progress):
             return shared_launcher().run_phase(dataclasses.replace(job, model_folder=stale), progress)
 
-    recipe = load_recipe("tiny", [ONE_ARM, f"model.sha256={weight_files_sha256(locate('tiny'))}"])
+    recipe = load_recipe("tiny", [*CHAIN_ONLY, f"model.sha256={weight_files_sha256(locate('tiny'))}"])
     judgement = run_through(OnANodeWithAStaleCopy(), stages.prepare(recipe, tmp_path / "run"))
     assert_rejected_at(judgement, "input-audit", f"worker 0.*{weight_files_sha256(stale)[:12]}")
 
 
 def test_one_bit_of_one_workers_loaded_weights(tmp_path):
-    _, judgement = run_tiny(tmp_path, ONE_ARM, "workers.count=2", parts=f"{MISTAKES}:other_weights_on_rank_1")
+    _, judgement = run_tiny(tmp_path, *CHAIN_ONLY, "workers.count=2", parts=f"{MISTAKES}:other_weights_on_rank_1")
     assert_rejected_at(judgement, "input-audit", "worker 1.*weights")

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 from typer.testing import CliRunner
@@ -10,10 +11,11 @@ from rlqual.cli.app import app
 from rlqual.errors import InputError
 from rlqual.faults import table
 from rlqual.faults.bench import Bench
-from rlqual.faults.catalogue import catalogue
+from rlqual.faults.catalogue import RECIPES, catalogue
 from rlqual.faults.trials import Finding, Trial
 from rlqual.gates.result import Breakage
 from rlqual.gates.table import GATE_NAMES
+from tests.support.runs import shared_launcher
 
 
 def invoke(*arguments):
@@ -31,12 +33,16 @@ def given(monkeypatch):
     return run
 
 
-def test_a_fault_and_a_healthy_case_as_json(tmp_path):
-    result = invoke("faults", "--only", "loss-zero", "--only", "KL-detached", "--json", "--out", tmp_path / "out")
+def test_a_fault_and_a_healthy_case_as_json(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlqual.workers.ForkLauncher", lambda: nullcontext(shared_launcher()))
+    monkeypatch.setitem(RECIPES, "plain", {"training.prompts_per_update": 1})
+    result = invoke(
+        "faults", "--only", "ratio-always-one", "--only", "KL-detached", "--json", "--out", tmp_path / "out"
+    )
     (fault,), (healthy,) = (json.loads(result.stdout)[name] for name in ("faults", "healthy"))
     assert result.exit_code == 0
     assert (fault["id"], fault["failed"], fault["twin"]["failed"]) == ("kl-detached", ["gradient-replay"], [])
-    assert (healthy["id"], healthy["failed"]) == ("loss-zero", [])
+    assert (healthy["id"], healthy["failed"]) == ("ratio-always-one", [])
     assert [invoke("audit", run["run_dir"]).exit_code for run in (fault, fault["twin"], healthy)] == [1, 0, 0]
     with pytest.raises(InputError, match="not empty"):
         invoke("faults", "--out", tmp_path / "out")

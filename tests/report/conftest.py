@@ -1,12 +1,12 @@
 import pytest
 
 from rlqual.evidence import read_run
-from tests.support.runs import run_tiny
+from tests.support.runs import shared_run
 
 
 @pytest.fixture(scope="package")
-def qualified(tmp_path_factory):
-    return run_tiny(tmp_path_factory.mktemp("qualified"))
+def qualified():
+    return shared_run()
 
 
 @pytest.fixture

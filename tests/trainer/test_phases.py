@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -18,6 +19,7 @@ from rlqual.trainer.phases import run_phase
 from rlqual.trainer.sampler_service import SamplerService
 from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, tiny_arm, train
 
+ONE_TOKEN = {"samples_per_prompt": 1, "max_new_tokens": 1}
 LAGGED = {
     "sampling": {"lag": 1, "top_k": 20, "top_p": 0.9},
     "training": {"updates": 7, "updates_per_rollout": 2, "split_after": 3, "shuffle": True},
@@ -78,7 +80,7 @@ def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_prompts_wrap_into_the_next_epoch(tmp_path, shuffle):
-    arm = tiny_arm(training={"prompts_per_update": 8, "shuffle": shuffle}, sampling={"samples_per_prompt": 1})
+    arm = tiny_arm(training={"prompts_per_update": 8, "shuffle": shuffle}, sampling=ONE_TOKEN)
     evidence = train(tmp_path, arm, PHASES[:1])
     samples = [sample for batch in evidence.continuous.batches for sample in batch.samples]
     drawn, stored = [sample.prompt_id for sample in samples], evidence.declared.data.prompt_ids
@@ -92,7 +94,11 @@ def test_prompts_wrap_into_the_next_epoch(tmp_path, shuffle):
     [("constant", [0, 0.5, 1, 1, 1]), ("linear", [0, 0.5, 1, 2 / 3, 1 / 3]), ("cosine", [0, 0.5, 1, 0.75, 0.25])],
 )
 def test_schedules(tmp_path, schedule, factors):
-    arm = tiny_arm(training={"updates": 5}, optimizer={"schedule": schedule, "warmup_updates": 2})
+    arm = tiny_arm(
+        training={"updates": 5, "prompts_per_update": 1},
+        sampling={"samples_per_prompt": 2, "max_new_tokens": 2},
+        optimizer={"schedule": schedule, "warmup_updates": 2},
+    )
     steps = train(tmp_path, arm, PHASES[:1]).continuous.steps
     assert [step.shares[0].tensors[0].lr / 1e-3 for step in steps] == pytest.approx(factors)
 
@@ -129,6 +135,14 @@ def test_training_stops_once_the_weights_are_not_finite_and_leaves_the_evidence(
     assert math.isnan(evidence_of(tmp_path, ()).continuous.steps[0].gradient_norm)
 
 
+@pytest.fixture(scope="module")
+def resumable(tmp_path_factory):
+    """The job that would resume from a saved checkpoint."""
+    jobs = jobs_of(tmp_path_factory.mktemp("split"), tiny_arm(training={"split_after": 1}))
+    run_phase(jobs["split"])
+    return jobs["resume"]
+
+
 def edit_manifest(**changes):
     return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -144,12 +158,11 @@ def edit_manifest(**changes):
         ("manifest.json", edit_manifest(workers=2), "is of 2 workers"),
     ],
 )
-def test_a_damaged_checkpoint_is_a_clear_error(tmp_path, file, damage, message):
-    jobs = jobs_of(tmp_path, tiny_arm(training={"split_after": 1}))
-    run_phase(jobs["split"])
-    damage(jobs["split"].checkpoint_folder / "update-1" / file)
+def test_a_damaged_checkpoint_is_a_clear_error(tmp_path, resumable, file, damage, message):
+    checkpoints = shutil.copytree(resumable.checkpoint_folder, tmp_path / "checkpoints")
+    damage(checkpoints / "update-1" / file)
     with pytest.raises(RlqualError, match=message):
-        run_phase(jobs["resume"])
+        run_phase(dataclasses.replace(resumable, checkpoint_folder=checkpoints, phase_folder=tmp_path / "resume"))
 
 
 def test_a_checkpoint_that_cannot_be_written_leaves_nothing(tmp_path, monkeypatch):
@@ -180,7 +193,8 @@ def test_the_trainer_runs_on_a_host_with_only_torch_and_transformers(tmp_path):
     code = (
         f"import pathlib, sys; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = {sys.path}\n"
         "import rlqual.gates.judgement; from tests.trainer.support import *\n"
-        f"assert_resumed_exactly(train(pathlib.Path({str(tmp_path)!r}), tiny_arm(training={{'replay': True}})))"
+        "arm = tiny_arm(training={'replay': True, 'updates': 2, 'split_after': 1})\n"
+        f"assert_resumed_exactly(train(pathlib.Path({str(tmp_path)!r}), arm))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

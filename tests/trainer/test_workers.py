@@ -7,7 +7,7 @@ import pytest
 
 from rlqual.evidence.records import PHASES
 from rlqual.recipe.schema import Lora, Workers
-from rlqual.workers import ForkLauncher
+from tests.support.runs import shared_launcher
 from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, tiny_arm, train
 
 UNEVEN = {"sampling": {"samples_per_prompt": 5}, "training": {"prompts_per_update": 1, "micro_batch": 2}}
@@ -17,12 +17,6 @@ OURO = {"model": {"name": "tiny-ouro"}, "objective": {"name": "rltt", "loop_weig
 HRM = {"model": {"name": "tiny-hrm"}, "objective": {"name": "rltt"}}
 REUSED = {"model": {"lora": Lora()}, "training": {**UNEVEN["training"], "updates_per_rollout": 3}}
 long = pytest.mark.long
-
-
-@pytest.fixture(scope="module")
-def launcher():
-    with ForkLauncher() as started:
-        yield started
 
 
 @pytest.mark.parametrize(
@@ -38,11 +32,11 @@ def launcher():
         pytest.param(UNEVEN, Workers(1, sharding="fsdp2"), id="fsdp2-alone", marks=long),
     ],
 )
-def test_workers_sample_and_learn_what_one_does_and_resume_exactly(tmp_path, launcher, sections, workers):
+def test_workers_sample_and_learn_what_one_does_and_resume_exactly(tmp_path, sections, workers):
     arm = tiny_arm(**sections)
     alone = train(tmp_path / "alone", arm, PHASES[:1]).continuous
     for job in jobs_of(tmp_path / "team", dataclasses.replace(arm, workers=workers)).values():
-        outcome = launcher.run_phase(job, lambda line: None)
+        outcome = shared_launcher().run_phase(job, lambda line: None)
         assert outcome.status == "finished", outcome.reason
     team = evidence_of(tmp_path / "team")
 
