@@ -8,15 +8,16 @@ import torch
 
 from rlqual.errors import InputError, Unmeasured
 from rlqual.evidence.declaration import DeclaredObjective
-from rlqual.evidence.records import Sample, TrainedRow
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.gates.replay.estimates import NamedEstimate
 from rlqual.reference import estimator
 from rlqual.reference.registry import adopt, load, using
 from rlqual.reference.slopes import row_slopes
 
 HEAD = "import numpy as np\nfrom rlqual.reference import estimator, loss\n"
-ROW = TrainedRow(1, 0, 0, [9, 1, 2], [1, 2], 2.0, logprobs=[-1.0, -2.0], old_logprobs=[-1.0, -3.0])
-SAMPLE = Sample(0, 0, "p", [9], [1, 2], logprobs=[-0.5, -0.25])
+SAMPLE = Trajectory.of([9], [1, 2], logprobs=[-0.5, -0.25])
+LOGPROBS = {"logprobs": np.array([-1.0, -2.0]), "old_logprobs": np.array([-1.0, -3.0])}
+ROW = Segment(1, 0, SAMPLE.tokens, SAMPLE.sampled, advantage=2.0, **LOGPROBS)
 MINE = DeclaredObjective(name="mine")
 
 
@@ -55,7 +56,7 @@ def test_a_file_from_windows_is_read(tmp_path):
 
 
 def test_advantages_may_vary_along_a_row(tmp_path):
-    row = dataclasses.replace(ROW, advantage=np.array([2.0, -1.0]))
+    row = dataclasses.replace(ROW, token_advantages=np.array([2.0, -1.0]))
     assert slopes_by(tmp_path, source("tokens.advantages * tokens.old"), row) == [-2.0, 3.0]
     assert row_slopes(row, SAMPLE, DeclaredObjective()).reward.tolist() == [-2.0, np.e]
 
