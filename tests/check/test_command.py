@@ -66,7 +66,7 @@ def test_python_from_the_command_line_to_a_receipt_that_guards_the_launch(tmp_pa
 
 def test_held_out_prompts_come_from_the_packet_that_is_named(tmp_path):
     write_script(tmp_path)
-    done = check_by_command_line(tmp_path, "--heldout", "sums", "--updates", "2", "--", *warm())
+    done = check_by_command_line(tmp_path, "--heldout", "sums", "--", *warm())
     assert done.returncode == 0, done.stdout + done.stderr
     (gate,) = (gate for gate in json.loads(done.stdout)["gates"] if gate["gate"] == "heldout-equality")
     assert gate["measured"]["prompts"] == 8

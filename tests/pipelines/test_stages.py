@@ -146,7 +146,7 @@ def test_an_interrupt_between_phases_is_signed_and_passed_on(tmp_path):
 
 
 def test_gates_that_crash_cost_the_verdict_and_not_the_receipt(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "audit", lambda folder: 1 / 0)
+    monkeypatch.setattr(stages, "audit", lambda *_: 1 / 0)
     folder, _ = run_tiny(tmp_path, *small(), f"model.sha256={'0' * 64}")
     predicate = verify(folder.path, [shared_key().public_path]).predicate
     assert predicate["verdict"] == "inconclusive"
