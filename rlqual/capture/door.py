@@ -26,8 +26,8 @@ from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.files import sha256_file
-from rlqual.witness.generators import RandomState
 from rlqual.witness.gradients import TrainedUpdate
+from rlqual.witness.plain import RandomState
 from rlqual.witness.rewards import Rescore, witness_rewards
 
 

@@ -11,8 +11,8 @@ from rlqual.capture.tensors import computing_dtype
 from rlqual.errors import RecorderError
 from rlqual.evidence.arrays import Floats, Integers, integers
 from rlqual.evidence.trajectories import Segment, advantage_fields
-from rlqual.witness.generators import RandomState, devices_of, read_generators
 from rlqual.witness.gradients import DropoutDraw
+from rlqual.witness.plain import RandomState, devices_of, read_generators
 
 UNKNOWN = -1, -1  # a segment's rollout and sample, until its tokens tell them
 

@@ -13,7 +13,7 @@ from rlqual.capture.digests import describe, fingerprint, fingerprints, sha256s
 from rlqual.capture.tensors import stepped_tensors
 from rlqual.errors import theirs
 from rlqual.evidence.records import State
-from rlqual.witness.generators import devices_of, read_generators
+from rlqual.witness.plain import devices_of, read_generators
 
 
 @dataclass

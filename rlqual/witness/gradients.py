@@ -16,8 +16,7 @@ from rlqual.models.forward import LoopOutputs, loop_mix
 from rlqual.reference import token_loss
 from rlqual.reference.slopes import RowSlopes, advantage_of, row_slopes, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
-from rlqual.witness.generators import RandomState, set_generators
-from rlqual.witness.plain import PlainModel, as_index, token_logprobs
+from rlqual.witness.plain import PlainModel, RandomState, as_index, set_generators, token_logprobs
 from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
 from rlqual.witness.taps import Taps
 from rlqual.witness.temperature import enough_for_a_fit, fit_temperature

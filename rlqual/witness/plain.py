@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from rlqual.evidence.arrays import Integers
 from rlqual.models.forward import LoopOutputs, forward_loops
-from rlqual.witness.generators import devices_of
 from rlqual.witness.taps import Jitter, Taps
 
 Result = TypeVar("Result")
+RandomState = dict[torch.device, Tensor]  # of the global generators; a model may be split over several GPUs
 
 _LOW_PRECISION = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -90,6 +90,22 @@ class PlainModel:
                     set_for_now(module, "forward", vars(module)["_original_forward"])
             undo.enter_context(torch.random.fork_rng([on for on in devices_of(self.model) if on.type == "cuda"]))
             yield
+
+
+def devices_of(model: nn.Module) -> list[torch.device]:
+    return list(dict.fromkeys(weight.device for weight in model.parameters()))
+
+
+def read_generators(devices: list[torch.device]) -> RandomState:
+    return {on: torch.cuda.get_rng_state(on) if on.type == "cuda" else torch.get_rng_state() for on in devices}
+
+
+def set_generators(states: RandomState) -> None:
+    for device, state in states.items():
+        if device.type == "cuda":
+            torch.cuda.set_rng_state(state, device)
+        else:
+            torch.set_rng_state(state)
 
 
 def as_index(values: Integers) -> Tensor:
