@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rlqual.errors import InputError, RlqualError
-from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
+from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.reader import read_arm
 from rlqual.evidence.records import PHASES, Outcome, Plan
 from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.judgement import judge_gate
 from rlqual.gates.table import CHAIN
-from rlqual.pipelines import driver_notes, folders
+from rlqual.pipelines import folders
 from rlqual.receipts import RECEIPT, SUMS
 from rlqual.redaction import redact
 from rlqual.report.files import REPORTS
@@ -32,7 +32,7 @@ def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Out
 
     What an earlier attempt left is moved under attempts/, and so is a receipt for it.
     """
-    with driver_notes.exclusively(folder, arm):
+    with folders.exclusively(folder, arm):
         earlier = saved_outcome(folder, arm, phase)
         if earlier and earlier.status == "finished":
             return earlier
@@ -45,7 +45,7 @@ def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Out
         if reason:
             return save_outcome(folder, arm, phase, Outcome("skipped", reason))
         try:
-            driver_notes.mark_unfinished(folder)
+            folders.mark_unfinished(folder)
             outcome = run()
         except Exception as error:
             outcome = broken_by(error, time.monotonic() - started)
@@ -67,17 +67,16 @@ def stop_if_disk_full(outcome: Outcome) -> None:
 
 
 def saved_outcome(folder: RunFolder, arm: str, phase: str) -> Outcome | None:
-    with suppress(DamagedEvidence):
-        return read_record(folder.outcome(arm, phase), Outcome)
-    return None
+    return folders.read_or_none(folder.outcome(arm, phase), Outcome)
 
 
 def save_outcome(folder: RunFolder, arm: str, phase: str, outcome: Outcome) -> Outcome:
     outcome = replace(outcome, reason=redact(outcome.reason))
-    if outcome.status == "broken" and outcome.kind != "full disk" and _nearly_full(folder):
+    nearly_full = shutil.disk_usage(folder.path).free < _NEARLY_FULL_BYTES
+    if outcome.status == "broken" and outcome.kind != "full disk" and nearly_full:
         outcome = replace(outcome, reason=f"{DISK_FULL}, and then {outcome.reason}", kind="full disk")
-    if outcome.kind == "full disk" or _nearly_full(folder):
-        driver_notes.release_reserve(folder)
+    if outcome.kind == "full disk" or nearly_full:
+        folders.release_reserve(folder)
     write_record(folder.outcome(arm, phase), outcome)
     return outcome
 
@@ -86,7 +85,7 @@ def reopen(folder: RunFolder) -> None:
     """Moves the receipt of a run that broke off, and its reports, under attempts/."""
     if not (folder.path / RECEIPT).exists():
         return
-    driver_notes.mark_unfinished(folder)
+    folders.mark_unfinished(folder)
     aside = folders.unused(folder.path / folders.ATTEMPTS, "receipt")
     aside.mkdir()
     for name in (RECEIPT, SUMS, folders.GATES, *REPORTS):
@@ -118,7 +117,3 @@ def _set_aside(folder: RunFolder, arm: str, phase: str) -> None:
         folder.phase(arm, phase).rename(folders.unused(folder.path / folders.ATTEMPTS / arm, phase))
     if phase == "split" and folder.checkpoints(arm).exists():
         folder.checkpoints(arm).rename(folders.unused(folder.checkpoints(f".{folders.ATTEMPTS}"), arm))
-
-
-def _nearly_full(folder: RunFolder) -> bool:
-    return shutil.disk_usage(folder.path).free < _NEARLY_FULL_BYTES

@@ -11,7 +11,7 @@ from rlqual.evidence.views import RunEvidence
 from rlqual.files import sha256_file
 from rlqual.gates.judgement import judge
 from rlqual.gates.result import Judgement
-from rlqual.pipelines import driver_notes, folders
+from rlqual.pipelines import folders
 from rlqual.receipts import SUMS
 from rlqual.reference.registry import BUILT_IN, Registry, using
 
@@ -38,7 +38,7 @@ def judge_by(reference: Registry, run: RunEvidence) -> Judgement:
 
 def audit_saved(folder: RunFolder, waivers: Waivers | None = None, reference: Registry = BUILT_IN) -> Judgement:
     """As `audit`, for anyone but the run's own driver: a run that is not over is never qualified."""
-    unfinished = driver_notes.why_unfinished(folder)
+    unfinished = folders.why_unfinished(folder)
     if unfinished and not folder.header.exists():
         return Judgement([], [], [unfinished], [])
     run = with_waivers(read_run(folder.path), waivers or Waivers())

@@ -18,7 +18,7 @@ from rlqual.evidence.records import Outcome, Plan, RunHeader, Waivers
 from rlqual.gates.result import Judgement
 from rlqual.guard.stalls import STALL_SECONDS
 from rlqual.packets import load_packet, locate_packet
-from rlqual.pipelines import driver_notes, folders
+from rlqual.pipelines import folders
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.pins import journal_of
 from rlqual.pipelines.qualify import Ended, conduct
@@ -59,12 +59,7 @@ def heldout_prompts(packet: str | None, base: Path) -> list[dict[str, Any]]:
 
 
 def check(
-    wanted: Check,
-    out: Path | None,
-    *,
-    key: SigningKey,
-    progress: Progress = silent,
-    ended: Ended = silent,
+    wanted: Check, out: Path | None, *, key: SigningKey, progress: Progress = silent, ended: Ended = silent
 ) -> tuple[RunFolder, Judgement]:
     check_command(wanted.command)
     scripts = (Path(word).stem for word in wanted.command if word.endswith(".py") and os.path.isfile(word))  # noqa: PTH113
@@ -86,7 +81,7 @@ def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
 def launch_phase(wanted: Check, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
     """Runs the command once, in the current directory."""
     folder = RunFolder(folder.path.absolute())
-    scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=driver_notes.home(folder)))
+    scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.driver_home(folder)))
     places = str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch)
     guarded = str(folder.path), str(journal_of(folder, ARM).folder)
     own = wanted.reference

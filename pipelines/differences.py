@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rlqual.pipelines import digests, hub, installed
+from rlqual.pipelines import dependencies, digests
 from rlqual.pipelines.pins import ABSENT, EDITED, IN_HUB, PINS_VERSION, Pins, matching
 from rlqual.redaction import Match
 
@@ -24,7 +24,8 @@ class Differences:
     states: list[str] = field(default_factory=list)  # of the changes: the same from any folder, new after each edit
 
     def ignores(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, pattern) or _is_within(name, pattern) for pattern in self.ignore)
+        within = any(Path(os.path.abspath(name)).is_relative_to(os.path.abspath(each)) for each in self.ignore if each)
+        return within or any(fnmatch.fnmatchcase(name, pattern) for pattern in self.ignore)
 
     def add(self, name: str, change: str, state: str | None = None) -> None:
         if self.ignores(name):
@@ -95,24 +96,24 @@ def _compare_file(place: Path, pin: str, downloads: bool, found: Differences) ->
 def _compare_commits(pins: Pins, found: Differences) -> None:
     for key, commit in pins.hub.items():
         repo, _, branch = key.partition("@")
-        name, published = hub.hub_name(repo), hub.published_commit(repo, branch)
-        today = published or hub.cached_commit(hub.hub_cache(), repo, branch)
+        name, published = dependencies.hub_name(repo), dependencies.published_commit(repo, branch)
+        today = published or dependencies.cached_commit(dependencies.hub_cache(), repo, branch)
         if today and today != commit:
             found.add(name, f"{name} is at revision {today[:12]}, and was qualified at {commit[:12]}")
-        elif not published and not (today and hub.is_offline()):
+        elif not published and not (today and dependencies.is_offline()):
             found.not_compared.append(f"the revision of {name}, as the hub did not answer")
 
 
 def _compare_packages(pins: Pins, home: Path, pinned: set[Path], found: Differences) -> None:
     python = str(home / pins.python) if "/" in pins.python else pins.python or sys.executable
-    if (answer := installed.ask_python(python)) is None:
+    if (answer := dependencies.ask_python(python)) is None:
         found.add("python", f"{python} cannot be run, and the job was qualified on it")
         return
     path = [*(str(_place(folder, pins, home)) for folder in pins.path), *answer[1]]
-    today = {"python": answer[0], **installed.versions(path)}
+    today = {"python": answer[0], **dependencies.versions(path)}
     compare_versions(pins.packages, today, found)
     if all(today.get(name) == version for name, version in pins.packages.items()):
-        for name, file in installed.origins(path, pins.modules).items():
+        for name, file in dependencies.origins(path, pins.modules).items():
             if file not in pinned and digests.match_file(pins.modules[name], file) is Match.DIFFERENT:
                 found.add(name, f"`import {name}` finds {file}, which is not what was qualified")
 
@@ -120,7 +121,7 @@ def _compare_packages(pins: Pins, home: Path, pinned: set[Path], found: Differen
 def _place(name: str, pins: Pins, home: Path) -> Path:
     """A path outside the checkout, such as ../lib, may have moved along with it."""
     if name.startswith(IN_HUB):
-        return hub.hub_cache() / name.removeprefix(IN_HUB)
+        return dependencies.hub_cache() / name.removeprefix(IN_HUB)
     if pins.home and os.path.isabs(name):
         along = Path(os.path.normpath(home / os.path.relpath(name, pins.home)))
         return along if along.exists() else Path(name)
@@ -129,7 +130,3 @@ def _place(name: str, pins: Pins, home: Path) -> Path:
 
 def _short(place: Path) -> str:
     return str(place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place)
-
-
-def _is_within(name: str, folder: str) -> bool:
-    return bool(folder) and Path(os.path.abspath(name)).is_relative_to(os.path.abspath(folder))

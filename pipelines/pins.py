@@ -15,7 +15,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.guard.commands import OUTPUT_NAME, names_input, variables_in
 from rlqual.guard.journal import Entries, Journal, stamp
 from rlqual.guard.places import HUB_FILE, is_cache, is_installed
-from rlqual.pipelines import hub, installed
+from rlqual.pipelines import dependencies
 from rlqual.pipelines.digests import file_pin, variable_pin
 from rlqual.rewards.neighbours import imported_neighbours
 
@@ -92,6 +92,7 @@ def collect(seen: Entries, run: Path, home: Path, command: Sequence[str] = ()) -
     added = [folder for folder in seen["path"] if folder not in default and not f"{folder}/".startswith(ours)]
     files = {str(file): stamp(str(file)) for file in _unreached_imports(files, [*added, *default])} | files
     path = [*added, *default] if packages else []
+    origins = dependencies.origins(path, seen["module"])
     return Pins(
         next((_portable(name, home) for name in seen["script"]), None),
         {_portable(name, home): pin for name, first in sorted(files.items()) if (pin := _pin(name, first, unseen))},
@@ -102,12 +103,8 @@ def collect(seen: Entries, run: Path, home: Path, command: Sequence[str] = ()) -
         _commits(seen, unseen),
         python,
         [_portable(folder, home) for folder in added],
-        packages | installed.versions(path, seen["module"]),
-        {
-            name: file_pin(file)
-            for name, file in sorted(installed.origins(path, seen["module"]).items())
-            if name[0] != "_"
-        },
+        packages | dependencies.versions(path, seen["module"]),
+        {name: file_pin(file) for name, file in sorted(origins.items()) if name[0] != "_"},
         unseen=sorted(set(unseen)),
     )
 
@@ -183,11 +180,8 @@ def _unreached_imports(files: dict[str, str], path: list[str]) -> Iterator[Path]
     for source in sources if len(sources) <= 100 else ():  # else a whole framework is checked out
         for root in roots:
             with suppress(OSError, ValueError):
-                yield from (
-                    file
-                    for file in imported_neighbours(source.read_bytes(), source, root)
-                    if not is_installed(str(file))
-                )
+                imported = imported_neighbours(source.read_bytes(), source, root)
+                yield from (file for file in imported if not is_installed(str(file)))
 
 
 def _python(
@@ -195,7 +189,7 @@ def _python(
 ) -> tuple[str, list[str], dict[str, str]]:
     """How to find the job's Python again, its own import path, and its version."""
     python = next(iter(seen["python"]), None)
-    if python is None or (answer := installed.ask_python(python)) is None:
+    if python is None or (answer := dependencies.ask_python(python)) is None:
         unseen.append("package versions")
         return "", [], {}
     folder, name = os.path.split(python)
@@ -222,13 +216,12 @@ def _commits(seen: Entries, unseen: list[str]) -> dict[str, str]:
     """A job that names a commit looks up no branch, and needs no pin."""
     commits = {}
     for found in filter(None, map(HUB_FILE.match, [*seen["read"], *seen["wrote"]])):
-        if found["part"] == "refs" and (
-            commit := hub.cached_commit(Path(found["cache"]), *found.group("repo", "rest"))
-        ):
-            commits[f"{found['repo']}@{found['rest']}"] = commit
+        cache, repo, part, branch = found.groups()
+        if part == "refs" and (commit := dependencies.cached_commit(Path(cache), repo, branch)):
+            commits[f"{repo}@{branch}"] = commit
     addresses = (re.match(r"hf://datasets/([^@]+)@(\w+)", address) for address in seen["hub"])
     for name, commit in {found.group(1, 2) for found in addresses if found}:  # `datasets` asks the hub itself
-        if hub.published_commit(repo := f"datasets--{name.replace('/', '--')}", "main") == commit:
+        if dependencies.published_commit(repo := f"datasets--{name.replace('/', '--')}", "main") == commit:
             commits[f"{repo}@main"] = commit
         else:
             unseen.append(f"the revision of the data set {name}")
@@ -236,6 +229,6 @@ def _commits(seen: Entries, unseen: list[str]) -> dict[str, str]:
 
 
 def _portable(name: str, home: Path) -> str:
-    if HUB_FILE.match(name) and Path(name).is_relative_to(hub.hub_cache()):
-        return f"{IN_HUB}{Path(name).relative_to(hub.hub_cache())}"
+    if HUB_FILE.match(name) and Path(name).is_relative_to(dependencies.hub_cache()):
+        return f"{IN_HUB}{Path(name).relative_to(dependencies.hub_cache())}"
     return str(Path(name).relative_to(home)) if Path(name).is_relative_to(home) else name

@@ -12,13 +12,13 @@ from typing import Any
 import psutil
 
 from rlqual import __version__
-from rlqual.evidence.codec import DamagedEvidence, read_record, to_json
+from rlqual.evidence.codec import to_json
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
 from rlqual.files import sha256_file
 from rlqual.gates.result import Judgement
 from rlqual.pipelines import folders
-from rlqual.pipelines.inputs import ModelFiles
+from rlqual.pipelines.plans import ModelFiles
 
 _PACKAGES = "torch transformers tokenizers safetensors peft numpy ray dagster trl accelerate math-verify"
 
@@ -56,18 +56,15 @@ def _digests(arm: ArmEvidence) -> dict[str, str]:
 
 
 def _model_files(folder: RunFolder, arm: str) -> dict[str, str]:
-    with suppress(DamagedEvidence):  # a script's run has none
-        return read_record(folders.model_files_record(folder, arm), ModelFiles).sha256
-    return {}
+    files = folders.read_or_none(folders.model_files_record(folder, arm), ModelFiles)
+    return files.sha256 if files else {}  # a script's run has none
 
 
 def _checkpoint_digests(folder: RunFolder, arms: list[str]) -> dict[str, str]:
     files = sorted(path for arm in arms for path in folder.checkpoints(arm).rglob("*") if path.is_file())
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return {
-            file.relative_to(folder.path).as_posix(): digest
-            for file, digest in zip(files, pool.map(sha256_file, files), strict=True)
-        }
+        names = (file.relative_to(folder.path).as_posix() for file in files)
+        return dict(zip(names, pool.map(sha256_file, files), strict=True))
 
 
 def _phase(phase: PhaseEvidence) -> dict[str, Any]:
@@ -83,22 +80,21 @@ def _worker(worker: WorkerEvidence) -> dict[str, Any]:
 
 def _hardware() -> dict[str, Any]:
     """Of the driver's machine. Each worker's device stands with its phase."""
-    torch = sys.modules.get("torch")
     return {
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "processor": _processor(),
         "cores": os.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
-        "gpus": _gpus(torch) if torch else [],
+        "gpus": _gpus(),
     }
 
 
-def _gpus(torch: Any) -> list[str]:
-    try:
-        return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    except RuntimeError:  # a broken GPU must not cost the receipt that reports it
-        return []
+def _gpus() -> list[str]:
+    if torch := sys.modules.get("torch"):
+        with suppress(RuntimeError):  # a broken GPU must not cost the receipt that reports it
+            return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return []
 
 
 def _processor() -> str:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rlqual.errors import OWN_BUG, RlqualError
-from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import PHASES, Outcome, RunHeader
+from rlqual.evidence.records import PHASES, Outcome
 from rlqual.gates.result import Breakage, Judgement
-from rlqual.pipelines import driver_notes, stages
+from rlqual.pipelines import folders, stages
 from rlqual.pipelines.attempts import broken_by, save_outcome, saved_outcome, stop_if_disk_full
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.stages import Progress, silent
@@ -58,7 +57,7 @@ def conduct(
     reference: Registry = BUILT_IN,
 ) -> Judgement:
     """Takes a prepared folder, a recipe's or a script's, through `run_phase(arm, phase, progress)` to its receipt."""
-    schedule = [(arm, phase) for arm in read_record(folder.header, RunHeader).arms for phase in PHASES]
+    schedule = [(arm, phase) for arm in folders.read_header(folder).arms for phase in PHASES]
 
     def take(arm: str, phase: str) -> None:
         progress(f"{arm} {phase}: starting")
@@ -77,7 +76,7 @@ def conduct(
             if not isinstance(error, RlqualError | OSError | KeyboardInterrupt):
                 logging.getLogger(__name__).exception("The run in %s stopped.", folder.path)
             stop = broken_by(error)
-        driver_notes.release_reserve(folder)
+        folders.release_reserve(folder)
         try:
             if stop:
                 _close_remaining(folder, schedule, stop)

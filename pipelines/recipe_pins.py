@@ -6,21 +6,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlqual.evidence.codec import DamagedEvidence, read_record, to_json, write_record
+from rlqual.evidence.codec import to_json, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.files import source_sha256
 from rlqual.guard.journal import stamp
 from rlqual.packets import load_packet
 from rlqual.pipelines.differences import Differences, compare, compare_versions
 from rlqual.pipelines.digests import cached_sha256
-from rlqual.pipelines.inputs import model_files, model_folder
+from rlqual.pipelines.folders import read_or_none
 from rlqual.pipelines.pins import Pins, collect, journal_of, pins_record, read_journal
+from rlqual.pipelines.plans import model_files, model_folder
 from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm
 from rlqual.redaction import without_secrets
 from rlqual.rewards import load_reward
 from rlqual.rewards.neighbours import neighbours
+from rlqual.workers.bundle import reward_file
 
 _NAMES = {"packet": "the packet", "weight_files": "the weights", "reward": "the reward", "source": "rlqual's source"}
 _NOT_TRAINING = ("rlqual", "ray", "dagster", "trl")
@@ -53,50 +55,28 @@ def compare_recipe(
     compare_versions(signed, package_versions(), found)
 
 
-def reward_home(arm: Arm) -> Path | None:
-    return _reward_file(arm).parent if ":" in arm.reward else None
-
-
-def _reward_file(arm: Arm) -> Path:
-    return Path(arm.reward.rpartition(":")[0])
-
-
 def write_reward_pins(folder: RunFolder, name: str, arm: Arm) -> None:
     """What the user's reward read in the workers. The plan has the digests of all else."""
-    if home := reward_home(arm):
+    if script := reward_file(arm.reward):
         seen = read_journal(journal_of(folder, name))
         if arm.workers.address:  # the workers have their own environment, and may have their own files
             seen["unseen"]["the variables, packages and unshared files of the cluster's nodes"] = ""
             shared = {file: first for file, first in seen["read"].items() if stamp(file) == first}
             seen["read"] = {file: first for file, first in shared.items() if "/runtime_resources/" not in file}
             seen["variable"], seen["python"] = {}, {}
-        script = _reward_file(arm)
         seen["script"] = {str(script): ""}
         with suppress(OSError):  # the plan's digest leaves secrets out, and a pin seals them
             for source in (script, *neighbours(script.read_bytes(), script)):
                 if without_secrets(source.name, content := source.read_bytes()) != content:
                     seen["read"].setdefault(str(source), stamp(str(source)))
-        write_record(pins_record(folder, name), collect(seen, folder.path, home))
-
-
-def current_digests(arm: Arm) -> dict[str, str]:
-    """As a plan has them, but for those that need the model loaded."""
-    from rlqual.models.folders import weight_files_sha256
-
-    return {
-        "packet": load_packet(packet_folder(arm)).sha256,
-        "weight_files": weight_files_sha256(model_folder(arm), cached_sha256),
-        "reward": load_reward(arm.reward, Path.cwd()).sha256,
-        "source": source_sha256(),
-    }
+        write_record(pins_record(folder, name), collect(seen, folder.path, script.parent))
 
 
 def _compare_reward(folder: RunFolder, name: str, arm: Arm, found: Differences) -> None:
-    if home := reward_home(arm):
-        try:
-            pins = read_record(pins_record(folder, name), Pins)
-            compare(pins, home, found, {pins.script or "": _reward_file(arm)})
-        except DamagedEvidence:
+    if script := reward_file(arm.reward):
+        if pins := read_or_none(pins_record(folder, name), Pins):
+            compare(pins, script.parent, found, {pins.script or "": script})
+        else:
             found.not_compared.append("the files and variables that the reward reads, which the receipt does not pin")
 
 
@@ -122,9 +102,17 @@ def _portable(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _changed_files(predicate: dict[str, Any], name: str, arm: Arm) -> list[tuple[str, str]]:
+    """The plan's digests that need the model loaded are left out."""
+    from rlqual.models.folders import weight_files_sha256
+
     signed = {**predicate.get("model_files", {}).get(name, {})}
     signed |= {_NAMES[key]: digest for key, digest in predicate["digests"][name].items() if key in _NAMES}
-    today = model_files(arm, model_folder(arm)) | {_NAMES[key]: digest for key, digest in current_digests(arm).items()}
+    today = model_files(arm, model_folder(arm)) | {
+        _NAMES["packet"]: load_packet(packet_folder(arm)).sha256,
+        _NAMES["weight_files"]: weight_files_sha256(model_folder(arm), cached_sha256),
+        _NAMES["reward"]: load_reward(arm.reward, Path.cwd()).sha256,
+        _NAMES["source"]: source_sha256(),
+    }
     return [
         (what, f"{what} changed (SHA-256 {today.get(what, 'none')[:12]}, receipt {signed.get(what, 'none')[:12]})")
         for what in {**signed, **today}

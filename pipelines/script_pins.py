@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
+from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.guard.commands import OUTPUT_NAME, values
 from rlqual.pipelines.differences import ELSEWHERE, Differences, compare
+from rlqual.pipelines.folders import read_or_none
 from rlqual.pipelines.pins import Pins, collect, journal_of, pins_record, read_journal
 from rlqual.redaction import Match, match_command, match_seal, redact_command, seal
 
@@ -46,9 +47,8 @@ def compare_launch(
     if not predicate.get("command"):
         found.changes.append("the receipt is for a recipe, not for a script")
         return
-    try:
-        pins = read_record(pins_record(RunFolder(folder), ARM), Pins)
-    except DamagedEvidence:
+    pins = read_or_none(pins_record(RunFolder(folder), ARM), Pins)
+    if pins is None:
         found.changes.append("the receipt pins no script")
         return
     if command:
@@ -87,9 +87,8 @@ def _compare_command(saved: list[str], command: Sequence[str], pins: Pins, found
         match = match_without(lambda option: is_free(option) or is_ignored(option))
     now, then = shlex.join(redact_command(command)), shlex.join(saved)
     if match is Match.UNKNOWN:
-        found.not_compared.append(
-            "the secrets in the command" + (f", {ELSEWHERE}" if pins.command and not ignored else "")
-        )
+        why = f", {ELSEWHERE}" if pins.command and not ignored else ""
+        found.not_compared.append(f"the secrets in the command{why}")
     elif match is Match.DIFFERENT:
         secret = "a secret in the command is not the one that was qualified"
         found.changes.append(secret if now == then else f"the command is `{now}`, and was qualified as `{then}`")

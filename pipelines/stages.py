@@ -14,10 +14,10 @@ from rlqual.evidence.records import Outcome, Plan, RunHeader
 from rlqual.files import write_atomically
 from rlqual.gates.result import Judgement
 from rlqual.packets.packet import MANIFEST, SPLITS
-from rlqual.pipelines import driver_notes, folders
+from rlqual.pipelines import folders
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.audit import audit
-from rlqual.pipelines.inputs import ModelFiles, model_files, model_folder, plan_recipe
+from rlqual.pipelines.plans import ModelFiles, model_files, model_folder, plan_recipe
 from rlqual.pipelines.predicate import build_predicate
 from rlqual.pipelines.recipe_pins import write_reward_pins
 from rlqual.receipts import RECEIPT, SigningKey, seal
@@ -56,7 +56,7 @@ def prepare(recipe: Recipe, out: Path | None = None, progress: Progress = silent
             write_record(folders.model_files_record(folder, name), digests)
             write_record(folder.plan(name), arm.plan)
         models = _Models({name: str(arm.model_folder) for name, arm in planned.items()})
-        write_record(driver_notes.home(folder) / "models.json", models)
+        write_record(folders.driver_home(folder) / "models.json", models)
     return folder
 
 
@@ -86,25 +86,25 @@ def job_for(folder: RunFolder, arm: str, phase: str, parts: str | None = None) -
     declared = read_record(folder.plan(arm), Plan).declared
     if declared is None:
         raise InputError(f"{folder.plan(arm)}: declares nothing for the built-in trainer. Start a new run.")
-    models = driver_notes.home(folder) / "models.json"
+    models = folders.driver_home(folder) / "models.json"
     model = Path(read_record(models, _Models).folders[arm]) if models.exists() else model_folder(settings)
     packet = folders.packet_copy(folder, arm)
     return Job(settings, phase, folder.phase(arm, phase), folder.checkpoints(arm), packet, model, declared, parts)
 
 
 def saved_recipe(folder: RunFolder) -> Recipe:
-    return recipe_from_json(read_record(folder.header, RunHeader).recipe or {})
+    return recipe_from_json(folders.read_header(folder).recipe or {})
 
 
 def sign(folder: RunFolder, judgement: Judgement, key: SigningKey) -> Path:
     """Writes gates.json and the reports, then the receipt over all of it. A receipt that is there already stays."""
     receipt = folder.path / RECEIPT
     if not receipt.exists():
-        driver_notes.release_reserve(folder)
+        folders.release_reserve(folder)
         run = read_run(folder.path)
         gates = {"format": "rlqual.gates", "version": 1, **to_json(judgement.to_json())}
         write_atomically(folder.path / folders.GATES, json.dumps(gates, indent=2).encode() + b"\n")
         write_reports(folder.path, run, judgement)
         seal(folder.path, build_predicate(folder, run, judgement), key)
-    driver_notes.mark_finished(folder)
+    folders.mark_finished(folder)
     return receipt

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rlqual.errors import InputError, RlqualError
 from rlqual.files import create_exclusively, sha256_file, write_atomically
 from rlqual.receipts.keys import SigningKey, load_public_key
-from rlqual.receipts.statement import PAYLOAD_TYPE, PREDICATE_TYPES, RECEIPT, SUMS, Statement, list_evidence
-from rlqual.receipts.verdicts import verdict_problems
+from rlqual.receipts.statement import PAYLOAD_TYPE, RECEIPT, SUMS, Statement, list_evidence, verdict_problems
 
 if TYPE_CHECKING:
     from securesystemslib.signer import Key  # type: ignore[attr-defined]
@@ -26,14 +25,11 @@ _KINDS = {
 @dataclass(frozen=True)
 class Verification:
     problems: list[str]
-    predicate: dict[str, Any] = field(default_factory=dict)
-    """Empty unless a trusted key signed it."""
-    kind: str | None = None
-    """What the receipt is of, `qualification` or `comparison`. None unless a trusted key signed it."""
+    predicate: dict[str, Any] = field(default_factory=dict)  # empty unless a trusted key signed it
+    kind: str | None = None  # `qualification` or `comparison`; None unless a trusted key signed it
     key_id: str | None = None
     files: int = 0
-    intact: bool = False
-    """The folder is as a trusted key signed it, so its files are safe to read."""
+    intact: bool = False  # the folder is as a trusted key signed it, so its files are safe to read
 
     @property
     def accepted(self) -> bool:
@@ -147,8 +143,6 @@ def seal(folder: Path, predicate: dict[str, Any], key: SigningKey, kind: str = "
     """Writes SHA256SUMS and then the receipt, whose path it returns. Nothing in the folder may change afterwards."""
     from securesystemslib.dsse import Envelope
 
-    if kind not in PREDICATE_TYPES:
-        raise ValueError(f"kind must be one of {', '.join(PREDICATE_TYPES)}, not {kind!r}")
     receipt = folder / RECEIPT
     sealed_already = RlqualError(f"{receipt}: exists, and a receipt is never replaced. Use a new folder.")
     if os.path.lexists(receipt):

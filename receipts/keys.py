@@ -15,10 +15,7 @@ from rlqual.streams import decode
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from securesystemslib.signer import (
-        Key,  # type: ignore[attr-defined]
-        Signer,  # type: ignore[attr-defined]
-    )
+    from securesystemslib.signer import Key, Signer  # type: ignore[attr-defined]
 
 KEY_VARIABLE = "RLQUAL_SIGNING_KEY"
 PASSPHRASE_VARIABLE = "RLQUAL_KEY_PASSPHRASE"
@@ -30,10 +27,8 @@ _KEY_TEXT = re.compile(r"-----|[A-Za-z0-9+/]{40}")  # where a path belongs
 
 @dataclass(frozen=True)
 class SigningKey:
-    path: Path | None
-    """None for a key that the environment holds as text."""
-    public_path: Path | None
-    """The matching .pub file beside the key, if there is one."""
+    path: Path | None  # None for a key that the environment holds as text
+    public_path: Path | None  # the matching .pub file beside the key, if there is one
     key_id: str
     created: bool
     signer: "Signer" = field(repr=False, compare=False)
@@ -51,10 +46,10 @@ def generate_keys(folder: Path, passphrase: str | None = None) -> SigningKey:
 def signing_key(path: Path | None = None) -> SigningKey:
     """The key at `path`, else the one in RLQUAL_SIGNING_KEY, else the user's own, which the first call makes."""
     if path is not None:
-        return _as_signing_key(load_private_key(path), path)
+        return _as_signing_key(_parse_private_key(_read(path), str(path)), path)
     value = os.environ.get(KEY_VARIABLE, "").strip()
     if "-----BEGIN" in value:
-        return _as_signing_key(parse_private_key(os.fsencode(value), KEY_VARIABLE), None)
+        return _as_signing_key(_parse_private_key(os.fsencode(value), KEY_VARIABLE), None)
     if value:
         with suppress(OSError, RuntimeError):
             if (named := Path(value).expanduser()).exists():
@@ -71,7 +66,7 @@ def _own_key() -> SigningKey:
     folder = platformdirs.user_config_path("rlqual")
     path = folder / PRIVATE
     new = None if os.path.lexists(path) else _create(folder, None)
-    private = new or load_private_key(path)
+    private = new or _parse_private_key(_read(path), str(path))
     if new or not (folder / PUBLIC).exists():
         _publish(private, folder)
     return _as_signing_key(private, path, created=new is not None)
@@ -128,11 +123,7 @@ def environment_without_key() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 
-def load_private_key(path: Path) -> "Ed25519PrivateKey":
-    return parse_private_key(_read(path), str(path))
-
-
-def parse_private_key(content: bytes, name: str) -> "Ed25519PrivateKey":
+def _parse_private_key(content: bytes, name: str) -> "Ed25519PrivateKey":
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
     from cryptography.hazmat.primitives.serialization import load_pem_private_key

@@ -1,17 +1,22 @@
-"""packet, continuous, split, resume, gates, receipt and qualified. The work is in `steps`."""
+"""packet, continuous, split, resume, gates, receipt and qualified, and their launch form. The work is in `steps`."""
 
+import dataclasses
+import json
+import types
+import typing
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import dagster as dg
 
-from rlqual.evidence.codec import read_record
-from rlqual.evidence.records import PHASES, RunHeader
+from rlqual.evidence.records import PHASES
 from rlqual.gates.table import GATE_NAMES
-from rlqual.pipelines.standing import ledger, metadata, overrides
-from rlqual.pipelines.standing.claims import claim
+from rlqual.pipelines.folders import read_header
+from rlqual.pipelines.standing import ledger, metadata
 from rlqual.pipelines.standing.steps import PACKET, QUALIFIED, SIGNED, Steps, explained
 from rlqual.receipts import RECEIPT
+from rlqual.recipe.schema import Arm
 from rlqual.report.markdown import escape
 from rlqual.report.phrases import line, listed
 
@@ -25,6 +30,8 @@ _PHASES = {
     "split": "The first updates again in new workers, then a checkpoint.",
     "resume": "The other updates from that checkpoint, then the held-out prompts and an export.",
 }
+_FREE = "set"
+_LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 def qualification_assets(partitions: dg.StaticPartitionsDefinition, pool: str) -> list[dg.AssetsDefinition]:
@@ -36,11 +43,11 @@ def qualification_assets(partitions: dg.StaticPartitionsDefinition, pool: str) -
 
 
 def _packet(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
-    @dg.asset(key=PACKET, group_name=GROUP, partitions_def=partitions, config_schema=overrides.config_schema())
+    @dg.asset(key=PACKET, group_name=GROUP, partitions_def=partitions, config_schema=_launch_form())
     def packet(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
         """A run folder with the checked recipe, its frozen packet and the digests of its inputs."""
         with explained():
-            folder = rlqual_steps.begin(context, overrides.as_overrides(context.op_execution_context.op_config))
+            folder = rlqual_steps.begin(context, _as_overrides(context.op_execution_context.op_config))
         yield dg.MaterializeResult(metadata=metadata.of_packet(folder) | rlqual_steps.about(context, folder))
 
     return packet
@@ -68,11 +75,7 @@ def _phase(name: str, after: dg.AssetKey, partitions: dg.StaticPartitionsDefinit
 
 
 def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
-    checks = [
-        dg.AssetCheckSpec(metadata.check_name(gate), asset=GATES, partitions_def=partitions, description=claim(gate))
-        for gate in GATE_NAMES
-    ]
-
+    checks = [metadata.check_spec(GATES, gate, partitions) for gate in GATE_NAMES]
     about = "Every gate's result from the saved evidence, each as a check over all arms."
     spec = dg.AssetSpec(GATES, deps=[after], description=about, group_name=GROUP, partitions_def=partitions)
 
@@ -81,7 +84,7 @@ def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.
     def gates(context: dg.AssetExecutionContext, rlqual_steps: dg.ResourceParam[Steps]) -> Results:
         with explained():
             folder = rlqual_steps.folder(context)
-            judgement, name = rlqual_steps.audit(folder), read_record(folder.header, RunHeader).name
+            judgement, name = rlqual_steps.audit(folder), read_header(folder).name
         run = rlqual_steps.about(context, folder)
         for warning in judgement.warnings:
             context.log.warning(line(f"{warning.about}: {warning.text}"))
@@ -89,7 +92,7 @@ def _gates(after: dg.AssetKey, partitions: dg.StaticPartitionsDefinition) -> dg.
             yield dg.MaterializeResult(asset_key=GATES, metadata=metadata.of_gates(name, judgement) | run)
         for gate, check in zip(GATE_NAMES, checks, strict=True):
             if check.key in context.selected_asset_check_keys:
-                yield from filter(None, [metadata.gate_check(GATES, gate, judgement, run)])
+                yield from filter(None, [metadata.gate_check(check.key, gate, judgement, run)])
 
     return gates
 
@@ -109,16 +112,13 @@ def _receipt(partitions: dg.StaticPartitionsDefinition) -> dg.AssetsDefinition:
         if not verification.accepted:
             told.setdefault("cause", line(listed(verification.problems, 4, "; ")))
         files = {"receipt": folder.path / RECEIPT, "report": folder.path / "report.html"}
-        yield dg.MaterializeResult(
-            metadata=told | {name: dg.MetadataValue.path(path) for name, path in files.items()},
-            check_results=[
-                dg.AssetCheckResult(
-                    passed=verification.accepted,
-                    description=escape(told.get("cause") or f"{verification.files} files match the signature."),
-                    metadata=told | {"key": verification.key_id or "not trusted"},
-                )
-            ],
+        links = {name: dg.MetadataValue.path(path) for name, path in files.items()}
+        verified = dg.AssetCheckResult(
+            passed=verification.accepted,
+            description=escape(told.get("cause") or f"{verification.files} files match the signature."),
+            metadata=told | {"key": verification.key_id or "not trusted"},
         )
+        yield dg.MaterializeResult(metadata=told | links, check_results=[verified])
         if not verification.accepted:  # the check alone would end the run's log with no word of the cause
             raise dg.Failure(f"The verdict is {told['verdict']}. {told['cause']}", told, allow_retries=False)
 
@@ -152,3 +152,49 @@ def _goes_on_after_a_failure(context: dg.AssetExecutionContext) -> bool:
     """Whether the executor still runs the later steps, and so the receipt, if this one fails after its output."""
     step = context.get_step_execution_context()
     return not getattr(getattr(step, "step_dependency_config", None), "require_upstream_step_success", True)
+
+
+def _launch_form() -> dict[str, dg.Field]:
+    """A recipe's keys as a typed form. None has a default: a key that is left out keeps the recipe's value."""
+    free = "KEY=VALUE, as `rlqual run --set` takes them, such as arms.rltt.model.loops=2. They apply last."
+    return {**_form_fields(Arm, ""), _FREE: dg.Field([str], is_required=False, description=free)}
+
+
+def _as_overrides(config: Mapping[str, Any] | None) -> list[str]:
+    """A filled form, as `--set` would take it."""
+    config = config or {}
+    typed = _dotted({key: value for key, value in config.items() if key != _FREE}, "")
+    return [*typed, *config.get(_FREE, [])]
+
+
+def _dotted(values: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False)}"
+
+
+def _form_fields(section: Any, prefix: str) -> dict[str, dg.Field]:
+    hints = typing.get_type_hints(section)
+    return {
+        key.name: dg.Field(
+            _config_type(hints[key.name], prefix + key.name),
+            is_required=False,
+            description=", ".join(f"{_LIMITS[limit]} {bound}" for limit, bound in key.metadata.items()) or None,
+        )
+        for key in dataclasses.fields(section)
+    }
+
+
+def _config_type(kind: Any, name: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        return dg.Shape(_form_fields(kind, f"{name}_"))
+    if origin is typing.Literal:
+        return dg.Enum(f"rlqual_{name}", [dg.EnumValue(choice) for choice in arguments])
+    if origin in (types.UnionType, typing.Union):
+        return dg.Noneable(_config_type(arguments[0], name)) if arguments[1:] == (type(None),) else dg.Any
+    if origin is tuple:
+        return dg.Array(_config_type(arguments[0], name))
+    return dg.Permissive() if origin is dict else kind

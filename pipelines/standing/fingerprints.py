@@ -4,22 +4,33 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from rlqual.errors import InputError
-from rlqual.evidence.codec import to_json
+from rlqual.errors import InputError, RlqualError
+from rlqual.evidence.codec import read_record, to_json, write_record
+from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.records import PHASES
 from rlqual.files import source_sha256
+from rlqual.guard.places import cache_home
 from rlqual.models.folders import TINY_MODELS, locate, weight_files
 from rlqual.packets.packet import MANIFEST, SPLITS
+from rlqual.pipelines.differences import Differences, compare
 from rlqual.pipelines.digests import file_pin
-from rlqual.pipelines.inputs import model_files
+from rlqual.pipelines.folders import read_header
+from rlqual.pipelines.pins import Pins, pins_record
+from rlqual.pipelines.plans import model_files
 from rlqual.pipelines.predicate import package_versions
+from rlqual.pipelines.standing import ledger
 from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import seal, without_secrets
 from rlqual.rewards import neighbours
+from rlqual.workers.bundle import reward_file
 
 Fingerprint = dict[str, str]  # by what it covers: recipe, packet, weights, reward, source, packages
+_PINS_PART = "what the job reads"
 
 
 def files_digest(paths: Iterable[Path], root: Path) -> str:
@@ -40,11 +51,12 @@ def changed(before: Fingerprint, now: Fingerprint) -> list[str]:
 
 def recipe_fingerprint(recipe: Recipe) -> Fingerprint:
     arms = [recipe.arms[name] for name in sorted(recipe.arms)]
+    packets = map(packet_folder, arms)
     return {
         "recipe": digest(to_json(recipe)),
-        "packet": digest([_packet(arm) for arm in arms]),
+        "packet": digest([files_digest((folder / name for name in (MANIFEST, *SPLITS)), folder) for folder in packets]),
         "weights": digest([_model(arm) for arm in arms]),
-        "reward": digest([python_file(Path(arm.reward.rpartition(":")[0])) for arm in arms if ":" in arm.reward]),
+        "reward": digest([python_file(file) for file in filter(None, (reward_file(arm.reward) for arm in arms))]),
         **installation(),
     }
 
@@ -62,11 +74,6 @@ def python_file(path: Path) -> str:
         raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 
 
-def _packet(arm: Arm) -> str:
-    folder = packet_folder(arm)
-    return files_digest((folder / name for name in (MANIFEST, *SPLITS)), folder)
-
-
 def _model(arm: Arm) -> object:
     adapter = Path(arm.model.lora.path) if arm.model.lora and arm.model.lora.path else None
     adapted = files_digest(filter(Path.is_file, adapter.glob("adapter_*")), adapter) if adapter else None
@@ -75,3 +82,37 @@ def _model(arm: Arm) -> object:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     folder = locate(arm.model.name, arm.model.revision)
     return [files_digest(weight_files(folder), folder), model_files(Arm(), folder), adapted]
+
+
+@dataclass(frozen=True)
+class _LastPins:
+    """A run must leave the fingerprint as it found it, so its mark stays until something differs from its pins."""
+
+    mark: str  # under which the run began
+    pins: dict[str, Pins]  # by arm
+
+
+def pins_fingerprint(subject: str) -> Fingerprint:
+    """Follows what a partition's last run pinned, which no reading of its file can tell."""
+    try:
+        last = read_record(_last_pins_file(subject), _LastPins)
+    except RlqualError:
+        return {}
+    found = Differences()
+    for pins in last.pins.values():
+        compare(pins, Path(pins.home), found)
+    mark = digest([last.mark, found.states]) if found.changes else last.mark
+    return {_PINS_PART: mark} if mark else {}
+
+
+def remember_pins(subject: str, folder: RunFolder, phase: str) -> None:
+    origin, arms = ledger.origin_of(folder), read_header(folder).arms
+    if phase == PHASES[-1] and origin is not None and not origin.overrides:
+        with suppress(RlqualError, OSError):
+            pins = {arm: read_record(file, Pins) for arm in arms if (file := pins_record(folder, arm)).exists()}
+            if pins or _last_pins_file(subject).exists():
+                write_record(_last_pins_file(subject), _LastPins(origin.fingerprint.get(_PINS_PART, ""), pins))
+
+
+def _last_pins_file(subject: str) -> Path:
+    return cache_home() / "rlqual" / "pins" / f"{digest(subject)}.json"

@@ -1,6 +1,8 @@
-"""Ties Dagster's runs to run folders."""
+"""Ties Dagster's runs to run folders, and deletes the checkpoints of old ones."""
 
 import os
+import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,11 +10,11 @@ from urllib.parse import quote
 
 import dagster as dg
 
-from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.pipelines import driver_notes
-from rlqual.pipelines.standing.fingerprints import Fingerprint
+from rlqual.pipelines import folders
 
+ORIGIN = "dagster.json"
+JOB = "rlqual_qualify"
 FOLDER_TAG = "rlqual/run_dir"
 FINGERPRINT_TAG = "rlqual/fingerprint"
 OVERRIDES_TAG = "rlqual/overrides"
@@ -28,33 +30,23 @@ class Origin:
 
     partition: str
     dagster_run: str
-    fingerprint: Fingerprint
+    fingerprint: dict[str, str]
     overrides: list[str]
-
-
-def partition_folder(runs: Path, partition: str) -> Path:
-    return runs / quote(partition, safe="", errors="replace")[:200]
 
 
 def new_folder(runs: Path, partition: str, run_id: str) -> Path:
     """Names sort by age."""
-    return partition_folder(runs, partition) / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{run_id[:8]}"
-
-
-def save_origin(folder: RunFolder, origin: Origin) -> None:
-    write_record(folder.path / "dagster.json", origin)
+    name = quote(partition, safe="", errors="replace")[:200]
+    return runs / name / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{run_id[:8]}"
 
 
 def origin_of(folder: RunFolder) -> Origin | None:
-    try:
-        return read_record(folder.path / "dagster.json", Origin)
-    except DamagedEvidence:
-        return None
+    return folders.read_or_none(folder.path / ORIGIN, Origin)
 
 
 def claim(instance: dg.DagsterInstance, run_id: str, folder: RunFolder | None) -> None:
     """Records which process works on the run, and in which folder."""
-    process = f"{os.getpid()} {driver_notes.start_time(os.getpid())}"
+    process = f"{os.getpid()} {folders.start_time(os.getpid())}"
     instance.add_run_tags(run_id, {_PROCESS_TAG: process, FOLDER_TAG: str(folder.path) if folder else ""})
 
 
@@ -72,6 +64,10 @@ def latest_folders(instance: dg.DagsterInstance, asset: dg.AssetKey, partition: 
     wanted = dg.AssetRecordsFilter(asset_key=asset, asset_partitions=[partition])
     made = (record.asset_materialization for record in instance.fetch_materializations(wanted, limit).records)
     return [RunFolder(Path(str(path.value))) for one in made if one and (path := one.metadata.get("run_dir"))]
+
+
+def is_qualification(run: dg.DagsterRun) -> bool:
+    return run.job_name == JOB or FOLDER_TAG in run.tags
 
 
 def was_cut_short(run: dg.DagsterRun) -> bool:
@@ -95,6 +91,38 @@ def fail_abandoned_runs(instance: dg.DagsterInstance) -> None:
 def _is_alive(process: str) -> bool:
     try:
         pid, started = process.split()
-        return driver_notes.is_running(int(pid), float(started))
+        return folders.is_running(int(pid), float(started))
     except ValueError:
         return False
+
+
+def prune_checkpoints(partition_folder: Path, keep: int, in_use: Collection[Path]) -> list[Path]:
+    """Of all but the newest `keep` runs that Dagster made there, and those in use. Returns the runs that lost any.
+
+    A receipt signs checkpoints by digest only, so it stays valid.
+    """
+    runs = [RunFolder(path) for path in sorted(partition_folder.iterdir(), reverse=True) if not path.is_symlink()]
+    pruned = []
+    for folder in [run for run in runs if origin_of(run)][keep:]:
+        if folder.path not in in_use and (checkpoints := _checkpoints(folder)):
+            _pruned_marker(folder).parent.mkdir(exist_ok=True)
+            _pruned_marker(folder).touch()
+            for path in checkpoints:
+                shutil.rmtree(path, ignore_errors=True)
+            pruned.append(folder.path)
+    return pruned
+
+
+def was_pruned(folder: RunFolder) -> bool:
+    return _pruned_marker(folder).exists()
+
+
+def _checkpoints(folder: RunFolder) -> list[Path]:
+    """The driver's notes lie among them, and stay. No link is followed."""
+    root = folders.driver_home(folder).parent
+    entries = root.iterdir() if root.is_dir() and not root.is_symlink() else ()
+    return [path for path in entries if path != folders.driver_home(folder) and path.is_dir() and not path.is_symlink()]
+
+
+def _pruned_marker(folder: RunFolder) -> Path:
+    return folders.driver_home(folder) / "pruned"

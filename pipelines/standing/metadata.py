@@ -20,10 +20,32 @@ Metadata = dict[str, Any]
 
 _WORST_FIRST = (Status.FAIL, Status.BLOCKED, Status.UNMEASURED, Status.PASS)
 _CURVES = ("reward", "grad_norm", "response_length", "truncated")
+# What each gate's check says of itself in the UI.
+_CLAIMS = {
+    "input-audit": "Every worker ran the pinned packet, weights, reward and source.",
+    "mixed-reward-groups": "Some group's rewards differ, so there is something to learn from.",
+    "nonzero-masked-advantages": "A nonzero advantage falls on a token that the loss mask keeps.",
+    "finite-gradients": "Gradients are finite, and the reward term gives one.",
+    "adam-state-change": "Adam's moments and the weights moved because of the gradient.",
+    "resume-recovery": "New processes held exactly what was saved, and went on as the continuous run did.",
+    "heldout-equality": "The continuous, resumed and exported models agree on the held-out prompts.",
+    "effective-config": "The live model, sampler, loss and optimizer hold the declared settings.",
+    "data-ledger": "Prompts came in the declared order, and each sample was trained on under its own.",
+    "token-ledger": "The tokens trained on are the tokens sampled, and the mask covers the completion alone.",
+    "reward-replay": "Scoring again gives the recorded rewards, shaped once.",
+    "sampler-weights": "The sampler ran the policy version that it claims, and all replicas agree.",
+    "logprob-agreement": "The sampler's and the trainer's log-probabilities equal a plain forward pass's.",
+    "advantage-replay": "Advantages follow from the rewards by the declared estimator.",
+    "gradient-replay": "The gradient is that of the declared objective.",
+    "update-replay": "Weights and moments follow from the gradient by the declared clipping, schedule and step.",
+    "convergence": "Sampled held-out reward rose by more than chance.",
+}
 
 
-def check_name(gate: str) -> str:
-    return gate.replace("-", "_")
+def check_spec(asset: dg.AssetKey, gate: str, partitions: dg.StaticPartitionsDefinition) -> dg.AssetCheckSpec:
+    need = "It is measured on request" if gate == "convergence" else "It must pass, unless it is waived or accepted"
+    about = f"{_CLAIMS[gate]} {need}."
+    return dg.AssetCheckSpec(gate.replace("-", "_"), asset=asset, partitions_def=partitions, description=about)
 
 
 def of_packet(folder: RunFolder) -> Metadata:
@@ -54,9 +76,15 @@ def of_phase(folder: RunFolder, name: str) -> Metadata:
 
 def of_verdict(judgement: Judgement) -> Metadata:
     """The verdict never stands without what it went without."""
+    report = outline(judgement)
+    if report.failures:
+        root = report.failures[0]
+        cause = f"{root.subject}: {root.text} {root.advice}".strip()
+    else:
+        cause = "" if report.verdict == "qualified" else next(iter(report.broke_off), report.headline)
     texts = {
-        "cause": first_cause(judgement),
-        "next step": " ".join(outline(judgement).next_steps),
+        "cause": cause,
+        "next step": " ".join(report.next_steps),
         "waived": "; ".join(f"{gate} ({reason})" for gate, reason in judgement.waived.items()),
         "accepted": "; ".join(f"{gate} ({reason})" for gate, reason in judgement.accepted.items()),
         "warnings": " ".join(f"{warning.about}: {warning.text}" for warning in judgement.warnings),
@@ -69,16 +97,7 @@ def of_gates(name: str, judgement: Judgement) -> Metadata:
     return {**of_verdict(judgement), "summary": dg.MetadataValue.md(summary(name, judgement)), **counts}
 
 
-def first_cause(judgement: Judgement) -> str:
-    """Why the run did not qualify; empty if it did."""
-    report = outline(judgement)
-    if report.failures:
-        root = report.failures[0]
-        return f"{root.subject}: {root.text} {root.advice}".strip()
-    return "" if report.verdict == "qualified" else next(iter(report.broke_off), report.headline)
-
-
-def gate_check(asset: dg.AssetKey, gate: str, judgement: Judgement, about: Metadata) -> dg.AssetCheckResult | None:
+def gate_check(check: dg.AssetCheckKey, gate: str, judgement: Judgement, about: Metadata) -> dg.AssetCheckResult | None:
     """Passes only if the gate passed in every arm. It is an error if it stands in the verdict's way, else a warning.
 
     None, which Dagster shows as not evaluated: nobody asked for the gate, or the run never trained.
@@ -98,8 +117,8 @@ def gate_check(asset: dg.AssetKey, gate: str, judgement: Judgement, about: Metad
     sentences += [_standing(worst), cause or f"{figures}."]
     sentences += dict.fromkeys(f"Warning: {warning.text}" for result in results for warning in result.warnings)
     return dg.AssetCheckResult(
-        asset_key=asset,
-        check_name=check_name(gate),
+        asset_key=check.asset_key,
+        check_name=check.name,
         passed=worst.status is Status.PASS,
         severity=dg.AssetCheckSeverity.ERROR if _is_error(worst) else dg.AssetCheckSeverity.WARN,
         description=escape(line(" ".join(sentences))),

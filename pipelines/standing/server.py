@@ -3,17 +3,21 @@
 import fcntl
 import json
 import os
+import signal
 import socket
+import subprocess
+import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from http.client import HTTPException
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
 import dagster as dg
@@ -22,11 +26,11 @@ from rlqual.errors import InputError, RlqualError
 from rlqual.files import write_atomically
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.standing import ledger
-from rlqual.pipelines.standing.services import STOP_SECONDS, Services
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import own_partitions
 from rlqual.pipelines.standing.web import take_token
 from rlqual.report.phrases import line
+from rlqual.workers.supervisor import describe_exit, end_session
 
 HOST = "127.0.0.1"
 _POLL_SECONDS = 2.0
@@ -34,6 +38,8 @@ _LOCATIONS = """{ workspaceOrError { ... on Workspace { locationEntries {
     locationOrLoadError { ... on PythonError { message } } } } } }"""
 _RELOAD = "mutation { reloadWorkspace { __typename } }"
 _TERMINATE = "mutation($ids: [String!]!) { terminateRuns(runIds: $ids) { __typename } }"
+STOP_SECONDS = 60.0
+_LOCATION = "rlqual.pipelines.definitions"
 
 
 def serve(settings: Settings, port: int, say: Callable[[str], None]) -> None:
@@ -98,7 +104,7 @@ def own_instance(home: Path) -> Iterator[dg.DagsterInstance]:
             yield instance
 
 
-def _await_start(services: Services, ask: Callable[..., Any]) -> None:
+def _await_start(services: "Services", ask: Callable[..., Any]) -> None:
     while not (answer := ask(_LOCATIONS)):
         services.pause(0.3)
     for entry in answer["workspaceOrError"].get("locationEntries", []):
@@ -129,3 +135,65 @@ def _ask(port: int, token: str, query: str, **variables: Any) -> Any:
             return json.load(response).get("data")
     except (OSError, HTTPException, ValueError):
         return None
+
+
+class Services(ExitStack):
+    """Dagster's three processes: code server, daemon and web app. Only the web app has a port."""
+
+    def __init__(self, settings: Settings, home: Path) -> None:
+        super().__init__()
+        self.log = home / "server.log"
+        dagster = {"DAGSTER_HOME": str(home), "DAGSTER_DISABLE_TELEMETRY": "1"}  # also with an edited dagster.yaml
+        self._environment = {**os.environ, **settings.to_environment(), **dagster}
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        with suppress(FileNotFoundError):
+            self.log.replace(self.log.with_suffix(".previous.log"))
+        self._private = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rlqual-")))
+        return self
+
+    def start(self, listener: socket.socket, token: str) -> None:
+        code, workspace, token_file = (self._private / name for name in ("code", "workspace.yaml", "token"))
+        location = {"grpc_server": {"socket": str(code), "location_name": _LOCATION}}
+        workspace.write_text(json.dumps({"load_from": [location]}))
+        token_file.write_text(token)
+        quiet = "--log-level", "warning"
+        names = "--module-name", _LOCATION, "--location-name", _LOCATION
+        self._start("code server", "dagster", "code-server", "start", "--socket", code, *names, *quiet)
+        while not code.exists():
+            self.pause(0.1)
+        self._start("daemon", "dagster._daemon", "run", "--workspace", workspace, *quiet)
+        port = listener.fileno()
+        self._start("web server", f"{__package__}.web", workspace, port, token_file, descriptors=(port,))
+        listener.close()  # if the web server dies, requests now fail at once
+
+    def pause(self, seconds: float) -> None:
+        """Raises if a process has ended."""
+        time.sleep(seconds)
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                raise RlqualError(f"Dagster's {name} {describe_exit(process.returncode)}. See {self.log}.")
+
+    def _start(self, name: str, *words: object, descriptors: tuple[int, ...] = ()) -> None:
+        """In a session of its own, so that Ctrl-C reaches `rlqual ui` alone, which ends the runs first."""
+        tether = [sys.executable, "-P", "-m", f"{__package__}.tether", str(os.getpid()), str(self._private)]
+        with self.log.open("ab") as output:
+            self._processes[name] = subprocess.Popen(
+                [*tether, *map(str, words)],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self.callback(_stop, self._processes[name])
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.send_signal(signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(STOP_SECONDS)
+    end_session(process.pid)
+    process.wait()

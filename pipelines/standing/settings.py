@@ -30,13 +30,9 @@ _VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 
 
-def _default_recipes() -> Path:
-    return Path("recipes") if Path("recipes").is_dir() else Path()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    recipes: Path = field(default_factory=_default_recipes)  # the folder of recipes and checks
+    recipes: Path = field(default_factory=lambda: Path("recipes" if Path("recipes").is_dir() else "."))  # and checks
     runs: Path = Path("runs")
     key: Path | None = None  # None: as for `rlqual run`
     trusted_keys: Sequence[Path] = ()  # what `qualified` trusts; none: the signing key's public half
@@ -59,7 +55,14 @@ class Settings:
             raise InputError("the number of runs that keep their checkpoints must be 0 or more.")
         if self.webhook_url:
             webhook.check_url(self.webhook_url)
-        self._check_clock()
+        try:
+            ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise InputError(f"`{self.timezone}` is not a time zone. Name one such as Europe/Paris.") from None
+        try:
+            dg.ScheduleDefinition(name="trial", job_name="trial", cron_schedule=self.cron)
+        except dg.DagsterInvalidDefinitionError:
+            raise InputError(f"`{self.cron}` is not a cron schedule. It has five fields, as in '0 2 * * *'.") from None
 
     @classmethod
     def from_environment(cls, **chosen: Any) -> Self:
@@ -76,13 +79,3 @@ class Settings:
     def to_environment(self) -> dict[str, str]:
         variables = {variable: str(getattr(self, name)) for name, (variable, _) in _VARIABLES.items()}
         return variables | ({"RLQUAL_SIGNING_KEY": str(self.key.absolute())} if self.key else {})
-
-    def _check_clock(self) -> None:
-        try:
-            ZoneInfo(self.timezone)
-        except (KeyError, ValueError, OSError):
-            raise InputError(f"`{self.timezone}` is not a time zone. Name one such as Europe/Paris.") from None
-        try:
-            dg.ScheduleDefinition(name="trial", job_name="trial", cron_schedule=self.cron)
-        except dg.DagsterInvalidDefinitionError:
-            raise InputError(f"`{self.cron}` is not a cron schedule. It has five fields, as in '0 2 * * *'.") from None

@@ -9,15 +9,16 @@ from typing import NoReturn
 import dagster as dg
 
 from rlqual.errors import InputError, RlqualError
-from rlqual.evidence.codec import read_record, write_record
+from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import PHASES, Outcome, RunHeader
+from rlqual.evidence.records import PHASES, Outcome
 from rlqual.gates.result import Judgement
 from rlqual.pipelines import stages
 from rlqual.pipelines.attempts import saved_outcome, stop_if_disk_full
+from rlqual.pipelines.folders import read_header
 from rlqual.pipelines.interrupts import Interrupts
 from rlqual.pipelines.qualify import Interrupted, conduct
-from rlqual.pipelines.standing import ledger, metadata, retention
+from rlqual.pipelines.standing import ledger, metadata
 from rlqual.pipelines.standing.fingerprints import Fingerprint, changed, digest
 from rlqual.pipelines.standing.settings import Settings
 from rlqual.pipelines.standing.subjects import CheckSubject, Subject
@@ -65,9 +66,9 @@ class Steps:
         else:
             out = ledger.new_folder(self.settings.runs, partition, run_id)
             folder = self.subjects[partition].prepare(out, overrides, lambda text: context.log.info(line(text)))
-            ledger.save_origin(folder, ledger.Origin(partition, run_id, fingerprint, list(overrides)))
+            write_record(folder.path / ledger.ORIGIN, ledger.Origin(partition, run_id, fingerprint, list(overrides)))
             if overrides:  # the name heads every report, and stands in the receipt
-                header = read_record(folder.header, RunHeader)
+                header = read_header(folder)
                 write_record(folder.header, replace(header, name=f"{header.name} with {_shown(overrides)}"))
         ledger.claim(context.instance, run_id, folder)
         context.instance.add_run_tags(run_id, {ledger.FINGERPRINT_TAG: digest(fingerprint)[:16]})
@@ -97,7 +98,7 @@ class Steps:
 
     def run_phase(self, context: dg.AssetExecutionContext, folder: RunFolder, phase: str) -> list[str]:
         """Runs the phase in each arm that has not finished it, and returns what broke off."""
-        arms = read_record(folder.header, RunHeader).arms
+        arms = read_header(folder).arms
         self._require_unchanged(context, folder, phase, arms)
         broken = []
         try:
@@ -133,7 +134,7 @@ class Steps:
         if judgement.broke_off:
             in_use.add(folder.path)  # its retry needs the checkpoint
         try:
-            for path in retention.prune_checkpoints(folder.path.parent, self.settings.keep_checkpoints, in_use):
+            for path in ledger.prune_checkpoints(folder.path.parent, self.settings.keep_checkpoints, in_use):
                 context.log.info(line(f"Deleted the checkpoints of {path}."))
         except OSError as error:
             context.log.warning(line(f"Old checkpoints could not be deleted: {error}"))
@@ -198,7 +199,7 @@ class Steps:
         if not origin or origin.dagster_run == context.run.run_id or all(o and o.status != "broken" for o in outcomes):
             return
         stale = [f"{part} changed" for part in self.changes_since(origin.partition, origin, origin.overrides)]
-        if retention.was_pruned(folder):
+        if ledger.was_pruned(folder):
             stale.append("checkpoints pruned")
         if stale:
             raise InputError(f"{folder.path} cannot go on ({', '.join(stale)}). Re-execute all steps for a new run.")
@@ -206,11 +207,11 @@ class Steps:
 
 def _can_go_on(context: dg.AssetExecutionContext, folder: RunFolder, fingerprint: Fingerprint) -> bool:
     origin = ledger.origin_of(folder)
-    if origin is None or origin.fingerprint != fingerprint or retention.was_pruned(folder):
+    if origin is None or origin.fingerprint != fingerprint or ledger.was_pruned(folder):
         return False
     if folder.path in ledger.folders_in_use(context.instance, but_for=context.run.run_id):
         return False
-    arms = read_record(folder.header, RunHeader).arms
+    arms = read_header(folder).arms
     outcomes = [saved_outcome(folder, arm, phase) for arm in arms for phase in PHASES]
     reached_receipt = folder in ledger.latest_folders(context.instance, SIGNED, context.partition_key, limit=1000)
     return not reached_receipt or any(not o or o.status == "broken" for o in outcomes)

@@ -5,29 +5,22 @@ from collections.abc import Callable, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
 from rlqual.adapters.script.command import check_command
 from rlqual.errors import InputError
-from rlqual.evidence.codec import read_record, to_json
+from rlqual.evidence.codec import to_json
 from rlqual.evidence.layout import RunFolder
-from rlqual.evidence.records import Outcome, RunHeader
+from rlqual.evidence.records import Outcome
 from rlqual.guard.commands import OUTPUT_NAME, values
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import stages
 from rlqual.pipelines.attempts import attempt_phase
 from rlqual.pipelines.check import Check, heldout_prompts, launch_phase, prepare_check
+from rlqual.pipelines.folders import read_header
 from rlqual.pipelines.stages import Progress
-from rlqual.pipelines.standing import last_pins
+from rlqual.pipelines.standing import fingerprints
 from rlqual.pipelines.standing.check_file import read_check_file
-from rlqual.pipelines.standing.fingerprints import (
-    Fingerprint,
-    digest,
-    files_digest,
-    installation,
-    python_file,
-    recipe_fingerprint,
-)
+from rlqual.pipelines.standing.fingerprints import Fingerprint, digest, files_digest, python_file
 from rlqual.recipe.document import read_file
 from rlqual.recipe.loading import load_recipe, shipped_recipes
 from rlqual.recipe.schema import Arm, Recipe
@@ -42,30 +35,20 @@ _MOST_WATCHED = 10_000
 _OUR_KEYS = {*Arm.__dataclass_fields__, "arms"}
 
 
-class Subject(Protocol):
-    def fingerprint(self, overrides: Sequence[str] = ()) -> Fingerprint: ...
-
-    def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder: ...
-
-    def run_phase(
-        self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress
-    ) -> Outcome: ...
-
-
 @dataclass(frozen=True)
 class RecipeSubject:
     name_or_path: str
 
     def fingerprint(self, overrides: Sequence[str] = ()) -> Fingerprint:
-        own = recipe_fingerprint(load_recipe(self.name_or_path, overrides))
-        return own | last_pins.fingerprint(self.name_or_path)
+        own = fingerprints.recipe_fingerprint(load_recipe(self.name_or_path, overrides))
+        return own | fingerprints.pins_fingerprint(self.name_or_path)
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
         return stages.prepare(load_recipe(self.name_or_path, overrides), out, progress)
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
         outcome = stages.run_phase(folder, arm, phase, launchers(stages.saved_recipe(folder)), progress=progress)
-        last_pins.remember(self.name_or_path, folder, phase)
+        fingerprints.remember_pins(self.name_or_path, folder, phase)
         return outcome
 
 
@@ -92,8 +75,8 @@ class CheckSubject:
             "weights": files_digest((file for model in models for file in model.iterdir() if file.is_file()), home),
             "packet": load_packet(locate_packet(wanted.heldout, home)).sha256 if wanted.heldout else "",
             "watched files": files_digest(watched, home),
-            **installation(),
-            **last_pins.fingerprint(str(self.path)),
+            **fingerprints.installation(),
+            **fingerprints.pins_fingerprint(str(self.path)),
         }
 
     def prepare(self, out: Path, overrides: Sequence[str], progress: Progress) -> RunFolder:
@@ -101,7 +84,7 @@ class CheckSubject:
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
         outcome = attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
-        last_pins.remember(str(self.path), folder, phase)
+        fingerprints.remember_pins(str(self.path), folder, phase)
         return outcome
 
     def reference(self) -> Registry:
@@ -122,7 +105,7 @@ class CheckSubject:
 
     def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
         wanted = self._begin(folder.path)
-        if redact_command(wanted.command) != read_record(folder.header, RunHeader).command:
+        if redact_command(wanted.command) != read_header(folder).command:
             return Outcome("broken", f"the command in {self.path.name} changed since the run began.")
         with chdir(self.path.parent):
             return launch_phase(wanted, folder, phase, progress)
@@ -137,6 +120,9 @@ class CheckSubject:
             if len(found) > _MOST_WATCHED:
                 raise InputError(f"{self.path}: `watch`: {path} holds over {_MOST_WATCHED:,} files. Name fewer.")
         return found
+
+
+Subject = RecipeSubject | CheckSubject
 
 
 def own_partitions(folder: Path) -> dict[str, Subject]:

@@ -5,7 +5,7 @@ import sys
 import traceback
 
 from rlqual.cli.app import app
-from rlqual.cli.output import EXIT_BAD_INPUT, EXIT_INCONCLUSIVE
+from rlqual.cli.common import EXIT_BAD_INPUT, EXIT_INCONCLUSIVE
 from rlqual.errors import RlqualError
 from rlqual.redaction import redact
 from rlqual.text import printable
@@ -20,10 +20,6 @@ def main() -> None:
         print(f"rlqual: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
     except Exception:  # Python's own status, 1, would read as "rejected"
-        print(
-            printable(redact(traceback.format_exc())),
-            "rlqual: an unexpected error stopped the command.",
-            sep="",
-            file=sys.stderr,
-        )
+        trace = printable(redact(traceback.format_exc()))
+        print(f"{trace}rlqual: an unexpected error stopped the command.", file=sys.stderr)
         sys.exit(EXIT_INCONCLUSIVE)

@@ -6,15 +6,12 @@ import typer
 
 from rlqual import __version__
 from rlqual.cli.audit import audit
-from rlqual.cli.check import check
-from rlqual.cli.compare import compare
+from rlqual.cli.comparisons import compare, graddiff
 from rlqual.cli.faults import faults
 from rlqual.cli.freeze import freeze
-from rlqual.cli.graddiff import graddiff
-from rlqual.cli.keygen import keygen
-from rlqual.cli.run import run
+from rlqual.cli.qualify import check, run
+from rlqual.cli.receipts import keygen, verify, verify_comparison
 from rlqual.cli.ui import ui
-from rlqual.cli.verify import verify, verify_comparison
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)

@@ -3,36 +3,21 @@
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from rlqual.cli.flags import Accept, AllowUnmeasured, Reference, read_waivers
-from rlqual.cli.output import JsonFlag, conclude
+from rlqual.cli.common import Accept, AllowUnmeasured, JsonFlag, Reference, conclude, read_waivers
 from rlqual.errors import InputError
 from rlqual.text import printable
 
-if TYPE_CHECKING:
-    from rlqual.adapters.dumps.options import DumpOptions
-    from rlqual.evidence.views import RunEvidence
-
 Resumed = Annotated[Path | None, typer.Option(help="Dumps: those of the same run, restarted.", metavar="DIR")]
 ResumedAt = Annotated[int | None, typer.Option(help="Dumps: the first rollout after the restart.", metavar="N", min=0)]
-Deterministic = Annotated[
-    bool | None,
-    typer.Option("--deterministic/--nondeterministic", help="Dumps: whether two runs must agree bit for bit."),
-]
 Rollouts = Annotated[str | None, typer.Option(help="Dumps: judge only these rollouts.", metavar="FIRST-LAST")]
 GroupSize = Annotated[int | None, typer.Option(help="Dumps: the size of a group.", metavar="N", min=1)]
 RewardKey = Annotated[str | None, typer.Option(help="Dumps: the key of a reward that is a dict.", metavar="KEY")]
 EstimatorName = Annotated[str | None, typer.Option(help="Dumps: as launched, or `custom` for a hook.", metavar="NAME")]
 Coefficient = Annotated[float | None, typer.Option(help="Dumps: as launched; 0 if the term is off.", metavar="X")]
-NoStd = Annotated[bool, typer.Option("--disable-grpo-std-normalization", help="Dumps: as launched.")]
-NoBaseline = Annotated[bool, typer.Option("--disable-rewards-normalization", help="Dumps: as launched.")]
-Whitened = Annotated[bool, typer.Option("--normalize-advantages", help="Dumps: as launched.")]
-Tolerance = Annotated[
-    float | None, typer.Option(help="Dumps: the largest healthy mean gap between sampler and trainer.", metavar="NATS")
-]
 
 
 def audit(
@@ -43,17 +28,23 @@ def audit(
     as_json: JsonFlag = False,
     resumed: Resumed = None,
     resumed_at: ResumedAt = None,
-    deterministic: Deterministic = None,
+    deterministic: Annotated[
+        bool | None,
+        typer.Option("--deterministic/--nondeterministic", help="Dumps: whether two runs must agree bit for bit."),
+    ] = None,
     rollouts: Rollouts = None,
     n_samples_per_prompt: GroupSize = None,
     reward_key: RewardKey = None,
     advantage_estimator: EstimatorName = None,
-    no_std: NoStd = False,
-    no_baseline: NoBaseline = False,
-    whitened: Whitened = False,
+    no_std: Annotated[bool, typer.Option("--disable-grpo-std-normalization", help="Dumps: as launched.")] = False,
+    no_baseline: Annotated[bool, typer.Option("--disable-rewards-normalization", help="Dumps: as launched.")] = False,
+    whitened: Annotated[bool, typer.Option("--normalize-advantages", help="Dumps: as launched.")] = False,
     kl_loss_coef: Coefficient = None,
     entropy_coef: Coefficient = None,
-    logprob_tolerance: Tolerance = None,
+    logprob_tolerance: Annotated[
+        float | None,
+        typer.Option(help="Dumps: the largest healthy mean gap between sampler and trainer.", metavar="NATS"),
+    ] = None,
 ) -> None:
     """Evaluate the gates again from saved evidence. Nothing in DIR changes.
 
@@ -62,6 +53,7 @@ def audit(
     from rlqual.adapters.dumps.options import DumpOptions
     from rlqual.evidence.layout import RunFolder
     from rlqual.pipelines.audit import audit_saved, judge_by, with_waivers
+    from rlqual.pipelines.folders import holds_a_run
     from rlqual.reference.registry import load
 
     options = DumpOptions(
@@ -81,9 +73,16 @@ def audit(
     )
     waivers = read_waivers(allow_unmeasured, accept)
     formulas = load(reference)
-    if _holds_a_run(folder, options):
+    if holds_a_run(RunFolder(folder)):
+        if options != DumpOptions():
+            raise InputError(f"{folder}: a run folder records all that the flags for dumps would say. Leave them out.")
         conclude(audit_saved(RunFolder(folder), waivers, formulas), folder, as_json)
-    conclude(judge_by(formulas, with_waivers(_read(folder, options), waivers)), folder, as_json)
+    if not folder.exists():  # before torch is imported
+        raise InputError(f"{folder}: no such folder, so no run.json and no dumps. Name a run folder, or one of dumps.")
+    from rlqual.adapters.dumps.reading import read_dumps
+
+    dumps = read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr))
+    conclude(judge_by(formulas, with_waivers(dumps, waivers)), folder, as_json)
 
 
 def _rollout_range(text: str | None) -> range | None:
@@ -94,23 +93,3 @@ def _rollout_range(text: str | None) -> range | None:
     if not chosen:
         raise InputError(f"--rollouts {text}: give one number, or the first and the last, as in 0-9.")
     return chosen
-
-
-def _holds_a_run(folder: Path, options: "DumpOptions") -> bool:
-    """A run that died before its header was written still has its driver's notes."""
-    from rlqual.evidence.layout import RunFolder
-    from rlqual.pipelines import driver_notes
-
-    run = RunFolder(folder)
-    ours = run.header.exists() or driver_notes.home(run).exists() or any(folder.glob("evidence/*/plan.json"))
-    if ours and options != type(options)():
-        raise InputError(f"{folder}: a run folder records all that the flags for dumps would say. Leave them out.")
-    return ours
-
-
-def _read(folder: Path, options: "DumpOptions") -> "RunEvidence":
-    if not folder.exists():  # before torch is imported
-        raise InputError(f"{folder}: no such folder, so no run.json and no dumps. Name a run folder, or one of dumps.")
-    from rlqual.adapters.dumps.reading import read_dumps
-
-    return read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr))

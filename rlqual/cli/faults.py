@@ -2,18 +2,15 @@
 
 import sys
 import tempfile
-from collections.abc import Iterable
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rlqual.cli.output import EXIT_REJECTED, JsonFlag, interruptible, print_json
+from rlqual.cli.common import EXIT_REJECTED, JsonFlag, interruptible, print_json
 
 if TYPE_CHECKING:
-    from rich.text import Text
-
     from rlqual.faults.catalogue import Entry
     from rlqual.faults.trials import Trial
 
@@ -32,21 +29,21 @@ def faults(
 
     Exit status 0 means that every fault was caught by a gate listed for it, and that every healthy run qualified.
     """
+    from rich.console import Console
+
     from rlqual.faults import table
     from rlqual.faults.catalogue import select
 
     entries = select(only or [])
-    if list_only:
-        if as_json:
-            _print_lists([(entry, entry.to_json()) for entry in entries])
-        else:
-            _print(table.listing(entries))
-        return
-    trials = _try(entries, out, model)
-    if as_json:
+    trials = [] if list_only else _try(entries, out, model)
+    if as_json and list_only:
+        _print_lists([(entry, entry.to_json()) for entry in entries])
+    elif as_json:
         _print_lists([(trial.entry, trial.to_json(kept=out is not None)) for trial in trials])
     else:
-        _print(table.results(trials, every_cause=causes or bool(only)))
+        console = Console(soft_wrap=True)
+        for line in table.listing(entries) if list_only else table.results(trials, every_cause=causes or bool(only)):
+            console.print(line)
     if not all(trial.as_expected for trial in trials):
         raise typer.Exit(EXIT_REJECTED)
 
@@ -73,17 +70,6 @@ def _try(entries: "list[Entry]", out: Path | None, model: str) -> "list[Trial]":
 
 
 def _print_lists(described: "list[tuple[Entry, dict[str, object]]]") -> None:
-    print_json(
-        {
-            "faults": [document for entry, document in described if entry.is_fault],
-            "healthy": [document for entry, document in described if not entry.is_fault],
-        }
-    )
-
-
-def _print(lines: "Iterable[Text]") -> None:
-    from rich.console import Console
-
-    console = Console(soft_wrap=True)
-    for line in lines:
-        console.print(line)
+    faulty = [document for entry, document in described if entry.is_fault]
+    healthy = [document for entry, document in described if not entry.is_fault]
+    print_json({"faults": faulty, "healthy": healthy})

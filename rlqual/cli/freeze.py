@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rlqual.cli.output import JsonFlag, print_json
+from rlqual.cli.common import JsonFlag, print_json
 from rlqual.text import printable
 
 _SOURCES = "JSON Lines, JSON, CSV, TSV or Parquet; a data set's folder; or its OWNER/NAME on the hub."

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rlqual.cli.output import announced_key
+from rlqual.cli.common import announced_key
 from rlqual.text import printable
 
 

@@ -13,8 +13,8 @@ from rlqual.faults.catalogue import SAVED_ADAPTER, Entry
 from rlqual.faults.trials import Run, Trial
 from rlqual.gates.judgement import judge
 from rlqual.models.folders import TINY_MODELS
-from rlqual.pipelines import driver_notes, stages
-from rlqual.pipelines.inputs import model_folder
+from rlqual.pipelines import folders, stages
+from rlqual.pipelines.plans import model_folder
 from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.schema import Recipe
 from rlqual.workers import Launcher
@@ -66,9 +66,9 @@ class Bench:
             for phase in PHASES:
                 stages.run_phase(folder, arm, phase, self._launcher, parts=parts)
         finally:
-            driver_notes.release_reserve(folder)
+            folders.release_reserve(folder)
             shutil.rmtree(folder.checkpoints(arm), ignore_errors=True)
-        driver_notes.mark_finished(folder)
+        folders.mark_finished(folder)
         evidence = read_run(folder.path)
         return Run(folder.path, judge(evidence), _products(evidence.arms[0]))
 

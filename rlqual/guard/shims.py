@@ -21,9 +21,8 @@ def write_shims(folder: Path, journal: str, run: str) -> str:
         if program := shutil.which(name):
             keep = shlex.join([sys.executable, "-IS", "-c", start, journal, run, name])
             unless_contained = f"[ ! -x {shlex.quote(sys.executable)} ]"
-            (folder / name).write_text(
-                f'#!/bin/sh\n{unless_contained} || {keep} "$@" && exec {shlex.quote(program)} "$@"\n'
-            )
+            shim = f'#!/bin/sh\n{unless_contained} || {keep} "$@" && exec {shlex.quote(program)} "$@"\n'
+            (folder / name).write_text(shim)
             (folder / name).chmod(0o700)
     return os.pathsep.join([str(folder), *os.get_exec_path()])
 

@@ -1,4 +1,4 @@
-"""Notes the files that this process reads and writes: by an audit hook, and by wrapping what does so natively."""
+"""Notes the files and variables that this process uses: by an audit hook, and by wrapping what the hook cannot see."""
 # A job's words need be no valid paths, and its links must not be followed.
 # ruff: noqa: PTH100, PTH112, PTH113, PTH119, PTH120
 
@@ -9,14 +9,13 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlqual.errors import theirs
-from rlqual.guard import variables
 from rlqual.guard.commands import named_paths, shell_targets
 from rlqual.guard.import_hook import after_import
 from rlqual.guard.journal import Journal, Kind
@@ -44,6 +43,11 @@ _NATIVE = (
     ("datasets.data_files", "DataFilesList.__init__", 1, "data_files", "read"),  # also when its cache answers
 )
 _watcher: "_Watcher | None" = None
+_FRAMEWORK_VARIABLE = re.compile(
+    r"(?!.*(CACHE|HOME|DIR|PATH|LOG|VERBOS|DEBUG|TRACE|WARN|PROGRESS|OFFLINE|ALLOC|NCCL|PORT$|HOST|IS_CI|SILENCE))"
+    r"((ACCELERATE|TRL|TRANSFORMERS|PEFT|FSDP|DEEPSPEED|PARALLELISM_CONFIG|VLLM|TORCH|TORCHDYNAMO|PYTORCH)_\w+|WORLD_SIZE)"
+)
+_NATIVE_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
 
 def watch(journal: Journal, keeper: Keeper | None = None, is_training: Callable[[], bool] = bool) -> None:
@@ -51,7 +55,7 @@ def watch(journal: Journal, keeper: Keeper | None = None, is_training: Callable[
     global _watcher
     _watcher = watcher = _Watcher(journal, keeper, is_training)
     sys.addaudithook(watcher.audit)
-    variables.watch(lambda kind, name: watcher.quietly(journal.note, kind, name), frameworks=keeper is not None)
+    _watch_variables(frameworks=keeper is not None)
     for module, name, position, keyword, use in _NATIVE:
         after_import(module, functools.partial(watcher.wrap, name, position, keyword, use))
     if keeper:  # a wrapper script may have made up the arguments
@@ -122,11 +126,7 @@ class _Watcher:
         owner = getattr(module, owner_name, None) if owner_name else module
         if (function := getattr(owner, attribute, None)) is None:
             return
-        actions: dict[str, Callable[..., None]] = {
-            "read": self._read_natively,
-            "write": self._write,
-            "save": self._save,
-        }
+        actions: dict[str, Any] = {"read": self._read_natively, "write": self._write, "save": self._save}
 
         @functools.wraps(function, updated=())
         def watched(*arguments: Any, **keywords: Any) -> Any:
@@ -222,3 +222,35 @@ class _Watcher:
 
 def _absolute(name: Any) -> str:
     return os.path.abspath(os.fsdecode(name))
+
+
+def _watch_variables(frameworks: bool) -> None:
+    """Those that the user's code depends on, and with `frameworks` those that are their settings."""
+    kind: Any = type(os.environ)
+    get, put, names = kind.__getitem__, kind.__setitem__, kind.__iter__
+    assigned: set[Any] = set()
+    listed: dict[Any, Any] = {}  # a name that comes back as the very object that was listed is part of a copy
+
+    def watched_get(self: Any, name: Any) -> Any:
+        is_lookup = isinstance(name, str | bytes) and name not in assigned and listed.get(name) is not name
+        if is_lookup and (is_users(caller()) or (frameworks and _FRAMEWORK_VARIABLE.fullmatch(os.fsdecode(name)))):
+            note("variable", os.fsdecode(name))
+        return theirs(get, self, name)
+
+    def watched_put(self: Any, name: Any, value: Any) -> None:
+        theirs(put, self, name, value)
+        assigned.add(name)
+
+    def watched_names(self: Any) -> Iterator[Any]:
+        if is_users(frame := caller()):
+            note("unseen", f"variables that {Path(frame.f_code.co_filename).name} takes from a copy of them all")
+            for constant in frame.f_code.co_consts:
+                if isinstance(constant, str) and re.fullmatch(r"[A-Z][A-Z\d_]+", constant):
+                    note("variable", constant)
+        found = list(names(self))
+        listed.update(zip(found, found, strict=True))
+        return iter(found)
+
+    kind.__getitem__, kind.__setitem__, kind.__iter__ = watched_get, watched_put, watched_names
+    for name in _NATIVE_VARIABLES if frameworks else ():
+        note("variable", name)

@@ -16,7 +16,7 @@ _LEFT_BEHIND = shutil.ignore_patterns("__pycache__", ".*")
 def pack(folder: Path, rewards: Iterable[str]) -> Path:
     """A reward travels with the Python files beside it."""
     shutil.copytree(Path(rlqual.__file__).parent, folder / "rlqual", ignore=_LEFT_BEHIND)
-    for file in filter(None, map(_reward_file, rewards)):
+    for file in filter(None, map(reward_file, rewards)):
         destination = folder / _shipped_name(file)
         destination.mkdir(exist_ok=True)
         for neighbour in filter(Path.is_file, file.parent.glob("*.py")):
@@ -31,7 +31,7 @@ def arrive(job: Job, node: str) -> Job:
             f"node {node} cannot see {job.packet_folder}. "
             "On a cluster, `--out` must lie on a file system that every node mounts at the same path."
         )
-    if file := _reward_file(job.arm.reward):
+    if file := reward_file(job.arm.reward):
         shipped = Path.cwd() / _shipped_name(file) / file.name
         # The same file on a shared path is preferred, as it may read data beside it.
         if shipped.is_file() and not (file.is_file() and file.read_bytes() == shipped.read_bytes()):
@@ -39,7 +39,8 @@ def arrive(job: Job, node: str) -> Job:
     return job
 
 
-def _reward_file(spec: str) -> Path | None:
+def reward_file(spec: str) -> Path | None:
+    """None for a built-in reward."""
     file = spec.rpartition(":")[0]
     return Path(file) if file else None
 

@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from rlqual.watchdog import on_death
 from rlqual.workers import worker
-from rlqual.workers.messages import PEER_GRACE_SECONDS, Assignment, Failure, root_cause
-from rlqual.workers.supervisor import describe_exit, supervising
+from rlqual.workers.supervisor import PEER_GRACE_SECONDS, Assignment, Failure, describe_exit, root_cause, supervising
 
 
 def main() -> None:
@@ -38,7 +37,7 @@ def _run(assignment: Assignment, driver: Connection) -> Failure | None:
     finally:
         for fork in forks:
             fork.kill()
-    return root_cause(failures) if failures else None
+    return root_cause(failures)
 
 
 class _Fork:

@@ -7,9 +7,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 from rlqual.errors import InputError
 from rlqual.evidence.records import PHASES, Outcome
@@ -19,31 +19,24 @@ from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import redact
 from rlqual.trainer.job import Job
 from rlqual.workers import logs, worker
-from rlqual.workers.messages import Assignment, Failure, RaySettings, Reservation
 from rlqual.workers.resources import local_device, process_count, threads_per_worker
-from rlqual.workers.supervisor import Supervisor
+from rlqual.workers.supervisor import Assignment, Failure, RaySettings, Reservation, Supervisor
 
 
-class Launcher(Protocol):
-    def __enter__(self) -> Self: ...
-
-    def __exit__(self, *error: object) -> None: ...
-
-    def run_phase(self, job: Job, progress: Callable[[str], None]) -> Outcome:
-        """Runs the job in fresh processes. None of them is left when this returns or raises."""
-
-
-class _SupervisedLauncher:
+class Launcher:
     """Keeps one supervisor for all phases, and starts another if that one is lost."""
 
-    def __init__(self) -> None:
+    def __init__(self, arms: Sequence[Arm]) -> None:
         self._supervisor: Supervisor | None = None
         self._one_at_a_time = threading.Lock()
+        self._arms = arms  # those that are known ahead; for the first, the supervisor starts on entering
 
     def _start(self, arm: Arm) -> Supervisor:
         raise NotImplementedError
 
     def __enter__(self) -> Self:
+        if self._arms:
+            self._supervisor = self._supervisor or self._start(self._arms[0])
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -53,6 +46,7 @@ class _SupervisedLauncher:
             self._supervisor = None
 
     def run_phase(self, job: Job, progress: Callable[[str], None] = lambda text: None) -> Outcome:
+        """Runs the job in fresh processes. None of them is left when this returns or raises."""
         with self._one_at_a_time:
             started = time.monotonic()
             failure = self._run(job, logs.ProgressReader(job.phase_folder, progress))
@@ -99,35 +93,28 @@ class _SupervisedLauncher:
         return failure
 
 
-class ForkLauncher(_SupervisedLauncher):
+class ForkLauncher(Launcher):
     """Forks workers from a process that has done their imports, for tests and the fault catalogue.
 
     It runs on this machine only, and a lagged sampler runs inside its worker.
     """
 
-    def __enter__(self) -> Self:
-        self._supervisor = self._supervisor or self._start(Arm())
-        return self
+    def __init__(self) -> None:
+        super().__init__([Arm()])
 
     def _start(self, arm: Arm) -> Supervisor:
         no_threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         return Supervisor("rlqual.workers.fork_server", None, {**_environment(), **no_threads})
 
 
-class RayLauncher(_SupervisedLauncher):
+class RayLauncher(Launcher):
     """Runs workers as Ray actors: on a private Ray that it starts, or on the cluster at `workers.address`.
 
     Given the recipe, it starts Ray as it is entered, and each phase's processes while the one before runs.
     """
 
     def __init__(self, recipe: Recipe | None = None) -> None:
-        super().__init__()
-        self._arms = list(recipe.arms.values()) if recipe else []
-
-    def __enter__(self) -> Self:
-        if self._arms:
-            self._supervisor = self._supervisor or self._start(self._arms[0])
-        return self
+        super().__init__(list(recipe.arms.values()) if recipe else [])
 
     def check_cluster(self) -> None:
         """Raises InputError unless the recipe's cluster, if it has one, can hold each arm in time."""

@@ -9,8 +9,8 @@ import ray
 from rlqual.errors import RlqualError
 from rlqual.trainer.job import Job
 from rlqual.workers import bundle, worker
-from rlqual.workers.messages import Assignment, Failure
 from rlqual.workers.resources import given_gpu
+from rlqual.workers.supervisor import Assignment, Failure
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,8 @@ class Worker:
                 return worker.local_store(assignment)
             return self.store or _tcp_store(*meeting, self.job.arm.workers.count)
 
-        remote_sampler = RemoteSampler(sampler) if sampler else None
-        return worker.attempt(
-            f"worker {rank}", lambda: worker.train(self.job, rank, self.device, store, remote_sampler)
-        )
+        remote = RemoteSampler(sampler) if sampler else None
+        return worker.attempt(f"worker {rank}", lambda: worker.train(self.job, rank, self.device, store, remote))
 
     def generate(self, request: Any) -> Any:
         from rlqual.trainer.sampler_service import SamplerService

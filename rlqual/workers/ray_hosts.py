@@ -15,10 +15,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rlqual.errors import RlqualError
 from rlqual.recipe.schema import Arm, Workers
 from rlqual.workers import bundle
-from rlqual.workers.messages import Assignment, RaySettings
 from rlqual.workers.ray_actors import Worker
 from rlqual.workers.resources import process_count
-from rlqual.workers.supervisor import POLL_SECONDS
+from rlqual.workers.supervisor import POLL_SECONDS, Assignment, RaySettings
 
 Crew = tuple[Assignment, list[Any]]  # the trainers by rank, then their samplers
 

@@ -13,10 +13,19 @@ import ray
 
 from rlqual.errors import RlqualError
 from rlqual.watchdog import on_death
-from rlqual.workers.messages import PEER_GRACE_SECONDS, Assignment, Failure, RaySettings, Reservation, root_cause
 from rlqual.workers.ray_actors import describe_loss
 from rlqual.workers.ray_hosts import Cluster, Embedded
-from rlqual.workers.supervisor import POLL_SECONDS, abandon, supervising
+from rlqual.workers.supervisor import (
+    PEER_GRACE_SECONDS,
+    POLL_SECONDS,
+    Assignment,
+    Failure,
+    RaySettings,
+    Reservation,
+    abandon,
+    root_cause,
+    supervising,
+)
 from rlqual.workers.worker import explain, kind_of
 
 _SHORTEST_JOIN_SECONDS = 20.0
@@ -110,7 +119,7 @@ def _await(calls: dict[Any, str], driver: Connection) -> Failure | None:
             if failure:
                 failures.append(failure)
                 give_up = min(give_up, time.monotonic() + PEER_GRACE_SECONDS)
-    return root_cause(failures) if failures else None
+    return root_cause(failures)
 
 
 def _check(driver: Connection) -> None:

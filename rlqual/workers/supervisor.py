@@ -1,4 +1,4 @@
-"""The process that stands between a driver and its workers.
+"""The process that stands between a driver and its workers, and what it and the driver say to each other.
 
 It leads a session of its own. So Ctrl-C reaches the driver alone, whatever the workers start can be found and ended,
 and when either the driver or the supervisor is killed, the other cleans up.
@@ -15,22 +15,68 @@ import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
-from rlqual.workers.messages import Failure
+from rlqual.evidence.records import BreakKind
+from rlqual.recipe.schema import Arm
+from rlqual.trainer.job import Job
 
+PEER_GRACE_SECONDS = 5.0  # how long a secondary failure waits for the one that caused it
 POLL_SECONDS = 0.05
 _LONGEST_SCRATCH = 39  # bytes; Ray's socket paths must fit in 107
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    address: str | None
+    wait_seconds: float
+    expected: list[int]  # how many processes each coming phase needs
+    rewards: list[str]  # to ship to a cluster
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Run this phase. The answer is a Failure, or None."""
+
+    job: Job
+    device: str  # cpu or cuda; on a cluster also auto
+    threads: int  # of each worker
+    scratch: Path  # private, on the driver's machine: raw logs and the rendezvous file
+    environment: dict[str, str]
+    working_folder: str
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """See whether the cluster can hold this arm. The answer is a Failure, or None."""
+
+    arm: Arm
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    detail: str = ""  # a traceback, for the log
+    secondary: bool = False  # what a worker sees when another one has gone
+    fatal: bool = False  # the supervisor can run no more phases
+    kind: BreakKind = "error"
+
+
+def root_cause(failures: list[Failure]) -> Failure | None:
+    return min(failures, key=lambda failure: failure.secondary, default=None)
 
 
 class Supervisor:
     """The driver's end."""
 
     def __init__(self, module: str, settings: object, environment: dict[str, str], grace_seconds: float = 0) -> None:
-        self.scratch = _make_scratch()
+        fits = len(os.fsencode(tempfile.gettempdir())) + len("/rlqual-12345678") <= _LONGEST_SCRATCH
+        self.scratch = Path(tempfile.mkdtemp(prefix="rlqual-", dir=None if fits else "/tmp"))
         self._grace_seconds = grace_seconds
         self._connection, theirs = multiprocessing.Pipe()
         import_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
@@ -83,15 +129,13 @@ def supervising() -> Iterator[tuple[Connection, Path]]:
     """The supervisor's end. The block ends when the driver hangs up, which its death does too."""
     connection, scratch = Connection(int(sys.argv[1])), Path(sys.argv[2])
     os.set_inheritable(connection.fileno(), False)
-    status = 0
     try:
-        yield connection, scratch
-    except (EOFError, BrokenPipeError, ConnectionResetError):
-        pass
+        with suppress(EOFError, BrokenPipeError, ConnectionResetError):
+            yield connection, scratch
     except BaseException:
         traceback.print_exc()
-        status = 1
-    abandon(scratch if status == 0 else None, status)
+        abandon(None, status=1)
+    abandon(scratch)
 
 
 def abandon(scratch: Path | None, status: int = 0) -> None:
@@ -128,8 +172,3 @@ def describe_exit(status: int) -> str:
         return f"exited with status {status}"
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
     return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")
-
-
-def _make_scratch() -> Path:
-    fits = len(os.fsencode(tempfile.gettempdir())) + len("/rlqual-12345678") <= _LONGEST_SCRATCH
-    return Path(tempfile.mkdtemp(prefix="rlqual-", dir=None if fits else "/tmp"))

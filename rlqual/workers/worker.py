@@ -24,7 +24,7 @@ from rlqual.guard import stalls, tracer
 from rlqual.guard.journal import Journal
 from rlqual.trainer.job import Job
 from rlqual.workers.logs import OUTPUT, note_progress
-from rlqual.workers.messages import Assignment, Failure
+from rlqual.workers.supervisor import Assignment, Failure
 
 SETTINGS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",

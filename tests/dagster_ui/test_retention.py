@@ -1,7 +1,7 @@
 import shutil
 
 from rlqual.evidence.layout import RunFolder
-from rlqual.pipelines.standing.retention import prune_checkpoints, was_pruned
+from rlqual.pipelines.standing.ledger import prune_checkpoints, was_pruned
 from rlqual.receipts import verify
 from tests.dagster_ui.support import FAULTY, RECIPE, folder_of, qualify, settings_in
 from tests.support.runs import shared_key

@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 
 from rlqual.errors import RlqualError
-from rlqual.pipelines.standing import alerts, webhook
+from rlqual.pipelines.standing import webhook
 from tests.dagster_ui.support import FAULTY, JOB, Sensor, folder_of, qualify, settings_in, webhook_server
 
 
@@ -86,7 +86,7 @@ def test_a_silent_endpoint_costs_a_tick_one_timeout_past_its_budget_and_no_alert
     runs = killed_runs(instance, 5)
     with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as silent:
         patch.setattr(webhook, "_TIMEOUT_SECONDS", 0.05)
-        patch.setattr(alerts, "_TICK_SECONDS", 0.04)
+        patch.setattr(webhook, "_TICK_SECONDS", 0.04)
         before = sensor_for(f"http://127.0.0.1:{silent.getsockname()[1]}/", tmp_path, instance)
         before.tick()
         silent.setblocking(False)

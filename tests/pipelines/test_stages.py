@@ -15,7 +15,7 @@ from rlqual.files import sha256_file
 from rlqual.gates.result import Status, Verdict
 from rlqual.models.folders import weight_files_sha256
 from rlqual.packets import load_packet
-from rlqual.pipelines import driver_notes, folders, stages
+from rlqual.pipelines import folders, stages
 from rlqual.pipelines.audit import audit_saved
 from rlqual.pipelines.qualify import Interrupted, qualify
 from rlqual.receipts import verify
@@ -121,7 +121,7 @@ def test_of_drivers_that_race_for_a_folder_one_wins(tmp_path, monkeypatch):
 
 
 def test_a_running_arm_cannot_be_retried(qualified):
-    with driver_notes.exclusively(qualified[0], "grpo"), pytest.raises(InputError, match="another process is running"):
+    with folders.exclusively(qualified[0], "grpo"), pytest.raises(InputError, match="another process is running"):
         stages.run_phase(qualified[0], "grpo", "continuous", shared_launcher())
 
 

@@ -1,21 +1,88 @@
-"""What a recipe would run, and roughly how much memory and disk it would take."""
+"""What a recipe would run: its inputs checked, the cheapest first, each arm's plan, and roughly what that takes."""
 
 import math
+import os
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from rlqual.pipelines.inputs import PlannedArm, plan_recipe
+from rlqual.errors import InputError, RlqualError
+from rlqual.evidence.records import Plan
+from rlqual.files import sha256_file
+from rlqual.packets import Packet, load_packet
+from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
+from rlqual.rewards import load_reward
+from rlqual.rewards.shaping import parse_shaping
 from rlqual.workers.resources import local_device
 
+_BESIDE_WEIGHTS = ("*config.json", "*token*.json", "vocab.*", "merges.txt", "*.jinja", "*.model", "*.tiktoken")
 _FLOAT = 4
 _PROCESS_BYTES = 0.5e9  # Python, torch and transformers
 _EVIDENCE_BYTES_PER_TOKEN = 250
 _EVIDENCE_BYTES_PER_TENSOR = 256 * 48  # its probes in one update
 _EVIDENCE_BYTES_PER_SAMPLE = 8000 * 3 * _FLOAT  # its own gradients, at the probes that the witness takes
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    packet: Packet
+    model_folder: Path
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """SHA-256 of what shapes a model beside its weight files: configuration, tokenizer and adapter."""
+
+    sha256: dict[str, str]
+
+
+def plan_recipe(recipe: Recipe, progress: Callable[[str], None], check_devices: bool = True) -> dict[str, PlannedArm]:
+    packets = {name: load_packet(packet_folder(arm)) for name, arm in recipe.arms.items()}
+    for name, arm in recipe.arms.items():
+        _check_rows(arm, packets[name])
+    for arm in recipe.arms.values():
+        if check_devices and arm.workers.address is None:
+            local_device(arm.workers)
+    return {name: _plan(name, arm, packets[name], progress) for name, arm in recipe.arms.items()}
+
+
+def model_files(arm: Arm, folder: Path) -> dict[str, str]:
+    files = {f"model/{path.name}": path for pattern in _BESIDE_WEIGHTS for path in folder.glob(pattern)}
+    if arm.model.lora and arm.model.lora.path:
+        files |= {f"adapter/{path.name}": path for path in Path(arm.model.lora.path).glob("adapter_*")}
+    return {name: sha256_file(path) for name, path in sorted(files.items()) if path.is_file()}
+
+
+def model_folder(arm: Arm) -> Path:
+    """Downloads the model if need be, and tells the hub nothing else."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from rlqual.trainer.plan import locate_model
+
+    return locate_model(arm)
+
+
+def _check_rows(arm: Arm, packet: Packet) -> None:
+    reward, shaping = load_reward(arm.reward, Path.cwd()), parse_shaping(arm.shaping)
+    for row in [*packet.train, *packet.heldout]:
+        try:
+            reward.check_row(row.fields)
+            shaping.check_row(row.fields)
+        except RlqualError as error:
+            raise InputError(f"{packet.folder}, prompt {row.id}: {error}") from None
+
+
+def _plan(name: str, arm: Arm, packet: Packet, progress: Callable[[str], None]) -> PlannedArm:
+    progress(f"{name}: fetching and hashing {arm.model.name}")
+    folder = model_folder(arm)
+    from rlqual.trainer.plan import plan_arm
+
+    return PlannedArm(packet, folder, plan_arm(arm, packet, folder))
 
 
 def estimate(recipe: Recipe, out: Path | None) -> dict[str, Any]:
@@ -51,9 +118,8 @@ def describe(plan: dict[str, Any]) -> str:
         if arm["device"] == "cpu" and arm["memory_bytes"] * arm["workers"] > plan["free_memory_bytes"]:
             lines.append(f"  This machine has only {_size(plan['free_memory_bytes'])} of memory free.")
     enough = "" if plan["disk_bytes"] < plan["free_disk_bytes"] else " That is not enough."
-    return "\n".join(
-        [*lines, "", f"Disk: {_size(plan['disk_bytes'])} of {_size(plan['free_disk_bytes'])} free.{enough}"]
-    )
+    lines += ["", f"Disk: {_size(plan['disk_bytes'])} of {_size(plan['free_disk_bytes'])} free.{enough}"]
+    return "\n".join(lines)
 
 
 def _estimate_arm(arm: Arm, planned: PlannedArm) -> dict[str, Any]:
@@ -76,9 +142,7 @@ def _estimate_arm(arm: Arm, planned: PlannedArm) -> dict[str, Any]:
     state = (parameters + trained + moments + reference) / (workers.count if workers.sharding == "fsdp2" else 1)
     copies = parameters * (1 + (sampling.own_weights or sampling.lag > 0))  # the witness's or the export; a sampler's
     activations = _activation_bytes(arm, planned, declared.model.loops, length)
-    per_update = (
-        samples * (length * _EVIDENCE_BYTES_PER_TOKEN) + workers.count * len(sizes) * _EVIDENCE_BYTES_PER_TENSOR
-    )
+    per_update = samples * length * _EVIDENCE_BYTES_PER_TOKEN + workers.count * len(sizes) * _EVIDENCE_BYTES_PER_TENSOR
     heldout, last, split = len(planned.packet.heldout), training.updates, training.split_after
     return {
         "model": arm.model.name,

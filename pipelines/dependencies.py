@@ -1,13 +1,18 @@
-"""What a job's own Python would import today. It need not be the Python that runs rlqual."""
+"""What a job would get today from outside its own files: packages, and commits on the hub.
+
+Its Python need not be the one that runs rlqual. A repository is named as in the hub's cache: `models--org--name`.
+"""
 
 import ast
+import os
 import re
 import subprocess
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib.machinery import FileFinder, SourceFileLoader
 from pathlib import Path
 
+from rlqual.guard.places import cache_home
 from rlqual.receipts.keys import environment_without_key
 
 _ASK = "import sys; print(ascii((sys.version.split()[0], sys.path[1:])))"
@@ -41,11 +46,41 @@ def origins(path: Sequence[str], modules: Collection[str]) -> dict[str, Path]:
     return {spec.name: Path(spec.origin) for spec in specs if spec and spec.origin}
 
 
-def _tops(info: Path) -> Iterator[str]:
-    yield from _head(info / "top_level.txt").split() or re.findall(r"(?m)^\w+(?=/|\.py,)", _head(info / "RECORD"))
+def _tops(info: Path) -> list[str]:
+    return _head(info / "top_level.txt").split() or re.findall(r"(?m)^\w+(?=/|\.py,)", _head(info / "RECORD"))
 
 
 def _head(file: Path) -> str:
     with suppress(OSError), file.open(errors="replace") as opened:
         return opened.read(8192)
     return ""
+
+
+def hub_cache() -> Path:
+    home = os.environ.get("HF_HOME") or cache_home() / "huggingface"
+    return Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser().absolute()
+
+
+def hub_name(repo: str) -> str:
+    return repo.partition("--")[2].replace("--", "/")
+
+
+def cached_commit(cache: Path, repo: str, branch: str) -> str | None:
+    with suppress(OSError):
+        return (cache / repo / "refs" / branch).read_text().strip()
+    return None
+
+
+def is_offline() -> bool:
+    settings = (os.environ.get(name, "").upper() for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"))
+    return any(setting in ("1", "ON", "YES", "TRUE") for setting in settings)
+
+
+def published_commit(repo: str, branch: str) -> str | None:
+    if is_offline():
+        return None
+    with suppress(Exception):  # the hub's client raises its HTTP library's errors too
+        from huggingface_hub import HfApi
+
+        return HfApi().repo_info(hub_name(repo), revision=branch, repo_type=repo.partition("s--")[0], timeout=10).sha
+    return None

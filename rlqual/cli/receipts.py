@@ -1,4 +1,7 @@
-"""`rlqual verify` and `rlqual verify-comparison`. They are apart so that a 0 from `verify` always means qualified."""
+"""`rlqual verify`, `rlqual verify-comparison` and `rlqual keygen`.
+
+The first two are apart so that a 0 from `verify` always means qualified.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,9 +10,10 @@ from typing import Annotated
 import typer
 
 from rlqual import receipts
-from rlqual.cli.output import EXIT_REJECTED, JsonFlag, print_json
+from rlqual.cli.common import EXIT_REJECTED, JsonFlag, print_json
 from rlqual.errors import InputError
-from rlqual.receipts import Verification, verdicts
+from rlqual.receipts import Verification, statement
+from rlqual.receipts.keys import ask_passphrase, generate_keys
 from rlqual.text import printable
 
 _MAX_PROBLEMS_SHOWN = 20
@@ -54,6 +58,7 @@ def verify(
     not_compared: list[str] = []
     # Unless it is intact, its pins could lead anywhere, and it is refused already.
     if result.intact and result.kind == "qualification" and (recipe is not None or command or script):
+        from rlqual.pipelines import script_pins
         from rlqual.pipelines.differences import Differences
 
         found = Differences(ignore or ())
@@ -62,8 +67,6 @@ def verify(
 
             recipe_pins.compare_recipe(folder, result.predicate, recipe, overrides or [], found)
         if command or script:
-            from rlqual.pipelines import script_pins
-
             script_pins.compare_launch(folder, result.predicate, command or [], script, found)
         result = replace(result, problems=result.problems + list(dict.fromkeys(found.changes)))
         not_compared = list(dict.fromkeys(found.not_compared))
@@ -83,21 +86,20 @@ def verify_comparison(
 
 def _conclude(folder: Path, result: Verification, as_json: bool, not_compared: list[str]) -> None:
     if as_json:
-        print_json(
-            {
-                "accepted": result.accepted,
-                "problems": result.problems,
-                "run_dir": str(folder),
-                "kind": result.kind,
-                "verdict": result.predicate.get("verdict"),
-                "key_id": result.key_id,
-                "files": result.files,
-                "not_measured": verdicts.not_measured(result.predicate),
-                "waived": verdicts.waived(result.predicate),
-                "accepted_failures": verdicts.accepted(result.predicate),
-                "not_compared": not_compared,
-            }
-        )
+        document = {
+            "accepted": result.accepted,
+            "problems": result.problems,
+            "run_dir": str(folder),
+            "kind": result.kind,
+            "verdict": result.predicate.get("verdict"),
+            "key_id": result.key_id,
+            "files": result.files,
+            "not_measured": statement.not_measured(result.predicate),
+            "waived": statement.waived(result.predicate),
+            "accepted_failures": statement.accepted(result.predicate),
+            "not_compared": not_compared,
+        }
+        print_json(document)
     else:
         accepted = [*_acceptance(folder, result), *(f"Not compared: {what}." for what in not_compared)]
         for line in accepted if result.accepted else _refusal(folder, result.problems):
@@ -111,10 +113,10 @@ def _acceptance(folder: Path, result: Verification) -> list[str]:
     if result.kind == "comparison":
         return [f"Intact: {folder} is a comparison of logs. Its verdict is {result.predicate.get('verdict')}.", intact]
     lines = [f"Accepted: {folder} is qualified.", intact]
-    if waived := verdicts.waived(result.predicate):
+    if waived := statement.waived(result.predicate):
         lines.append(f"Waived: {', '.join(waived)}.")
-    lines += [f"Failed, and accepted: {gate}: {why}" for gate, why in verdicts.accepted(result.predicate).items()]
-    if unmeasured := [gate for gate in verdicts.not_measured(result.predicate) if gate not in waived]:
+    lines += [f"Failed, and accepted: {gate}: {why}" for gate, why in statement.accepted(result.predicate).items()]
+    if unmeasured := [gate for gate in statement.not_measured(result.predicate) if gate not in waived]:
         lines.append(f"Not measured: {', '.join(unmeasured)}.")
     return lines
 
@@ -124,3 +126,20 @@ def _refusal(folder: Path, problems: list[str]) -> list[str]:
     if len(problems) > _MAX_PROBLEMS_SHOWN:
         lines.append(f"  and {len(problems) - _MAX_PROBLEMS_SHOWN} more; --json lists them all")
     return lines
+
+
+def keygen(
+    out: Annotated[Path, typer.Option(help="The folder for rlqual.key and rlqual.pub.", metavar="DIR")],
+    encrypt: Annotated[
+        bool, typer.Option("--encrypt", help="Encrypt the key with RLQUAL_KEY_PASSPHRASE, or ask for a passphrase.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a key pair for signing receipts."""
+    key = generate_keys(out, ask_passphrase("the new key", confirm=True) if encrypt else None)
+    if as_json:
+        print_json({"private_key": str(key.path), "public_key": str(key.public_path), "key_id": key.key_id})
+        return
+    print(f"Made the Ed25519 key {key.key_id[:12]}{', encrypted' if encrypt else ''}.")
+    print(printable(f"Keep secret, and sign with: {key.path}"))
+    print(printable(f"Hand out, to verify with:   {key.public_path}"))
