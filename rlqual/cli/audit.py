@@ -79,7 +79,7 @@ def audit(
         conclude(audit_saved(RunFolder(folder), waivers, formulas), folder, as_json)
     if not folder.exists():  # before torch is imported
         raise InputError(f"{folder}: no such folder, so no run.json and no dumps. Name a run folder, or one of dumps.")
-    from rlqual.adapters.dumps.reading import read_dumps
+    from rlqual.adapters.dumps.run import read_dumps
 
     dumps = read_dumps(folder, options, lambda line: print(printable(line), file=sys.stderr))
     conclude(judge_by(formulas, with_waivers(dumps, waivers)), folder, as_json)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlqual.adapters.trl.arguments import save_without_secrets
+from rlqual.adapters.trl.containment import save_without_secrets
 from tests.check.support import check_script
 
 

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from rlqual.adapters.dumps.options import DumpOptions
-from rlqual.adapters.dumps.reading import read_dumps
+from rlqual.adapters.dumps.run import read_dumps
 from rlqual.gates.judgement import judge
 
 MIXED = [[1.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, 0.0], [0.25, 1.0, 0.0, 0.5]]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rlqual.adapters.dumps.options import DumpOptions
-from rlqual.adapters.dumps.reading import read_dumps
+from rlqual.adapters.dumps.run import read_dumps
 from tests.dumps.imitations import audit, draw, write_rollout, write_run
 
 MEASURED = {"groups": 3, "mixed": 2, "mixed_required": 1, "coverage": {"groups": {"compared": 3, "recorded": 3}}}

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlqual.adapters.dumps import loading
-from rlqual.adapters.dumps.loading import Unreadable
-from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
+from rlqual.adapters.dumps import archive
+from rlqual.adapters.dumps.archive import Unreadable
+from rlqual.adapters.dumps.rollout_dump import RolloutDump, prompt_id
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.streams import UNICODE, detect
 
@@ -37,8 +37,8 @@ def read_responses(path: Path, samples_per_prompt: int | None) -> list[RolloutDu
                 if not steps:
                     return []
                 raise Unreadable(f"line {line} lacks `input`, `output` or `score`. Check what wrote the file")
-            score = None if row["score"] is None else loading.number(row["score"], f"`score` in line {line}")
-            step = loading.label(row.get("step"))
+            score = None if row["score"] is None else archive.number(row["score"], f"`score` in line {line}")
+            step = archive.label(row.get("step"))
             step = step if step is not None else int(path.stem) if numbered else 0
             uid = _UID.fullmatch(str(row.get("uid")))
             if not (uid and uid[1].startswith("pad") and not row["input"]):  # verl fills a batch up with such rows

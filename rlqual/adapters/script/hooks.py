@@ -1,5 +1,7 @@
 """What each Python process of a checked command does as it starts. It imports nothing heavy until the script does."""
 
+import functools
+import inspect
 import json
 import os
 import sys
@@ -10,6 +12,7 @@ from typing import Any
 
 from rlqual.adapters.script.causes import UNOBSERVED, explain
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
+from rlqual.errors import theirs
 from rlqual.guard import stalls, tracer
 from rlqual.guard.import_hook import after_import
 from rlqual.guard.journal import Journal
@@ -52,9 +55,30 @@ def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
 
 
 def _patch_trainer(module: ModuleType) -> None:
-    from rlqual.adapters.trl.patching import patch
+    """Runs while transformers is still being imported, so all else is imported later."""
+    construct, train = module.Trainer.__init__, module.Trainer.train
 
-    patch(module.Trainer)
+    @functools.wraps(construct)
+    def contained_init(self: Any, *arguments: Any, **keywords: Any) -> None:
+        config = theirs(inspect.signature(construct).bind, self, *arguments, **keywords).arguments.get("args")
+        if config is not None and SESSION_VARIABLE in os.environ:
+            from rlqual.adapters.trl.containment import contain_config
+
+            contain_config(config)
+        theirs(construct, self, *arguments, **keywords)
+
+    @functools.wraps(train)
+    def observed_train(self: Any, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        if SESSION_VARIABLE not in os.environ or RECORDING_VARIABLE in os.environ:
+            return theirs(train, self, resume_from_checkpoint, *arguments, **keywords)
+        from rlqual.adapters.trl.containment import contain_trainer
+
+        contain_trainer(self, resume_from_checkpoint)
+        from rlqual.adapters.trl.observer import observe  # it needs TRL, which a refused script may lack
+
+        return observe(self, lambda start: theirs(train, self, start, *arguments, **keywords), resume_from_checkpoint)
+
+    module.Trainer.__init__, module.Trainer.train = contained_init, observed_train
 
 
 def _stop_unobserved_training(module: ModuleType) -> None:

@@ -1,10 +1,12 @@
-"""What the check cannot observe or replay in a TRL script."""
+"""What the check cannot observe or replay in a TRL script, and the workarounds for TRL's own limits."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from rlqual.adapters.trl.short_run import ShortRun
+from rlqual.capture.generate_tap import token_list
 from rlqual.errors import RecorderError
 
 _OBSERVED = (
@@ -15,6 +17,41 @@ _OBSERVED = (
     "_maybe_log_save_evaluate",
     "_load_rng_state",
 )
+_EPOCH = (
+    "After a resume past the first epoch, TRL's sampler shuffles as it did in epoch 1. Set `shuffle_dataset=False` "
+    "and shuffle the rows yourself, or train for one epoch over rows repeated and shuffled beforehand."
+)
+_DATA_SKIP = "`ignore_data_skip=True` starts the epoch again on every resume. Leave it False."
+_MODEL_ONLY = "`save_only_model=True` leaves the optimizer, scheduler and RNG out of the checkpoint. Leave it False."
+_SYNCED = (
+    "With `sync_ref_model=True` the checkpoint holds no reference model, so a resume goes back to the initial one. "
+    "Set it False, or save and load `trainer.ref_model` in a callback."
+)
+_PADDING = (
+    "TRL pads prompts on the left and gives its loss's forward pass no position ids, which misplaces every token of a "
+    "model with absolute positions, such as GPT-2. Use a model with rotary positions or prompts of one length, or pass "
+    "position ids from a forward pre-hook."
+)
+_DROPOUT = (
+    "`disable_dropout=True` misses rates that are no Dropout module. Set them to 0 in the model's config too, as with "
+    "`model_init_kwargs={'attention_dropout': 0.0}`."
+)
+_PROMPT = (
+    "Give TRL chat messages, not text that a template has already begun with a BOS, and let nothing add to or cut the "
+    "prompt's ids."
+)
+_UNKNOWN_STOP = (
+    "Generation stops on a token from `generation_kwargs` that TRL does not know as an end, so it trains on the "
+    "padding after it. Put every stop token in `model.generation_config.eos_token_id` before building the trainer."
+)
+_RANDOM = (
+    "Make it depend on its arguments alone (`trainer_state.global_step` gives the step), or declare it random with "
+    "`rlqual check --random-reward`."
+)
+_ROUNDING = (
+    "Load the weights in float32, with `model_init_kwargs={'dtype': 'float32'}` or `from_pretrained(dtype='float32')`, "
+    "and keep `bf16=True`, so that the forward pass still runs in bfloat16. Or train a LoRA adapter, which is float32."
+)
 
 
 def require_observable(trainer: Any) -> None:
@@ -24,12 +61,8 @@ def require_observable(trainer: Any) -> None:
         raise RecorderError("the check cannot read a model that DeepSpeed or FSDP shards. Check it under plain DDP.")
     if trainer.accelerator.scaler is not None:
         raise RecorderError("the check cannot follow fp16 loss scaling, which skips updates. Use `bf16=True`.")
-    if has_images(trainer):
+    if {"image", "images"} & set(trainer.train_dataset.column_names or ()):
         raise RecorderError("the check cannot replay prompts with images. Check the script on rows of text.")
-
-
-def has_images(trainer: Any) -> bool:
-    return bool({"image", "images"} & set(trainer.train_dataset.column_names or ()))
 
 
 def is_single_turn(trainer: Any) -> bool:
@@ -62,3 +95,50 @@ def absent_gates(trainer: Any, aggregations: Mapping[str, str], whole_generation
         reason = "tools, environments and `rollout_func` put tokens into a completion that the model did not draw"
         absent |= dict.fromkeys(("token-ledger", "reward-replay", "logprob-agreement", "gradient-replay"), reason)
     return absent
+
+
+def advice_for(trainer: Any, run: ShortRun) -> dict[str, str]:
+    """A known cause is named only where the configuration has it."""
+    config = trainer.args
+    advice = {"input-audit:prompt": _PROMPT, "reward-replay:random": _RANDOM}
+    if any(weight.requires_grad and weight.element_size() < 4 for weight in trainer.model.parameters()):
+        advice |= dict.fromkeys(("adam-state-change:rounding", "update-replay:rounding"), _ROUNDING)
+    if not _has_relative_positions(trainer.model):
+        advice["logprob-agreement:padding"] = _PADDING
+    stops = token_list((config.generation_kwargs or {}).get("eos_token_id"))
+    if set(stops) - set(getattr(trainer, "eos_token_ids", stops)):
+        advice["token-ledger"] = _UNKNOWN_STOP
+    if getattr(config, "disable_dropout", False):
+        advice["effective-config:model.dropout"] = _DROPOUT
+
+    causes = {
+        "prompts": _EPOCH if run.kind.past_epoch and config.shuffle_dataset else "",
+        "resampling": _inside_generation(run) if run.kind.inside_rollout else "",
+        "optimizer": _MODEL_ONLY if config.save_only_model else "",
+        "reference": _SYNCED if config.sync_ref_model else "",
+    }
+    if config.ignore_data_skip:
+        causes["prompts"] = _DATA_SKIP
+    for topic, cause in causes.items():
+        others = [other for other in causes.values() if other and other != cause]
+        if cause:
+            advice[f"resume-recovery:{topic}"] = " Also: ".join([cause, *others])
+    if order := causes["resampling"] or causes["prompts"]:
+        advice |= dict.fromkeys(("data-ledger:restart", "data-ledger:order"), order)
+    return advice
+
+
+def _inside_generation(run: ShortRun) -> str:
+    job = run.job
+    step = next(
+        update for update in range(1, job.rollout_parts + 1) if update * job.update_parts % job.rollout_parts == 0
+    )
+    return (
+        "A checkpoint inside a generation does not hold its completions, so TRL samples again on resume. Make "
+        f"`save_steps` a multiple of {step}, so that save_steps * gradient_accumulation_steps is a multiple of "
+        "steps_per_generation * num_iterations."
+    )
+
+
+def _has_relative_positions(model: Any) -> bool:
+    return any("rotary" in type(module).__name__.lower() for module in model.modules())

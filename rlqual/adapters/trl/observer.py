@@ -11,15 +11,19 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from rlqual.adapters.script.causes import explain
-from rlqual.adapters.trl import rollouts
-from rlqual.adapters.trl.beginning import begin
-from rlqual.adapters.trl.declaring import tokenizer_of
-from rlqual.adapters.trl.limits import is_single_turn
-from rlqual.adapters.trl.rewards import Rewards
+from rlqual.adapters.trl import rollouts, rows
+from rlqual.adapters.trl.declaration import declare, live_settings, tokenizer_of
+from rlqual.adapters.trl.export import can_export, export
+from rlqual.adapters.trl.limits import is_single_turn, require_observable
+from rlqual.adapters.trl.rollouts import Rewards
+from rlqual.adapters.trl.short_run import ShortRun, plan
 from rlqual.capture.generate_tap import Generated, watch_generate
 from rlqual.capture.prompts import name_of
+from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session, give_up
 from rlqual.errors import RecorderError, theirs
+
+_OWN_CHECKPOINT = "The script resumes from a checkpoint of its own; the check starts from the model as it is loaded."
 
 
 def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint: Any) -> NoReturn:
@@ -41,7 +45,7 @@ class _Observer(TrainerCallback):
     def __init__(self, trainer: Any, session: Session, resumes_by_itself: bool) -> None:
         self.trainer = trainer
         self._rewards = Rewards(trainer, tokenizer_of(trainer))
-        self.phase, self._settings = begin(trainer, session, self._rewards, resumes_by_itself)
+        self.phase, self._run = _begin(trainer, session, self._rewards, resumes_by_itself)
         self.capture = self.phase.capture
         self._is_ready = self._checkpoint_due = self._in_step = False
         self._generation: rollouts.RolloutTrace | None = None
@@ -88,7 +92,7 @@ class _Observer(TrainerCallback):
                 trainer.optimizer,
                 trainer.lr_scheduler,
                 reference=trainer.ref_model,
-                settings=self._settings(),
+                settings=live_settings(trainer, self._run),
             )
 
     def _load_rng_state(self, method: Any, *arguments: Any, **keywords: Any) -> None:
@@ -163,3 +167,42 @@ class _Observer(TrainerCallback):
         if self._loss_inputs is not None and torch.is_grad_enabled():
             self._logprobs.append(output[0])
         return output
+
+
+def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: bool) -> tuple[ScriptPhase, ShortRun]:
+    """Sets the trainer up for its short run, and begins the phase's record."""
+    require_observable(trainer)
+    config, found = trainer.args, rows.read_rows(trainer.train_dataset)
+    run = plan(config, found, session.options)
+    names = [found.names[row] for row in run.cut] if found.names and run.cut else found.names
+    declared = declare(trainer, run, names if is_single_turn(trainer) else None)
+    if resumes_by_itself:
+        declared.notes.append(_OWN_CHECKPOINT)
+
+    heldout: Any = [rows.in_style_of(found.prompts[0], row["prompt"]) for row in session.options.heldout] or None
+    if heldout is None and trainer.eval_dataset is not None:
+        heldout = rows.evaluation_prompts(trainer.eval_dataset)
+    template = {"chat_template": getattr(trainer, "chat_template", None), **(config.chat_template_kwargs or {})}
+    encode = functools.partial(rows.encode, tokenizer_of(trainer), template)
+    data = Data(found.sha256, encode, heldout, found.prompts, encodes_samples=is_single_turn(trainer))
+
+    if run.cut:
+        trainer.train_dataset = trainer.train_dataset.select(run.cut, keep_in_memory=True)
+        config.max_steps = run.job.updates  # the schedule keeps the length that the whole data set gives it
+    if run.sync_steps:
+        config.ref_model_sync_steps = run.sync_steps
+    if config.save_strategy == "best":  # which would overrule the checkpoint that the split asks for
+        config.save_strategy = type(config.save_strategy)("no")
+    config.load_best_model_at_end = False
+    trainer.eval_dataset = rows.shortened(trainer.eval_dataset)
+
+    phase = ScriptPhase(
+        session,
+        declared,
+        trainer.model,
+        data,
+        rescore=None if "reward-replay" in declared.absent else rewards,
+        export=functools.partial(export, trainer) if can_export(trainer.model) else None,
+        tokenizer=tokenizer_of(trainer),
+    )
+    return phase, run

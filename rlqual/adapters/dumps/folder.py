@@ -1,4 +1,4 @@
-"""Walks a folder, and tells its files apart by what they hold."""
+"""A folder of dumps, whose files are told apart by what they hold."""
 
 import os
 import re
@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlqual.adapters.dumps import loading, training
+from rlqual.adapters.dumps import archive, train_dump
+from rlqual.adapters.dumps.archive import Unreadable
 from rlqual.adapters.dumps.checkpoints import PARTS, CheckpointFolder
-from rlqual.adapters.dumps.loading import Unreadable
-from rlqual.adapters.dumps.norms import Norm, read_norm
 from rlqual.adapters.dumps.options import DumpOptions
-from rlqual.adapters.dumps.rollouts import RolloutDump, read_rollout
+from rlqual.adapters.dumps.rollout_dump import RolloutDump, read_rollout
 from rlqual.adapters.dumps.verl import read_responses
 from rlqual.errors import InputError
 
@@ -31,12 +30,21 @@ _OTHER_FILES = re.compile(
 _EVALUATION = re.compile(r"(?i)(?<![a-z])(eval|evaluation|val|valid|validation)(?![a-z])")
 
 
+@dataclass(frozen=True)
+class NormPlace:
+    """A gradient-norm dump is one bare number, so its path must say which step it belongs to."""
+
+    rollout: int | None
+    step: int
+    critic: bool
+
+
 @dataclass
 class Found:
     root: Path
     rollouts: dict[int, RolloutDump] = field(default_factory=dict)
-    train_files: dict[tuple[int, int], training.TrainFile] = field(default_factory=dict)  # by rollout and rank
-    norms: dict[tuple[int | None, int, bool], Norm] = field(default_factory=dict)
+    train_files: dict[tuple[int, int], train_dump.TrainFile] = field(default_factory=dict)  # by rollout and rank
+    norms: dict[NormPlace, float] = field(default_factory=dict)
     checkpoints: list[CheckpointFolder] = field(default_factory=list)
     texts_only: bool = False  # the rollouts are verl's
     evaluations: int = 0
@@ -126,32 +134,45 @@ def _read(found: Found, path: Path, options: DumpOptions) -> None:
             found.texts_only = True
     elif re.search(r"(?<![a-z])eval_\d", inner.as_posix()):
         found.evaluations += 1
-    elif suffix == ".pt" or loading.is_torch_archive(path):
-        _read_document(found, path, inner, loading.load(path), options)
+    elif suffix == ".pt" or archive.is_torch_archive(path):
+        _read_document(found, path, inner, archive.load(path), options)
     elif path.name.endswith(".straw.json"):
         found.ignored.append(str(inner))
 
 
 def _read_document(found: Found, path: Path, inner: Path, document: Any, options: DumpOptions) -> None:
-    if loading.is_number(document):
-        norm = read_norm(inner, loading.number(document, "the norm"))
+    if archive.is_number(document):
+        norm = _place_of_norm(inner)
         if options.wants(norm.rollout):
             what = f"the gradient norm of rollout {norm.rollout}, step {norm.step}"
-            found.add(found.norms, (norm.rollout, norm.step, norm.critic), norm, path, what)
+            found.add(found.norms, norm, archive.number(document, "the norm"), path, what)
         return
     if document is None or (isinstance(document, dict | list) and not document):
         raise Unreadable("it is empty: it holds no value. Check what wrote it, or move it away")
     if not (isinstance(document, dict) and "rollout_id" in document):
         found.ignored.append(str(inner))
         return
-    rollout = loading.integer(document["rollout_id"], "rollout_id")
+    rollout = archive.integer(document["rollout_id"], "rollout_id")
     if not options.wants(rollout):
         return
     if "rollout_data" in document or "format_version" in document:
-        read = training.read_version_1 if "rollout_data" in document else training.read_version_2
-        file = read(rollout, document)
+        read = train_dump.read_version_1 if "rollout_data" in document else train_dump.read_version_2
+        file = read(document)
         rank, whose = (file.rank, f" on rank {file.rank}") if file.version == 1 else (-1, "")
         found.add(found.train_files, (rollout, rank), file, path, f"the trained batch of rollout {rollout}{whose}")
     else:
         dump = read_rollout(rollout, {"samples": None} | document, options)
         found.add(found.rollouts, rollout, dump, path, f"rollout {rollout}")
+
+
+def _place_of_norm(path: Path) -> NormPlace:
+    """`{rollout_id}` comes before `{step_id}`, unless the words `rollout` and `step` say otherwise."""
+    folder = path.parent.name if re.fullmatch(r"(?i)(rollout\D{0,4})?\d+", path.parent.name) else ""
+    numbers = re.findall(r"\d+", path.stem)
+    name = path.stem if len(numbers) > 1 else f"{folder}/{path.stem}"
+    numbers = re.findall(r"\d+", name)[-2:]
+    worded = [re.search(rf"(?i){word}(?:_id)?[-_=]?(\d+)", name) for word in ("rollout", "step")]
+    if all(worded):
+        numbers = [found[1] for found in worded if found]
+    rollout, step = [*map(int, numbers), 0][:2] if numbers else (None, 0)
+    return NormPlace(rollout, step or 0, "critic" in path.as_posix().lower())

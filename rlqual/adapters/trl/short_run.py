@@ -1,4 +1,4 @@
-"""Plans the short run from the real job: its length, its split, and the rows that get it there quickly."""
+"""The short run that stands for the real job: its length, its split, and the rows that get it there quickly."""
 
 import dataclasses
 import itertools

@@ -1,16 +1,15 @@
-"""From one or two folders of dumps to a run's evidence."""
+"""One or two folders of dumps as a run's evidence, with what would measure each gate that they leave open."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
-from rlqual.adapters.dumps import declaring
+from rlqual.adapters.dumps.archive import Unreadable
 from rlqual.adapters.dumps.checkpoints import CheckpointFolder, read_checkpoint
-from rlqual.adapters.dumps.finding import Found, find
-from rlqual.adapters.dumps.joining import Joined, join
-from rlqual.adapters.dumps.loading import Unreadable
+from rlqual.adapters.dumps.folder import Found, find
 from rlqual.adapters.dumps.options import GROUP_ESTIMATORS, DumpOptions
+from rlqual.adapters.dumps.phase import Joined, join
 from rlqual.errors import InputError
 from rlqual.evidence.checkpoints import CheckpointSummary
 from rlqual.evidence.declaration import CRITIC, Declaration, DeclaredObjective, Estimator
@@ -19,6 +18,64 @@ from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
 from rlqual.gates.phrases import some
 
 ARM = "dumps"
+_CHECK = "`rlqual check` measures it, on a script that uses TRL or rlqual.recorder"
+_TRAIN = "launch with --save-debug-train-data PATH, or --dump-details DIR"
+_BOTH = "launch with --dump-details DIR, or --save-debug-rollout-data and --save-debug-train-data"
+
+_NO_DUMP_SHOWS = {
+    "input-audit": "dumps hold no hash of the weights, the source or the data",
+    "heldout-equality": "dumps hold no greedy decodes of known held-out prompts, and no reloaded export",
+    "data-ledger": "dumps do not hold the data set's rows or its declared order",
+    "reward-replay": "dumps do not hold the reward function",
+    "sampler-weights": "dumps hold at most the sampler's version counter, which does not show its weights",
+    "gradient-replay": "dumps hold at most a gradient's norm, and no model to compute it again",
+    "update-replay": "dumps hold no gradient to replay the optimizer's step with",
+    "convergence": "dumps hold no paired held-out rewards from before and after training",
+}
+ABSENT = {gate: f"{reason}; no flag records it. {_CHECK}" for gate, reason in _NO_DUMP_SHOWS.items()} | {
+    "effective-config": f"dumps hold no settings; `rlqual compare` reads them from the launch log, and {_CHECK}",
+}
+ONE_RUN = "there is one run. Restart a second one from a checkpoint, and pass its files as --resumed DIR"
+
+# By the evidence that a check may lack.
+SLIME_UNSAVED = {
+    "rollouts": "no rollout was saved; launch with --save-debug-rollout-data PATH, or --dump-details DIR",
+    "rows": f"no trained batch was saved; {_TRAIN}",
+    "draws": f"a trained batch lacks its rollout; {_BOTH}",
+    "rewards": "the trained batch may hold other rewards than those that were normalised; save the rollouts too",
+    "advantages": f"a rollout's advantages were not saved, and its rewards only imply them; {_TRAIN}",
+    "estimator": "there is no reference for advantages from a critic or a hook, or for those that vary by token",
+    "hook": "A custom reward hook would. If the run had none, --advantage-estimator grpo makes this a failure",
+    "stop tokens": "the files hold no stop tokens, to show where responses end",
+    "logprobs": "no kept token has both `rollout_log_probs` and `log_probs`; launch with "
+    "--save-debug-train-data PATH and without --use-rollout-logprobs",
+    "witness": "without a plain forward pass, an error that sampler and trainer share is unseen",
+    "noise": "If you know this stack's usual gap, give it as --logprob-tolerance",
+    "gradients": "no gradient norm was saved. Launch with --ci-save-grad-norm "
+    "'DIR/grad-{role}-{rollout_id}-{step_id}.pt', and in Miles --ci-test",
+    "signal": "the gradient is finite, but a KL or entropy term alone could have made it, as no update with a norm is "
+    "known to have an advantage on a kept token; save the trained batches too",
+    "slopes": "the gradient is finite, but a norm cannot tell the reward's gradient from a KL or entropy term's. If "
+    "the run had neither, say so with --kl-loss-coef 0 --entropy-coef 0",
+    "probes": "no checkpoint with Adam's state was found. Launch with --save DIR --save-interval 1 and "
+    "without --no-save-optim, and put two checkpoints under the audited folder",
+}
+_TEXTS_ONLY = f"with trainer.rollout_data_dir, verl saves texts and scores alone, and no flag adds more. {_CHECK}"
+VERL_UNSAVED = dict.fromkeys(SLIME_UNSAVED, _TEXTS_ONLY) | {
+    "gradients": "no gradient norm was saved. verl only logs it, as actor/grad_norm, which `rlqual compare` reads",
+    "probes": f"no torch distributed checkpoint with Adam's state was found. {_CHECK}",
+}
+CHECKPOINTS_ONLY = "checkpoints do not show that it is the reward's gradient which changes moments and weights"
+
+NO_GROUPS = (
+    "the trained batches do not show their groups and raw rewards; pass --n-samples-per-prompt N, or launch with "
+    "--save-debug-rollout-data PATH"
+)
+NO_VERL_GROUPS = "a batch has no `uid` and only one prompt text, so it hides its groups; pass --n-samples-per-prompt N"
+NOT_GROUPED = "the advantages are not known to be relative to a group, so groups need not be mixed"
+SINGLES = "each prompt has one response, as under a critic; if the run uses GRPO, pass --advantage-estimator grpo"
+
+_FLAGS = ("--disable-rewards-normalization", "--disable-grpo-std-normalization", "--normalize-advantages")
 
 
 def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None] = lambda _: None) -> RunEvidence:
@@ -41,29 +98,30 @@ def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None]
     critic = any(file.critic for file in found["continuous"].train_files.values())
     singles = not options.estimator and _look_like_a_critic_s(first)
     grouped = options.estimator in (*GROUP_ESTIMATORS, "custom") or not (options.estimator or critic or singles)
-    estimator = declaring.estimator_of(options)
+    estimator = estimator_of(options)
+    declares_estimator = options.estimator is not None or estimator != Estimator()
     if not grouped:
         estimator = Estimator(CRITIC, None)
     elif options.estimator == "custom" or any(part.per_token_advantages for part in joined.values()):
         estimator = Estimator(None, None)
-    given = {"estimator": declaring.declares_estimator(options), "deterministic": options.deterministic is not None}
+    given = {"estimator": declares_estimator, "deterministic": options.deterministic is not None}
     texts_only = found["continuous"].texts_only
     absent = _absent(first, grouped, singles, texts_only)
     if not options.resumed:
-        absent["resume-recovery"] = declaring.ONE_RUN
+        absent["resume-recovery"] = ONE_RUN
     declared = Declaration(
         updates=max(1, len(first.phase.steps)),
         split_after=1,
         trainer="verl" if texts_only else "slime, Miles or vime",
         deterministic=options.deterministic is not False,
-        objective=dataclasses.replace(_objective(first, options), baseline=estimator.baseline, std=estimator.std),
+        objective=_objective(first, options, estimator),
         notes=[note for phase in found for note in _notes(found[phase], joined[phase])],
         absent=absent,
         unsaved=_unsaved(arm, first, texts_only),
         resumed_at=options.resumed_at,
         logprob_tolerance=options.logprob_tolerance,
         whitened=estimator.whitened,
-        estimator_flags=declaring.estimators_by_flags(),
+        estimator_flags=estimators_by_flags(),
         assumed=["updates", "objective.mask_truncated", *(key for key, known in given.items() if not known)],
     )
     arm.plan = Plan(declared=declared)
@@ -127,32 +185,37 @@ def _look_like_a_critic_s(joined: Joined) -> bool:
     return alone and (not advantages or any(advantages))
 
 
-def _objective(joined: Joined, options: DumpOptions) -> DeclaredObjective:
+def _objective(joined: Joined, options: DumpOptions, estimator: Estimator) -> DeclaredObjective:
     """A batch that reached the loss without a reference's log-probabilities had no KL term."""
     rows = [segment for step in joined.phase.steps for segment in step.segments if segment.advantage is not None]
     no_reference = (
         rows and all(segment.ref_logprobs is None for segment in rows) and "ref_log_probs" not in joined.unjoined
     )
     kl_beta = 0.0 if options.kl_loss_coef is None and no_reference else options.kl_loss_coef
-    objective = DeclaredObjective(name=None, kl_beta=kl_beta, entropy_coef=options.entropy_coef or 0.0)
-    return dataclasses.replace(objective, kl_beta=None) if options.entropy_coef is None else objective
+    return DeclaredObjective(
+        name=None,
+        baseline=estimator.baseline,
+        std=estimator.std,
+        kl_beta=None if options.entropy_coef is None else kl_beta,
+        entropy_coef=options.entropy_coef or 0.0,
+    )
 
 
 def _absent(joined: Joined, grouped: bool, singles: bool, texts_only: bool) -> dict[str, str]:
-    absent = dict(declaring.ABSENT)
+    absent = dict(ABSENT)
     if not grouped:
-        absent["mixed-reward-groups"] = declaring.SINGLES if singles else declaring.NOT_GROUPED
+        absent["mixed-reward-groups"] = SINGLES if singles else NOT_GROUPED
     elif not joined.groups_known:
-        absent["mixed-reward-groups"] = declaring.NO_VERL_GROUPS if texts_only else declaring.NO_GROUPS
+        absent["mixed-reward-groups"] = NO_VERL_GROUPS if texts_only else NO_GROUPS
     return absent
 
 
 def _unsaved(arm: ArmEvidence, joined: Joined, texts_only: bool) -> dict[str, str]:
-    unsaved = dict(declaring.VERL_UNSAVED if texts_only else declaring.SLIME_UNSAVED)
+    unsaved = dict(VERL_UNSAVED if texts_only else SLIME_UNSAVED)
     if not joined.groups_known and not texts_only:
-        unsaved["advantages"] = declaring.NO_GROUPS
+        unsaved["advantages"] = NO_GROUPS
     if any(checkpoint.of_role("second") for phase in arm.phases for checkpoint in phase.checkpoints):
-        unsaved["probes"] = declaring.CHECKPOINTS_ONLY
+        unsaved["probes"] = CHECKPOINTS_ONLY
     return unsaved
 
 
@@ -182,3 +245,25 @@ def _notes(found: Found, joined: Joined) -> list[str]:
     if found.ignored:
         notes.append(f"Not recognised, and left out: {some(found.ignored)}.")
     return notes
+
+
+def estimator_of(options: DumpOptions) -> Estimator:
+    baseline_only = options.estimator == "reinforce_plus_plus_baseline"
+    return _estimator(
+        raw=options.disable_rewards_normalization,
+        unscaled=options.disable_std_normalization or baseline_only,
+        whitened=options.normalize_advantages or baseline_only,
+    )
+
+
+def estimators_by_flags() -> dict[str, Estimator]:
+    """Fewest flags first."""
+    estimators = {}
+    for raw, unscaled, whitened in sorted(product((False, True), repeat=3), key=sum):
+        flags = " ".join(flag for flag, given in zip(_FLAGS, (raw, unscaled, whitened), strict=True) if given)
+        estimators[flags or "GRPO's defaults"] = _estimator(raw, unscaled, whitened)
+    return estimators
+
+
+def _estimator(raw: bool, unscaled: bool, whitened: bool) -> Estimator:
+    return Estimator("none" if raw else "group_mean", "none" if raw or unscaled else "group_sample", whitened)

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from rlqual.adapters.dumps import loading
-from rlqual.adapters.dumps.loading import Unreadable
+from rlqual.adapters.dumps import archive
+from rlqual.adapters.dumps.archive import Unreadable
 from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.errors import InputError
 from rlqual.evidence.trajectories import Trajectory
@@ -25,8 +25,8 @@ class RolloutDump:
 
 
 def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -> RolloutDump:
-    records = loading.records(document["samples"], "samples")
-    indices = [loading.label(record.get("index")) for record in records]
+    records = archive.records(document["samples"], "samples")
+    indices = [archive.label(record.get("index")) for record in records]
     sequences = [split_tokens(record.get("tokens"), record.get("response_length")) for record in records]
     prompts = [prompt_id(r.get("prompt") or prompt) for r, (prompt, _) in zip(records, sequences, strict=True)]
     groups = _groups(records, prompts, options.samples_per_prompt)
@@ -38,10 +38,10 @@ def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -
 
     samples, prompt_of_group, misaligned = [], dict[int, str](), ""
     for at, (record, (prompt, response)) in enumerate(zip(records, sequences, strict=True)):
-        episode, text = loading.label(record.get("rollout_id")), record.get("response")
+        episode, text = archive.label(record.get("rollout_id")), record.get("response")
         per_token: dict[str, list[float] | None] = {}
         for key, what in (("loss_mask", "mask entries"), ("rollout_log_probs", "log-probabilities")):
-            values = None if record.get(key) is None else loading.numbers(record[key], key)
+            values = None if record.get(key) is None else archive.numbers(record[key], key)
             if values is not None and len(values) != len(response) and (values or key == "loss_mask"):
                 misaligned = misaligned or f"sample {at} has {len(values)} {what} for {len(response)} response tokens"
             per_token[key] = values if values and len(values) == len(response) else None
@@ -64,7 +64,7 @@ def read_rollout(rollout: int, document: dict[str, Any], options: DumpOptions) -
 
 
 def split_tokens(tokens: Any, response_length: Any) -> tuple[list[int], list[int]]:
-    ids, length = loading.integers(tokens, "tokens"), loading.integer(response_length, "response_length")
+    ids, length = archive.integers(tokens, "tokens"), archive.integer(response_length, "response_length")
     if max(map(abs, ids), default=0) >= 2**31:
         raise Unreadable("`tokens` holds a number too large for a token id. Check what wrote the file")
     if not 0 <= length <= len(ids):
@@ -77,7 +77,7 @@ def prompt_id(prompt: object) -> str:
 
 
 def _groups(records: list[dict[str, Any]], prompts: list[str], size: int | None) -> list[int]:
-    numbers = [number for record in records if (number := loading.label(record.get("group_index"))) is not None]
+    numbers = [number for record in records if (number := archive.label(record.get("group_index"))) is not None]
     if len(numbers) == len(records):
         return numbers
     if size:
@@ -93,4 +93,4 @@ def _reward(value: Any, key: str | None) -> float | None:
             found = f"has no key `{key}`" if key else "is a dict"
             raise InputError(f"the reward {found}. Pass --reward-key with the one trained on: {some(value, 12)}.")
         value = value[key]
-    return None if value is None else loading.number(value, "reward")
+    return None if value is None else archive.number(value, "reward")

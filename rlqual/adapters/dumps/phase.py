@@ -1,4 +1,4 @@
-"""Joins one run's rollouts, trained batches and norms into a phase."""
+"""One run's rollouts, trained batches and norms, joined into a phase."""
 
 import dataclasses
 import math
@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlqual.adapters.dumps.finding import Found
-from rlqual.adapters.dumps.loading import Unreadable
-from rlqual.adapters.dumps.rollouts import RolloutDump, prompt_id
-from rlqual.adapters.dumps.training import TrainedRollout, TrainedSample, merge_ranks, require_count
+from rlqual.adapters.dumps.archive import Unreadable
+from rlqual.adapters.dumps.folder import Found
+from rlqual.adapters.dumps.rollout_dump import RolloutDump, prompt_id
+from rlqual.adapters.dumps.train_dump import TrainedRollout, TrainRecord, merge_ranks
 from rlqual.evidence.arrays import floats, integers
 from rlqual.evidence.records import Outcome, Rollout, TensorStep, Update
 from rlqual.evidence.trajectories import Segment, Trajectory
@@ -40,9 +40,7 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
         joined.groups_known &= dump is None or dump.groups_known
         if files := [file for (rollout, _), file in found.train_files.items() if rollout == index]:
             try:
-                trained = merge_ranks(files)
-                if dump:
-                    require_count(trained, len(dump.samples), files)
+                trained = merge_ranks(files, len(dump.samples) if dump else None)
                 ordered = _in_rollout_order(trained.samples, dump)
             except Unreadable as problem:
                 joined.damage.append(f"{found.root}, train dump of rollout {index}: {problem}")
@@ -64,17 +62,17 @@ def join(name: str, found: Found, group_size: int | None) -> Joined:
 def _norms(found: Found) -> dict[int, list[TensorStep]]:
     """A critic's norm counts only if it is not finite; one without a rollout in its name comes after all others."""
     known = [*found.rollouts, *(rollout for rollout, _ in found.train_files)]
-    known += [norm.rollout for norm in found.norms.values() if norm.rollout is not None]
+    known += [norm.rollout for norm in found.norms if norm.rollout is not None]
     by_rollout = defaultdict(list)
-    for norm in sorted(found.norms.values(), key=lambda norm: norm.step):
-        if not (norm.critic and math.isfinite(norm.value)):
+    for norm, value in sorted(found.norms.items(), key=lambda item: item[0].step):
+        if not (norm.critic and math.isfinite(value)):
             name = f"the {'critic' if norm.critic else 'actor'}'s step {norm.step}"
             rollout = max(known, default=-1) + 1 if norm.rollout is None else norm.rollout
-            by_rollout[rollout].append(TensorStep(name, 0, "float32", True, norm.value))
+            by_rollout[rollout].append(TensorStep(name, 0, "float32", True, value))
     return by_rollout
 
 
-def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) -> list[TrainedSample]:
+def _in_rollout_order(samples: list[TrainRecord], dump: RolloutDump | None) -> list[TrainRecord]:
     if all(sample.position is not None for sample in samples):
         places = [sample.position or 0 for sample in samples]
     elif dump is None:
@@ -97,7 +95,7 @@ def _in_rollout_order(samples: list[TrainedSample], dump: RolloutDump | None) ->
 
 
 def _samples_from_training(
-    joined: Joined, ordered: list[TrainedSample], trained: TrainedRollout, size: int | None
+    joined: Joined, ordered: list[TrainRecord], trained: TrainedRollout, size: int | None
 ) -> list[Trajectory]:
     placed = all(sample.position is not None or sample.index is not None for sample in ordered)
     rewards = trained.raw_rewards if trained.raw_rewards and placed else [None] * len(ordered)
@@ -116,7 +114,7 @@ def _samples_from_training(
         for at, own in enumerate(ordered)
     ]
     stored = np.array([own.normalised for own in ordered], dtype=float)
-    size = size or _group_size(list(samples), stored)
+    size = size or _group_size(samples, stored)
     numbers = {prompt: at for at, prompt in enumerate(dict.fromkeys(sample.prompt_id for sample in samples))}
     groups = [s.id // size if size else numbers[s.prompt_id] for s in samples]
     # A hook may save other raw rewards than those that it normalises.
@@ -144,7 +142,7 @@ def _group_size(samples: list[Trajectory], stored: np.ndarray) -> int | None:
     return None
 
 
-def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Segment:
+def _row(joined: Joined, rollout: int, at: int, sample: TrainRecord) -> Segment:
     length, start = len(sample.response), len(sample.prompt)
     aligned: dict[str, list[bool] | list[float]] = {"loss_masks": sample.mask, **sample.per_token}
     for key, values in aligned.items():
@@ -170,7 +168,7 @@ def _row(joined: Joined, rollout: int, at: int, sample: TrainedSample) -> Segmen
     )
 
 
-def _completed(sample: Trajectory, trained: TrainedSample, segment: Segment) -> Trajectory:
+def _completed(sample: Trajectory, trained: TrainRecord, segment: Segment) -> Trajectory:
     advantage = segment.advantage
     if advantage is not None and math.isfinite(advantage):
         if sample.reward is None:  # here that is a reward which was not saved, so there is nothing to replay

@@ -1,6 +1,7 @@
 """Saves the model as `trainer.save_model` does for use, and loads it again."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,7 @@ def export(trainer: Any, folder: Path) -> nn.Module | None:
 def _base_weights(base: nn.Module) -> dict[str, Any]:
     adapters = ("lora_", ".modules_to_save.", "trainable_tokens_")
     return {
-        name.replace(".base_layer.", ".").replace(".original_module.", ".").replace(".token_adapter.", "."): tensor.to(
-            "cpu", copy=True
-        )
+        re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name): tensor.to("cpu", copy=True)
         for name, tensor in base.state_dict().items()
         if not any(part in name for part in adapters)
     }
