@@ -38,17 +38,13 @@ class Bench:
         twin = self._twin(entry) if entry.is_fault else None
         return Trial(entry, self._run(entry, self._out / entry.id, entry.parts), twin)
 
-    def _recipe(self, entry: Entry) -> Recipe:
-        overrides = {
-            key: self._adapter() if value == SAVED_ADAPTER else value for key, value in entry.overrides.items()
-        }
-        return self._load(overrides)
-
     def _load(self, overrides: dict[str, Any]) -> Recipe:
         gentler = {} if self._model in TINY_MODELS else {"optimizer.lr": 1e-5}  # tiny's rate wrecks a trained model
         keys = {"arms": {}, "model.name": self._model, "workers.device": "cpu"} | gentler | overrides
         try:
-            return load_recipe("tiny", [f"{key}={_as_yaml(value)}" for key, value in keys.items()])
+            return load_recipe(
+                "tiny", [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
+            )
         except InputError as error:
             raise InputError(str(error).replace("--set model.name", "--model")) from None
 
@@ -59,7 +55,8 @@ class Bench:
 
     def _run(self, entry: Entry, out: Path, parts: str | None) -> Run:
         self._progress(entry.id if parts or not entry.is_fault else f"{entry.id}: its healthy twin")
-        recipe = self._recipe(entry)
+        adapters = {key: self._adapter() for key, value in entry.overrides.items() if value == SAVED_ADAPTER}
+        recipe = self._load(entry.overrides | adapters)
         (arm,) = recipe.arms
         folder = stages.prepare(recipe, out)
         try:
@@ -81,10 +78,6 @@ class Bench:
             adapted: Any = load_policy(arm, model_folder(arm))
             adapted.save_pretrained(folder, save_embedding_layers=False)
         return str(folder)
-
-
-def _as_yaml(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _products(arm: ArmEvidence) -> dict[str, Any]:

@@ -8,7 +8,7 @@
 - id: support-not-renormalised
   summary: Under top-k score centering, the trainer's probabilities stay spread over the whole vocabulary.
   recipe: filtered-centering
-  injection: forward
+  injection: losses
   gates: [logprob-agreement, gradient-replay]
 
 - id: token-mean-as-sample-mean
@@ -50,19 +50,19 @@
 - id: loop-state-detached
   summary: The hidden state is detached between loops, so no gradient flows back from a later one.
   recipe: rltt
-  injection: forward
+  injection: losses
   gates: [gradient-replay]
 
 - id: bf16-gradient-buffer
   summary: A float32 run adds up its micro-batches in a bfloat16 buffer.
   recipe: plain
-  injection: gradients
+  injection: optimizer
   gates: [gradient-replay]
 
 - id: clip-counts-tied-twice
   summary: The norm for clipping is taken over the state dict, which lists a tied embedding twice.
   recipe: plain
-  injection: gradients
+  injection: optimizer
   gates: [update-replay]
 
 - id: decay-ignores-schedule

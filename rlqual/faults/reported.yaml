@@ -93,21 +93,21 @@
 - id: trainer-ignores-temperature
   summary: The loss scores tokens at temperature 1, whatever they were drawn at.
   recipe: temperature-0.7
-  injection: forward
+  injection: losses
   gates: [logprob-agreement]
   thread: https://github.com/huggingface/trl/pull/3029
 
 - id: attention-mask-dropped
   summary: The loss's forward pass treats left padding as part of the prompt.
   recipe: padded
-  injection: forward
+  injection: losses
   gates: [logprob-agreement]
   thread: https://github.com/huggingface/trl/pull/2708
 
 - id: dropout-in-scoring
   summary: After sampling, the model goes into training mode, which turns its dropout on.
   recipe: plain
-  injection: forward
+  injection: losses
   gates: [logprob-agreement]
   thread: https://github.com/huggingface/trl/issues/3500
 
@@ -170,14 +170,14 @@
 - id: zero-grad-each-microbatch
   summary: Each micro-batch wipes out the gradient of those before it.
   recipe: plain
-  injection: gradients
+  injection: optimizer
   gates: [gradient-replay]
   thread: https://github.com/pytorch/torchtitan/pull/3575
 
 - id: gradients-not-reduced
   summary: Workers never exchange gradients, and their models drift apart.
   recipe: two-workers
-  injection: gradients
+  injection: optimizer
   gates: [gradient-replay]
   thread: https://github.com/jingyaogong/minimind/issues/853
 

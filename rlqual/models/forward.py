@@ -20,12 +20,6 @@ class LoopOutputs:
     exit_gates: Tensor | None = None  # [loops, batch, kept], after the sigmoid
 
 
-@dataclass(frozen=True)
-class LoopStates:
-    states: Tensor  # [loops, batch, kept, hidden], as the output head reads them
-    exit_gates: Tensor | None = None
-
-
 def unwrapped(model: nn.Module) -> Any:
     """The transformers model, from under a PEFT wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
@@ -69,19 +63,13 @@ def forward_loops(
 
 
 def forward_states(
-    model: nn.Module,
-    input_ids: Tensor,
-    *,
-    attention_mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    keep: Tensor | None = None,
-    every_loop: bool = False,
-) -> LoopStates:
-    """As `forward_loops`, but stops before the output head."""
+    model: nn.Module, input_ids: Tensor, mask: Tensor, position_ids: Tensor | None, keep: Tensor, every_loop: bool
+) -> tuple[Tensor, Tensor | None]:
+    """As `forward_loops`, but stops before the output head: [loops, batch, kept, hidden], and the exit gates."""
     readout = _Readout(keep, every_loop, skip_head=True)
-    readout.run(model, input_ids, attention_mask, position_ids)
+    readout.run(model, input_ids, mask, position_ids)
     assert readout.states is not None
-    return LoopStates(readout.states.unflatten(0, (-1, len(input_ids))), readout.exit_gates())
+    return readout.states.unflatten(0, (-1, len(input_ids))), readout.exit_gates()
 
 
 def accepted(model: nn.Module, **arguments: Any) -> dict[str, Any]:

@@ -20,8 +20,7 @@ from rlqual.evidence.codec import from_json, to_json
 from rlqual.files import sha256_file
 from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.policy import copy_weights, trainable
-from rlqual.trainer.sharding import is_sharded, load_shards, save_shards
-from rlqual.trainer.team import Team
+from rlqual.trainer.team import Team, is_sharded, load_shards, save_shards
 from rlqual.trainer.worker import Worker
 
 FORMAT = "rlqual.checkpoint"
@@ -95,9 +94,7 @@ def _restore_tensors(worker: Worker, folder: Path, sharded: list[str]) -> None:
         load_shards(tensors, folder / "shards")
     tensors |= load_file(folder / "tensors.safetensors")
     weights = {name: tensors.pop(name) for name in list(tensors) if ":" not in name}
-    if {name: weight.shape for name, weight in weights.items()} != {
-        name: weight.shape for name, weight in live.items()
-    }:
+    if weights.keys() != live.keys() or any(weight.shape != live[name].shape for name, weight in weights.items()):
         raise ValueError("its tensors are not this model's")
     copy_weights(worker.model, weights)
     _set_optimizer_tensors(worker, tensors)

@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rlqual.models.forward import forward_loops, forward_states, has_plain_attention, unwrapped
 from rlqual.models.kernels import fast_linears
-from rlqual.trainer.batches import PaddedBatch
+from rlqual.trainer.batches import PaddedBatch, cheapest_layout, padded_layout
 from rlqual.trainer.devices import precision
-from rlqual.trainer.layouts import cheapest_layout, padded_layout
 
 CHUNK_LOGITS = 2**25  # computed at once
 KEPT_LOGITS = 2**26  # held for the backward pass; it computes the rest again
@@ -49,23 +48,19 @@ def score_tokens(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scor
     inner = unwrapped(model)
     fast = scoring.fast and has_plain_attention(model)
     layout = cheapest_layout(batch, inner.config.hidden_size, inner.dtype) if fast else padded_layout(batch)
-    arguments: dict[str, Any] = {
-        "attention_mask": layout.attention_mask,
-        "position_ids": layout.position_ids,
-        "keep": layout.keep,
-        "every_loop": scoring.every_loop,
-    }
+    ids, mask, positions, keep = layout.input_ids, layout.attention_mask, layout.position_ids, layout.keep
     computing = precision(scoring.dtype, batch.input_ids.device)
     if not fast:
         with computing:
-            outputs = forward_loops(model, layout.input_ids, **arguments)
+            outputs = forward_loops(
+                model, ids, attention_mask=mask, position_ids=positions, keep=keep, every_loop=scoring.every_loop
+            )
         logits = torch.stack(outputs.logits).flatten(1, 2)
         return read_scores(logits, layout.source, batch, scoring, outputs.exit_gates)
     with computing, fast_linears(model):
-        hidden = forward_states(model, layout.input_ids, **arguments)
+        states, exit_gates = forward_states(model, ids, mask, positions, keep, scoring.every_loop)
     head = functools.partial(_head, inner.get_output_embeddings(), scoring.dtype)
-    states = hidden.states.flatten(1, 2)
-    return read_scores(states, layout.source, batch, scoring, hidden.exit_gates, head, inner.config.vocab_size)
+    return read_scores(states.flatten(1, 2), layout.source, batch, scoring, exit_gates, head, inner.config.vocab_size)
 
 
 def read_scores(

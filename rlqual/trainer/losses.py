@@ -1,6 +1,9 @@
-"""The objectives, token by token."""
+"""The objectives: advantages by group, a loss for each token, and the weights that aggregate them."""
 
 import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +13,51 @@ from rlqual.recipe.schema import Arm, Objective
 from rlqual.trainer.logprobs import Scores
 
 _TAIL_FLOOR = 1e-6
+
+
+def group_advantages(rewards: Sequence[float | None], groups: Sequence[int], objective: Objective) -> list[float]:
+    """An unscored sample gets 0 and enters no statistic. A non-finite reward spoils its group, for all to see."""
+    members: dict[int, dict[int, float]] = defaultdict(dict)
+    for index, (reward, group) in enumerate(zip(rewards, groups, strict=True)):
+        if reward is not None:
+            members[group][index] = reward
+    batch_std = _std([reward for reward in rewards if reward is not None], correction=1)
+    advantages = [0.0] * len(rewards)
+    for scored in members.values():
+        for index, advantage in zip(scored, _of_group(list(scored.values()), batch_std, objective), strict=True):
+            advantages[index] = advantage
+    return advantages
+
+
+def _of_group(rewards: list[float], batch_std: float, objective: Objective) -> list[float]:
+    count = len(rewards)
+    if not all(map(math.isfinite, rewards)):
+        return [math.nan] * count
+    if min(rewards) == max(rewards):
+        return [0.0] * count
+    mean = sum(rewards) / count
+    stretch = count / (count - 1) if objective.baseline == "leave_one_out" else 1.0
+    match objective.std:
+        case "group_sample":
+            stds = [_std(rewards, correction=1)] * count
+        case "group_population":
+            stds = [_std(rewards, correction=0)] * count
+        case "batch_sample":
+            stds = [batch_std] * count
+        case "leave_one_out_sample":
+            stds = [_std(rewards[:index] + rewards[index + 1 :], correction=1) for index in range(count)]
+        case "none":
+            stds = [0.0] * count
+    divisors = [std + objective.std_eps if std else 1.0 for std in stds]
+    return [stretch * (reward - mean) / divisor for reward, divisor in zip(rewards, divisors, strict=True)]
+
+
+def _std(values: list[float], correction: int) -> float:
+    """Exactly 0 for equal values, whose mean may round."""
+    if len(set(values)) < 2:
+        return 0.0
+    mean = sum(values) / len(values)
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - correction)
 
 
 @dataclass(frozen=True)
@@ -147,3 +195,35 @@ def _weight(ratio: Tensor, objective: Objective) -> Tensor:
         low, high = objective.mis_bounds
         return torch.where((ratio < low) | (ratio > high), 0.0, ratio)
     return torch.ones_like(ratio)
+
+
+@dataclass(frozen=True)
+class Count:
+    """One sample of an update: where it is trained, and on how many tokens."""
+
+    sample: int
+    group: int
+    worker: int
+    micro_batch: int
+    tokens: int
+
+
+def token_weights(counts: Sequence[Count], objective: Objective) -> list[float]:
+    """A weight for each token of a sample. `counts` covers every worker, so micro-batches add up."""
+    if objective.aggregation == "constant":
+        assert objective.constant_length is not None
+        return [1 / (len(counts) * objective.constant_length) if count.tokens else 0.0 for count in counts]
+    pool_of = _POOLS[objective.aggregation]
+    tokens: Counter[Hashable] = Counter()
+    for count in counts:
+        tokens[pool_of(count)] += count.tokens
+    return [1 / (len(tokens) * tokens[pool_of(count)]) if count.tokens else 0.0 for count in counts]
+
+
+# Each of these is a mean over the tokens of a pool, and then over the pools.
+_POOLS: dict[str, Callable[[Count], Hashable]] = {
+    "token_mean": lambda _: None,
+    "sample_mean": lambda count: count.sample,
+    "prompt_mean": lambda count: count.group,
+    "microbatch_token_mean": lambda count: (count.worker, count.micro_batch),
+}

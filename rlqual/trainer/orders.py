@@ -32,7 +32,7 @@ class Reply:
     report: SamplerReport
 
 
-class RemoteSampler(Protocol):
+class Sampler(Protocol):
     """Reaches a SamplerService that answers requests in the order they were submitted."""
 
     def submit(self, request: Request) -> Any: ...

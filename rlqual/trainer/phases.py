@@ -1,23 +1,30 @@
-"""One worker's way through a phase."""
+"""One worker's way through a phase, with what it does to the held-out prompts."""
 
 import dataclasses
+import random
+import shutil
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from rlqual.capture.door import Capture
+from rlqual.errors import RlqualError
+from rlqual.evidence.arrays import floats
+from rlqual.evidence.records import Decode
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.checkpoints import checkpoint_path
-from rlqual.trainer.devices import computing_on, seed_everything
-from rlqual.trainer.heldout import check_export, decode_heldout, evaluate
+from rlqual.trainer.devices import computing_on, global_random_state, seed_everything, set_global_random_state
 from rlqual.trainer.job import Job
 from rlqual.trainer.logprobs import Scoring
-from rlqual.trainer.orders import RemoteSampler
+from rlqual.trainer.orders import Sampler
 from rlqual.trainer.parts import Parts, load_parts
-from rlqual.trainer.sampler_service import LocalSampler, SamplerService, load_task, sampling_in_use
-from rlqual.trainer.sharding import shard
-from rlqual.trainer.team import Team
+from rlqual.trainer.sampler import SamplerSettings
+from rlqual.trainer.sampler_service import SamplerService, load_task
+from rlqual.trainer.task import sampler_settings
+from rlqual.trainer.team import Team, shard, share
 from rlqual.trainer.updates import run_update
 from rlqual.trainer.worker import Worker
 from rlqual.witness.rewards import Rescorer
@@ -29,7 +36,7 @@ def run_phase(
     rank: int = 0,
     device: str = "cpu",
     progress: Callable[[str], None] = lambda line: None,
-    remote_sampler: RemoteSampler | None = None,
+    remote_sampler: Sampler | None = None,
 ) -> None:
     """With several workers, the caller has initialised the process group."""
     with computing_on(device, deterministic=job.arm.training.deterministic) as place:
@@ -40,7 +47,7 @@ def run_phase(
 
 
 def start_worker(
-    job: Job, parts: Parts, team: Team, device: torch.device, remote_sampler: RemoteSampler | None = None
+    job: Job, parts: Parts, team: Team, device: torch.device, remote_sampler: Sampler | None = None
 ) -> Worker:
     """At the initial weights, in every phase."""
     arm = job.arm
@@ -78,7 +85,7 @@ def start_worker(
         unsharded=unsharded,
         optimizer=optimizer,
         scheduler=parts.build_scheduler(optimizer, arm),
-        sampler=remote_sampler or LocalSampler(SamplerService(job, str(device), task=task, model=shared)),
+        sampler=remote_sampler or SamplerService(job, str(device), task=task, model=shared),
         sampler_has_own_weights=own_weights,
         data=parts.data_order([row.id for row in task.packet.train], arm.training.shuffle, arm.training.seed),
         generator=torch.Generator().manual_seed(arm.training.seed),
@@ -111,7 +118,7 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
     report_ready(worker)
     if evaluating:
         progress("sampling held-out rewards before training")
-        capture.evaluation("before", evaluate(worker, parts))
+        capture.evaluation("before", _evaluate(worker, parts))
 
     progress("training")
     while worker.updates_done < worker.last_update:
@@ -123,13 +130,13 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
         capture.checkpoint_saved()
     else:
         progress("decoding held-out prompts")
-        capture.heldout(decode_heldout(worker, parts))
+        capture.heldout(_decode_heldout(worker, parts))
     if phase == "resume":
         progress("exporting and reloading the model")
-        check_export(worker, parts)
+        _check_export(worker, parts)
     if evaluating:
         progress("sampling held-out rewards after training")
-        capture.evaluation("after", evaluate(worker, parts))
+        capture.evaluation("after", _evaluate(worker, parts))
     # A faulty resume may find no update left to run, which is for the gates to say.
     capture.finish({"tokens_per_second": worker.tokens_trained / capture.seconds} if capture.seconds else None)
 
@@ -137,8 +144,8 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
 def report_ready(worker: Worker) -> None:
     """Settings are read back from the live loss and sampler. A remote sampler reports its own with each rollout."""
     settings = {f"objective.{key}": value for key, value in dataclasses.asdict(worker.objective).items()}
-    if isinstance(worker.sampler, LocalSampler):
-        settings |= sampling_in_use(worker.sampler.service.settings, worker.sampler.service.shaping)
+    if isinstance(worker.sampler, SamplerService):
+        settings |= worker.sampler.in_use()
     settings["optimizer.clip_norm"] = worker.clip_norm
     worker.capture.ready(
         worker.updates_done,
@@ -148,3 +155,54 @@ def report_ready(worker: Worker) -> None:
         settings=settings,
         state=worker.state,
     )
+
+
+def _decode_heldout(worker: Worker, parts: Parts) -> list[Decode]:
+    task = worker.task
+    ids = [task.packet.heldout[place].id for place in share(len(task.packet.heldout), worker.team)]
+    greedy = SamplerSettings(
+        worker.arm.sampling.max_new_tokens, task.stop_tokens, greedy=True, dtype=worker.arm.model.dtype
+    )
+    prompts = [task.prompt_tokens[prompt_id] for prompt_id in ids]
+    generations = parts.generate_heldout(worker.whole_model(), prompts, [0] * len(ids), greedy)
+    decodes = [
+        Decode(name, done.prompt.tolist(), done.completion.tolist(), floats(done.logprobs).tolist())
+        for name, done in zip(ids, generations, strict=True)
+    ]
+    return worker.team.gather(decodes)
+
+
+def _evaluate(worker: Worker, parts: Parts) -> dict[str, list[float | None]]:
+    """This worker's share of the unshaped rewards. The streams are the same every time, and are not training's."""
+    task, seeds = worker.task, random.Random(f"evaluation {worker.arm.training.seed}")
+    repeats = range(worker.arm.evaluation.samples_per_prompt)
+    draws = [(row.id, seeds.getrandbits(53)) for row in task.packet.heldout for _ in repeats]
+    own = [draws[place] for place in share(len(draws), worker.team)]
+    settings = dataclasses.replace(sampler_settings(task), candidates=None)
+    prompts = [task.prompt_tokens[prompt_id] for prompt_id, _ in own]
+    generations = parts.generate_heldout(worker.whole_model(), prompts, [stream for _, stream in own], settings)
+    completions = [task.completion(prompt_id, done) for (prompt_id, _), done in zip(own, generations, strict=True)]
+    random_state = global_random_state(worker.device)
+    scores = parts.score(task, completions)
+    set_global_random_state(random_state, worker.device)  # a reward may draw, and the split phase does not evaluate
+    rewards = defaultdict(list)
+    for (prompt_id, _), reward in zip(own, scores, strict=True):
+        rewards[prompt_id].append(reward)
+    return dict(rewards)
+
+
+def _check_export(worker: Worker, parts: Parts) -> None:
+    """Exports the model and hands it, reloaded, to the recorder. The export is not kept."""
+    model = worker.whole_model()
+    if worker.team.rank != 0:
+        worker.capture.export(None)
+        return
+    folder = worker.job.checkpoint_folder / "export"
+    try:
+        try:
+            parts.export(model, folder)
+        except (OSError, SafetensorError) as error:
+            raise RlqualError(f"{folder}: cannot write the export ({error}). It needs free space.") from error
+        worker.capture.export(parts.load_export(worker.arm, folder).to(worker.device))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -16,8 +16,7 @@ from rlqual.recipe.schema import Arm
 from rlqual.rewards.shaping import parse_shaping
 from rlqual.trainer.candidates import validate_score_centering
 from rlqual.trainer.losses import loss_settings
-from rlqual.trainer.optimizer import LOOP_MIX_RATE, is_loop_mix
-from rlqual.trainer.policy import load_policy, trainable
+from rlqual.trainer.policy import LOOP_MIX_RATE, is_loop_mix, load_policy, trainable
 from rlqual.trainer.sampler_service import canonical
 from rlqual.trainer.task import Task
 

@@ -1,6 +1,7 @@
-"""The model as it is trained: loops, adapter and loop weights; its frozen reference; its export."""
+"""The model as it is trained: loops, adapter and loop weights; its optimizer; its frozen reference; its export."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from rlqual.errors import InputError
 from rlqual.models.forward import loop_count, unwrapped
 from rlqual.models.pretrained import load_model, quietly
 from rlqual.recipe.schema import Arm, Lora
+
+LOOP_MIX_RATE = 10.0  # times the model's
 
 
 def load_policy(arm: Arm, folder: Path) -> nn.Module:
@@ -22,13 +27,9 @@ def load_policy(arm: Arm, folder: Path) -> nn.Module:
         model: nn.Module = load_model(folder, loops=arm.model.loops, loop_layers=arm.model.loop_layers)
         if arm.model.lora is not None:
             model = _add_adapter(model, arm.model.lora)
-    if learns_loop_weights(arm):
+    if arm.objective.name == "rltt" and arm.objective.loop_weights == "learned":
         unwrapped(model).loop_mix = nn.Parameter(torch.zeros(loop_count(model)))
     return model.eval()
-
-
-def learns_loop_weights(arm: Arm) -> bool:
-    return arm.objective.name == "rltt" and arm.objective.loop_weights == "learned"
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -81,3 +82,32 @@ def _add_adapter(model: Any, lora: Lora) -> Any:
         if not any(f".{name}".endswith(f".{target}") for name in adapted.targeted_module_names):
             raise InputError(f"model.lora.targets: the model has no layer named `{target}`. Correct or remove it.")
     return adapted
+
+
+def is_loop_mix(name: str) -> bool:
+    return name.rpartition(".")[2] == "loop_mix"
+
+
+def build_optimizer(model: nn.Module, arm: Arm) -> Optimizer:
+    settings, weights = arm.optimizer, trainable(model)
+    groups: list[dict[str, Any]] = [{"params": [weight for name, weight in weights.items() if not is_loop_mix(name)]}]
+    if mix := [weight for name, weight in weights.items() if is_loop_mix(name)]:
+        groups.append({"params": mix, "lr": LOOP_MIX_RATE * settings.lr, "weight_decay": 0.0})
+    if settings.name == "sgd":
+        return torch.optim.SGD(groups, lr=settings.lr, weight_decay=settings.weight_decay)
+    betas = float(settings.betas[0]), float(settings.betas[1])
+    return torch.optim.AdamW(
+        groups, lr=settings.lr, betas=betas, eps=settings.eps, weight_decay=settings.weight_decay, fused=True
+    )
+
+
+def build_scheduler(optimizer: Optimizer, arm: Arm) -> LRScheduler:
+    schedule, warmup, updates = arm.optimizer.schedule, arm.optimizer.warmup_updates, arm.training.updates
+
+    def factor(done: int) -> float:
+        if done < warmup:
+            return done / warmup
+        progress = min(1.0, (done - warmup) / max(1, updates - warmup))
+        return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+
+    return LambdaLR(optimizer, factor)

@@ -14,11 +14,12 @@ from rlqual.trainer.devices import computing_on
 from rlqual.trainer.job import Job
 from rlqual.trainer.orders import Reply, Request
 from rlqual.trainer.parts import Parts, load_parts
-from rlqual.trainer.sampler import SamplerSettings
 from rlqual.trainer.task import Task
 
 
 class SamplerService:
+    """In the learner's process it is a Sampler too: it answers at once, so the handle is the reply."""
+
     def __init__(self, job: Job, device: str, *, task: Task | None = None, model: nn.Module | None = None) -> None:
         """Loads its own task and weights unless it is given the learner's."""
         self.parts = load_parts(job.parts)
@@ -29,7 +30,7 @@ class SamplerService:
         with computing_on(device, deterministic=job.arm.training.deterministic) as place:
             self.model = self.parts.load_policy(job.arm, self.task.model_folder).to(place) if model is None else model
 
-    def generate(self, request: Request) -> Reply:
+    def submit(self, request: Request) -> Reply:
         draws, task = request.draws, self.task
         with computing_on(self._device, deterministic=task.arm.training.deterministic):
             if request.weights is not None:
@@ -37,7 +38,7 @@ class SamplerService:
             prompts = [task.prompt_tokens[draw.prompt_id] for draw in draws]
             with watch_sampler(self.model) as report:
                 drawn = self.parts.generate(self.model, prompts, [draw.stream for draw in draws], self.settings)
-                report.settings.update(sampling_in_use(self.settings, self.shaping))
+                report.settings.update(self.in_use())
         completions = [task.completion(draw.prompt_id, sample) for draw, sample in zip(draws, drawn, strict=True)]
         scored = zip(draws, drawn, completions, self.parts.score(task, completions), strict=True)
         samples = [
@@ -46,18 +47,13 @@ class SamplerService:
         ]
         return Reply(samples, report)
 
-
-class LocalSampler:
-    """A RemoteSampler in this process. It answers at once, so the handle is the reply."""
-
-    def __init__(self, service: SamplerService) -> None:
-        self.service = service
-
-    def submit(self, request: Request) -> Reply:
-        return self.service.generate(request)
-
     def result(self, handle: Reply) -> Reply:
         return handle
+
+    def in_use(self) -> dict[str, Any]:
+        names = ("temperature", "top_p", "top_k", "max_new_tokens", "stop_tokens", "candidates")
+        values = vars(self.settings) | {"stop_tokens": list(self.settings.stop_tokens)}
+        return {f"sampling.{name}": values[name] for name in names} | {"reward.shaping": canonical(self.shaping)}
 
 
 def load_task(job: Job, parts: Parts) -> Task:
@@ -65,18 +61,6 @@ def load_task(job: Job, parts: Parts) -> Task:
     model = job.arm.model
     folder = job.model_folder if job.model_folder.is_dir() else locate(model.name, model.revision)
     return Task(job.arm, load_packet(job.packet_folder), folder, parts.encode_prompt)
-
-
-def sampling_in_use(settings: SamplerSettings, shaping: Shaping) -> dict[str, Any]:
-    return {
-        "sampling.temperature": settings.temperature,
-        "sampling.top_p": settings.top_p,
-        "sampling.top_k": settings.top_k,
-        "sampling.max_new_tokens": settings.max_new_tokens,
-        "sampling.stop_tokens": list(settings.stop_tokens),
-        "sampling.candidates": settings.candidates,
-        "reward.shaping": canonical(shaping),
-    }
 
 
 def canonical(shaping: Shaping) -> str:

@@ -17,7 +17,7 @@ from rlqual.recipe.schema import Arm, Objective
 from rlqual.trainer.data import DataOrder
 from rlqual.trainer.job import Job
 from rlqual.trainer.logprobs import Scoring
-from rlqual.trainer.orders import Batch, Order, RemoteSampler, Reply
+from rlqual.trainer.orders import Batch, Order, Reply, Sampler
 from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.task import Task
 from rlqual.trainer.team import Team
@@ -37,7 +37,7 @@ class Worker:
     unsharded: nn.Module | None  # ranks decode for different numbers of steps, which a sharded model cannot do
     optimizer: Optimizer
     scheduler: LRScheduler
-    sampler: RemoteSampler
+    sampler: Sampler
     sampler_has_own_weights: bool
     data: DataOrder
     generator: torch.Generator

@@ -77,7 +77,7 @@ class Worker:
         from rlqual.trainer.sampler_service import SamplerService
 
         self.sampler = self.sampler or SamplerService(self.job, self.device)
-        return self.sampler.generate(request)
+        return self.sampler.submit(request)
 
 
 def _tcp_store(host: str, port: int, size: int, is_master: bool = False) -> Any:

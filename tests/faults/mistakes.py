@@ -5,9 +5,8 @@ import math
 import torch
 
 from rlqual.faults.injections.checkpoints import after_restoring
-from rlqual.trainer.parts import Parts
+from rlqual.trainer.parts import Parts, reduce_gradients
 from rlqual.trainer.policy import load_policy
-from rlqual.trainer.steps import reduce_gradients
 
 
 def infinite_gradient():

@@ -6,7 +6,7 @@ from rlqual.evidence.codec import to_json, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import RunHeader
 from rlqual.graddiff.comparison import compare_runs
-from rlqual.trainer.aggregation import token_weights
+from rlqual.trainer.losses import token_weights
 from rlqual.trainer.parts import Parts
 from tests.trainer.support import tiny_arm, train
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.forward import PLAIN_ATTENTION, has_plain_attention
 from rlqual.trainer import logprobs
-from rlqual.trainer.batches import pad_samples
-from rlqual.trainer.layouts import cheapest_layout
+from rlqual.trainer.batches import cheapest_layout, pad_samples
 from rlqual.trainer.logprobs import Scoring, score_tokens
 from tests.models.zoo import loaded
 

@@ -8,10 +8,9 @@ import torch
 
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.recipe.schema import Objective
-from rlqual.trainer.advantages import group_advantages
 from rlqual.trainer.batches import pad_samples
 from rlqual.trainer.logprobs import Scores, Scoring, score_tokens
-from rlqual.trainer.losses import LossInputs, loop_weights, micro_batch_loss
+from rlqual.trainer.losses import LossInputs, group_advantages, loop_weights, micro_batch_loss
 from tests.models.zoo import loaded
 
 CPU = torch.device("cpu")

@@ -60,7 +60,7 @@ class Deferred:
         return request
 
     def result(self, request):
-        return pickle.loads(pickle.dumps(self.service.generate(pickle.loads(pickle.dumps(request)))))
+        return pickle.loads(pickle.dumps(self.service.submit(pickle.loads(pickle.dumps(request)))))
 
 
 def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_path):

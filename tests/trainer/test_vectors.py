@@ -11,12 +11,10 @@ import pytest
 import torch
 
 from rlqual.recipe.schema import Objective
-from rlqual.trainer.advantages import group_advantages
-from rlqual.trainer.aggregation import Count, token_weights
 from rlqual.trainer.batches import PaddedBatch
 from rlqual.trainer.candidates import CenteringError, Head, append_turn, check_head, validate_score_centering
 from rlqual.trainer.logprobs import Scoring, read_scores
-from rlqual.trainer.losses import LossInputs, micro_batch_loss, token_losses
+from rlqual.trainer.losses import Count, LossInputs, group_advantages, micro_batch_loss, token_losses, token_weights
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors" / "objectives.json").read_text())
 ADVANTAGES, POLICY, CENTERING = (VECTORS[key] for key in ("advantages", "policy_loss", "score_centering"))

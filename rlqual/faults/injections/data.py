@@ -9,8 +9,7 @@ import torch
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.trainer.batches import PaddedBatch
 from rlqual.trainer.data import DataOrder
-from rlqual.trainer.parts import Parts
-from rlqual.trainer.steps import collate
+from rlqual.trainer.parts import Parts, collate
 from rlqual.trainer.worker import Worker
 
 

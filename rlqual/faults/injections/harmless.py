@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 
 from rlqual.recipe.schema import Objective
-from rlqual.trainer.parts import Parts
-from rlqual.trainer.steps import collate
+from rlqual.trainer.parts import Parts, collate
 
 
 def flat_group_residue() -> Parts:

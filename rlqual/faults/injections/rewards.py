@@ -9,7 +9,7 @@ from rlqual.errors import RlqualError
 from rlqual.recipe.schema import Objective
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping, parse_shaping
-from rlqual.trainer.advantages import group_advantages
+from rlqual.trainer.losses import group_advantages
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.task import Task, score
 

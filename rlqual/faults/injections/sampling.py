@@ -11,10 +11,9 @@ from transformers import GenerationConfig
 from rlqual.evidence.arrays import floats
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.models.forward import forward_loops
-from rlqual.trainer.parts import Parts
+from rlqual.trainer.parts import Parts, stream_seeds
 from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.sampler import SamplerSettings, generate
-from rlqual.trainer.steps import stream_seeds
 from rlqual.trainer.task import Task, sampler_settings
 from rlqual.trainer.worker import Worker
 
