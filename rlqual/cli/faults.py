@@ -31,8 +31,8 @@ def faults(
     """
     from rich.console import Console
 
-    from rlqual.faults import table
     from rlqual.faults.catalogue import select
+    from rlqual.faults.trials import listing, results
 
     entries = select(only or [])
     trials = [] if list_only else _try(entries, out, model)
@@ -42,7 +42,7 @@ def faults(
         _print_lists([(trial.entry, trial.to_json(kept=out is not None)) for trial in trials])
     else:
         console = Console(soft_wrap=True)
-        for line in table.listing(entries) if list_only else table.results(trials, every_cause=causes or bool(only)):
+        for line in listing(entries) if list_only else results(trials, every_cause=causes or bool(only)):
             console.print(line)
     if not all(trial.as_expected for trial in trials):
         raise typer.Exit(EXIT_REJECTED)

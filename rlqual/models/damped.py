@@ -17,14 +17,10 @@ from rlqual.errors import InputError
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a layer's arguments, but for the hidden state
 
 
-def decoder_layers(model: Any) -> nn.ModuleList | None:
+def add_damped_loop(model: Any, loops: int, block: tuple[int, int] | None) -> None:
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
-    return next((layers for layers in lists if len(layers) == count), None)
-
-
-def add_damped_loop(model: Any, loops: int, block: tuple[int, int] | None) -> None:
-    layers = decoder_layers(model)
+    layers = next((layers for layers in lists if len(layers) == count), None)
     if layers is None:
         raise InputError(f"model.loops: a {model.config.model_type} model has no plain list of layers to loop over.")
     if block is None and len(layers) < 4:

@@ -38,8 +38,11 @@ def load_model(folder: Path, *, loops: int | None = None, loop_layers: tuple[int
     if config.model_type in LOOPED_BY_DESIGN:
         if loop_layers is not None:
             raise InputError(f"model.loop_layers: {config.model_type} loops all its layers. Remove the key.")
-        if loops is not None:
-            _set_loops(config, loops)
+        if loops is not None and config.model_type == "ouro":
+            config.total_ut_steps = loops
+        elif loops is not None:
+            config.num_hidden_layers = config.num_hidden_layers // config.H_cycles * loops  # it counts cache slots
+            config.H_cycles = loops
     with _reading(folder, "weights"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -73,14 +76,6 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def _set_loops(config: Any, loops: int) -> None:
-    if config.model_type == "ouro":
-        config.total_ut_steps = loops
-    else:
-        config.num_hidden_layers = config.num_hidden_layers // config.H_cycles * loops  # it counts cache slots
-        config.H_cycles = loops
 
 
 @contextmanager

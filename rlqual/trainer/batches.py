@@ -135,6 +135,5 @@ class _Tree:
         keep = np.unique(self.source[self.source >= 0])
         source = np.where(self.source >= 0, np.searchsorted(keep, self.source), -1)
         tokens, depths = torch.tensor([[self.tokens], [self.depths]], device=device)
-        return Layout(
-            tokens, mask[None, None], depths, torch.tensor(keep, device=device), torch.tensor(source, device=device)
-        )
+        kept, sources = torch.tensor(keep, device=device), torch.tensor(source, device=device)
+        return Layout(tokens, mask[None, None], depths, kept, sources)

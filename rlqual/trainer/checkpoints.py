@@ -73,17 +73,15 @@ def restore(worker: Worker, folder: Path) -> None:
             group["lr"] = rate
         worker.scheduler.load_state_dict(progress.scheduler)
         worker.updates_done, worker.data.cursor = progress.updates, progress.cursor
-        worker.set_pending(_lifted(progress.pending) if version == 1 else progress.pending)
+        pending = progress.pending
+        if version == 1:
+            for holder in filter(None, [pending["batch"], *(order["reply"] for order in pending["orders"])]):
+                holder["samples"] = list(map(version_1.trajectory, holder["samples"]))
+        worker.set_pending(pending)
         worker.generator.set_state(random_state["sampling"].clone())
         set_global_random_state(random_state, worker.device)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise _damaged(folder, str(error)) from error
-
-
-def _lifted(pending: dict[str, Any]) -> dict[str, Any]:
-    for holder in filter(None, [pending["batch"], *(order["reply"] for order in pending["orders"])]):
-        holder["samples"] = list(map(version_1.trajectory, holder["samples"]))
-    return pending
 
 
 def _restore_tensors(worker: Worker, folder: Path, sharded: list[str]) -> None:

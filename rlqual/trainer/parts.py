@@ -17,12 +17,12 @@ from rlqual.packets import Row
 from rlqual.recipe.schema import Arm, Objective
 from rlqual.rewards import Completion
 from rlqual.rewards.shaping import Shaping, parse_shaping
-from rlqual.trainer import checkpoints, data, logprobs, losses, policy
+from rlqual.trainer import checkpoints, logprobs, losses, policy
 from rlqual.trainer.batches import PaddedBatch, pad_samples
 from rlqual.trainer.losses import Count, group_advantages, token_weights
 from rlqual.trainer.policy import trainable
 from rlqual.trainer.sampler import SamplerSettings, generate
-from rlqual.trainer.task import Task, encode_prompt, sampler_settings, score
+from rlqual.trainer.task import DataOrder, Task, encode_prompt, sampler_settings, score
 from rlqual.trainer.team import Team, own_part, share
 from rlqual.trainer.worker import Worker
 
@@ -84,7 +84,7 @@ class Parts:
     loss_settings: Callable[[Arm], Objective] = losses.loss_settings
 
     # A rollout
-    data_order: Callable[[Sequence[str], bool, int], data.DataOrder] = data.DataOrder
+    data_order: Callable[[Sequence[str], bool, int], DataOrder] = DataOrder
     stream_seeds: Callable[[Worker, int], list[int]] = stream_seeds
     share: Callable[[int, Team], Sequence[int]] = share
     sampler_settings: Callable[[Task], SamplerSettings] = sampler_settings

@@ -19,14 +19,13 @@ from rlqual.trainer.checkpoints import checkpoint_path
 from rlqual.trainer.devices import computing_on, global_random_state, seed_everything, set_global_random_state
 from rlqual.trainer.job import Job
 from rlqual.trainer.logprobs import Scoring
-from rlqual.trainer.orders import Sampler
 from rlqual.trainer.parts import Parts, load_parts
 from rlqual.trainer.sampler import SamplerSettings
 from rlqual.trainer.sampler_service import SamplerService, load_task
 from rlqual.trainer.task import sampler_settings
 from rlqual.trainer.team import Team, shard, share
 from rlqual.trainer.updates import run_update
-from rlqual.trainer.worker import Worker
+from rlqual.trainer.worker import Sampler, Worker
 from rlqual.witness.rewards import Rescorer
 
 
@@ -158,11 +157,9 @@ def report_ready(worker: Worker) -> None:
 
 
 def _decode_heldout(worker: Worker, parts: Parts) -> list[Decode]:
-    task = worker.task
+    task, arm = worker.task, worker.arm
     ids = [task.packet.heldout[place].id for place in share(len(task.packet.heldout), worker.team)]
-    greedy = SamplerSettings(
-        worker.arm.sampling.max_new_tokens, task.stop_tokens, greedy=True, dtype=worker.arm.model.dtype
-    )
+    greedy = SamplerSettings(arm.sampling.max_new_tokens, task.stop_tokens, greedy=True, dtype=arm.model.dtype)
     prompts = [task.prompt_tokens[prompt_id] for prompt_id in ids]
     generations = parts.generate_heldout(worker.whole_model(), prompts, [0] * len(ids), greedy)
     decodes = [

@@ -6,7 +6,6 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,6 @@ from rlqual.models.kernels import fast_linears
 from rlqual.trainer.batches import left_pad
 from rlqual.trainer.candidates import Head, append_turn
 from rlqual.trainer.devices import precision
-
-Key = TypeVar("Key", bound=Hashable)
 
 _CPU_CACHE_BYTES = 2**30
 _MOST_ROWS = 256
@@ -129,7 +126,7 @@ def _seat(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return [staying[row] if row in staying else next(moving) for row in range(len(branches))]
 
 
-def _places(keys: Sequence[Key], distinct: Sequence[Key]) -> list[int]:
+def _places(keys: Sequence[Hashable], distinct: Sequence[Hashable]) -> list[int]:
     place = {key: index for index, key in enumerate(distinct)}
     return [place[key] for key in keys]
 

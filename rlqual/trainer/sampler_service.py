@@ -12,9 +12,9 @@ from rlqual.packets import load_packet
 from rlqual.rewards.shaping import Shaping
 from rlqual.trainer.devices import computing_on
 from rlqual.trainer.job import Job
-from rlqual.trainer.orders import Reply, Request
 from rlqual.trainer.parts import Parts, load_parts
 from rlqual.trainer.task import Task
+from rlqual.trainer.worker import Reply, Request
 
 
 class SamplerService:

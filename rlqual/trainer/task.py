@@ -1,5 +1,7 @@
-"""What a process needs besides the model: the packet, its prompts and stop tokens as ids, and the reward."""
+"""What a process needs besides the model: the packet, its prompts and their order, the stop tokens, and the reward."""
 
+import functools
+import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -136,3 +138,30 @@ def _stop_token_id(token: str | int, tokenizer: Any, vocabulary: int) -> int:
         f"sampling.stop_tokens: {token!r} is not one token of this model. Name a single token, or give its id."
         + suggest(token, tokenizer.get_added_vocab())
     )
+
+
+class DataOrder:
+    """Epoch after epoch of the training prompts. The cursor is its whole state."""
+
+    def __init__(self, prompt_ids: Sequence[str], shuffle: bool, seed: int) -> None:
+        self.prompt_ids = tuple(prompt_ids)
+        self.shuffle = shuffle
+        self.seed = seed
+        self.cursor = 0  # prompts drawn, over all epochs
+
+    def take(self, count: int) -> list[tuple[str, int]]:
+        """The next prompt ids, each with its epoch."""
+        size = len(self.prompt_ids)
+        taken = []
+        for drawn in range(self.cursor, self.cursor + count):
+            epoch, place = divmod(drawn, size)
+            if self.shuffle:
+                place = _shuffled(size, self.seed, epoch)[place]
+            taken.append((self.prompt_ids[place], epoch))
+        self.cursor += count
+        return taken
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"order {seed} {epoch}").sample(range(size), size)

@@ -12,12 +12,11 @@ from rlqual.errors import RlqualError
 from rlqual.models.forward import loop_mix
 from rlqual.trainer.batches import PaddedBatch, filler_batch
 from rlqual.trainer.losses import Count, LossInputs
-from rlqual.trainer.orders import Batch, Draw, Order, Request
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import trainable
 from rlqual.trainer.sampler_service import SamplerService
 from rlqual.trainer.team import own_part, release
-from rlqual.trainer.worker import Worker
+from rlqual.trainer.worker import Batch, Draw, Order, Request, Worker
 
 
 def run_update(worker: Worker, parts: Parts) -> str:

@@ -1,26 +1,77 @@
-"""Everything that one worker holds during a phase."""
+"""Everything that one worker holds during a phase, and what passes between it and its sampler."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlqual.capture.door import Capture
 from rlqual.capture.tensors import whole
 from rlqual.evidence.codec import from_json, to_json
+from rlqual.evidence.records import SamplerReport
+from rlqual.evidence.trajectories import Trajectory
 from rlqual.recipe.schema import Arm, Objective
-from rlqual.trainer.data import DataOrder
 from rlqual.trainer.job import Job
 from rlqual.trainer.logprobs import Scoring
-from rlqual.trainer.orders import Batch, Order, Reply, Sampler
 from rlqual.trainer.policy import copy_weights, trainable
-from rlqual.trainer.task import Task
+from rlqual.trainer.task import DataOrder, Task
 from rlqual.trainer.team import Team
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One sample to draw."""
+
+    id: int
+    group: int
+    prompt_id: str
+    epoch: int
+    stream: int
+
+
+@dataclass(frozen=True)
+class Request:
+    draws: list[Draw]
+    weights: dict[str, Tensor] | None  # the trained tensors; None for a sampler that shares the learner's
+
+
+@dataclass(frozen=True)
+class Reply:
+    samples: list[Trajectory]  # without advantages
+    report: SamplerReport
+
+
+class Sampler(Protocol):
+    """Reaches a SamplerService that answers requests in the order they were submitted."""
+
+    def submit(self, request: Request) -> Any: ...
+
+    def result(self, handle: Any) -> Reply: ...
+
+
+@dataclass
+class Order:
+    """This worker's share of a rollout that is not yet trained on."""
+
+    index: int
+    policy_version: int
+    draws: list[Draw]
+    reply: Reply | None = None
+    handle: Any = None
+
+
+@dataclass
+class Batch:
+    """This worker's share of the rollout in training."""
+
+    index: int
+    samples: list[Trajectory]
+    old_logprobs: dict[str, list[float]] = field(default_factory=dict)  # by sample id, for its later updates
 
 
 @dataclass

@@ -9,10 +9,9 @@ from typer.testing import CliRunner
 
 from rlqual.cli.app import app
 from rlqual.errors import InputError
-from rlqual.faults import table
 from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import RECIPES, catalogue
-from rlqual.faults.trials import Finding, Trial
+from rlqual.faults.trials import Finding, Trial, results
 from rlqual.gates.result import Breakage
 from rlqual.gates.table import GATE_NAMES
 from tests.support.runs import shared_launcher
@@ -61,7 +60,7 @@ def test_the_table_marks_the_gates_column_and_gives_the_cause(trial, given):
 def test_the_widest_table_fits_80_columns(trial):
     tried = trial("kl-detached")
     rows = [Trial(entry, tried.run, tried.twin) for entry in catalogue().values()]
-    assert max(len(line) for text in table.results(rows, True) for line in text.plain.splitlines()) <= 80
+    assert max(len(line) for text in results(rows, True) for line in text.plain.splitlines()) <= 80
 
 
 def test_only_a_listed_gate_beside_a_qualified_twin_counts(trial, given):

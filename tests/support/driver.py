@@ -33,7 +33,7 @@ class Forked:
 
 def start(words, stdout, stderr, cwd, environment):
     """In a fork of a server that has done its imports. `stdout` and `stderr` are paths."""
-    warm = [*worker.PRELOADED, "peft", "rlqual.cli", "rlqual.pipelines.qualify", "rlqual.trainer.planning"]
+    warm = [*worker.PRELOADED, "peft", "rlqual.cli", "rlqual.pipelines.qualify", "rlqual.trainer.plan"]
     multiprocessing.set_forkserver_preload(warm)
     return Forked("forkserver", _drive, list(map(str, words)), stdout, stderr, cwd, dict(environment))
 

@@ -1,6 +1,5 @@
 """What the vectors do not cover: loop weights, unscored samples, and empty rows."""
 
-import dataclasses
 import math
 
 import pytest
@@ -70,7 +69,7 @@ def test_the_exit_gate_learns_unless_its_distribution_is_detached(detached):
 @pytest.mark.parametrize("fast", [False, True])
 def test_an_aborted_or_masked_sample_adds_nothing(fast):
     model, objective = loaded("tiny"), Objective(mask_truncated=True)
-    aborted = dataclasses.replace(SAMPLES[2], tokens=[], finish="abort")
+    aborted = Trajectory.of([0, 22], [], id=2, group=1, finish="abort", advantage=0.5)
     alone = gradient(model, objective, SAMPLES[:1], fast)
     assert (gradient(model, objective, [*SAMPLES[:2], aborted], fast) - alone).norm() < 1e-5 * alone.norm()
     assert not gradient(model, objective, [aborted], fast).any()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rlqual.adapters.dumps import archive, train_dump
 from rlqual.adapters.dumps.archive import Unreadable
@@ -15,9 +15,6 @@ from rlqual.adapters.dumps.options import DumpOptions
 from rlqual.adapters.dumps.rollout_dump import RolloutDump, read_rollout
 from rlqual.adapters.dumps.verl import read_responses
 from rlqual.errors import InputError
-
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 
 DEEPEST = 6  # folders
 MOST_FILES = 100_000
@@ -56,7 +53,7 @@ class Found:
     def empty(self) -> bool:
         return not (self.rollouts or self.train_files or self.norms or self.checkpoints or self.damage)
 
-    def add(self, table: dict[Key, Value], key: Key, value: Value, path: Path, what: str) -> None:
+    def add(self, table: dict[Any, Any], key: object, value: object, path: Path, what: str) -> None:
         if (earlier := self._sources.setdefault((what, key), path)) != path:
             raise InputError(
                 f"it repeats {earlier}: both hold {what}. Name one run's folder, and give a restarted run's with "

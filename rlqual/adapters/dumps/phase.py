@@ -27,6 +27,10 @@ class Joined:
     groups_known: bool = True
     per_token_advantages: bool = False
 
+    @property
+    def with_advantages(self) -> list[Segment]:
+        return [segment for step in self.phase.steps for segment in step.segments if segment.advantage is not None]
+
 
 def join(name: str, found: Found, group_size: int | None) -> Joined:
     worker = WorkerEvidence(0)

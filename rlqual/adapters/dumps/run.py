@@ -106,7 +106,11 @@ def read_dumps(root: Path, options: DumpOptions, progress: Callable[[str], None]
         estimator = Estimator(None, None)
     given = {"estimator": declares_estimator, "deterministic": options.deterministic is not None}
     texts_only = found["continuous"].texts_only
-    absent = _absent(first, grouped, singles, texts_only)
+    absent = dict(ABSENT)
+    if not grouped:
+        absent["mixed-reward-groups"] = SINGLES if singles else NOT_GROUPED
+    elif not first.groups_known:
+        absent["mixed-reward-groups"] = NO_VERL_GROUPS if texts_only else NO_GROUPS
     if not options.resumed:
         absent["resume-recovery"] = ONE_RUN
     declared = Declaration(
@@ -178,19 +182,15 @@ def _worth_reading(found: Found, runs: list[Found]) -> list[CheckpointFolder]:
 def _look_like_a_critic_s(joined: Joined) -> bool:
     """One response to each prompt, and no advantages that show a group's baseline at work."""
     groups = [group for batch in joined.phase.batches for group in batch.groups.values()]
-    advantages = [
-        segment.advantage for step in joined.phase.steps for segment in step.segments if segment.advantage is not None
-    ]
+    advantages = [segment.advantage for segment in joined.with_advantages]
     alone = joined.groups_known and bool(groups) and all(len(group) == 1 for group in groups)
     return alone and (not advantages or any(advantages))
 
 
 def _objective(joined: Joined, options: DumpOptions, estimator: Estimator) -> DeclaredObjective:
     """A batch that reached the loss without a reference's log-probabilities had no KL term."""
-    rows = [segment for step in joined.phase.steps for segment in step.segments if segment.advantage is not None]
-    no_reference = (
-        rows and all(segment.ref_logprobs is None for segment in rows) and "ref_log_probs" not in joined.unjoined
-    )
+    rows = joined.with_advantages
+    no_reference = rows and all(row.ref_logprobs is None for row in rows) and "ref_log_probs" not in joined.unjoined
     kl_beta = 0.0 if options.kl_loss_coef is None and no_reference else options.kl_loss_coef
     return DeclaredObjective(
         name=None,
@@ -199,15 +199,6 @@ def _objective(joined: Joined, options: DumpOptions, estimator: Estimator) -> De
         kl_beta=None if options.entropy_coef is None else kl_beta,
         entropy_coef=options.entropy_coef or 0.0,
     )
-
-
-def _absent(joined: Joined, grouped: bool, singles: bool, texts_only: bool) -> dict[str, str]:
-    absent = dict(ABSENT)
-    if not grouped:
-        absent["mixed-reward-groups"] = SINGLES if singles else NOT_GROUPED
-    elif not joined.groups_known:
-        absent["mixed-reward-groups"] = NO_VERL_GROUPS if texts_only else NO_GROUPS
-    return absent
 
 
 def _unsaved(arm: ArmEvidence, joined: Joined, texts_only: bool) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What the check cannot observe or replay in a TRL script, and the workarounds for TRL's own limits."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -103,7 +104,7 @@ def advice_for(trainer: Any, run: ShortRun) -> dict[str, str]:
     advice = {"input-audit:prompt": _PROMPT, "reward-replay:random": _RANDOM}
     if any(weight.requires_grad and weight.element_size() < 4 for weight in trainer.model.parameters()):
         advice |= dict.fromkeys(("adam-state-change:rounding", "update-replay:rounding"), _ROUNDING)
-    if not _has_relative_positions(trainer.model):
+    if not any("rotary" in type(module).__name__.lower() for module in trainer.model.modules()):
         advice["logprob-agreement:padding"] = _PADDING
     stops = token_list((config.generation_kwargs or {}).get("eos_token_id"))
     if set(stops) - set(getattr(trainer, "eos_token_ids", stops)):
@@ -130,15 +131,9 @@ def advice_for(trainer: Any, run: ShortRun) -> dict[str, str]:
 
 def _inside_generation(run: ShortRun) -> str:
     job = run.job
-    step = next(
-        update for update in range(1, job.rollout_parts + 1) if update * job.update_parts % job.rollout_parts == 0
-    )
+    step = job.rollout_parts // math.gcd(job.rollout_parts, job.update_parts)
     return (
         "A checkpoint inside a generation does not hold its completions, so TRL samples again on resume. Make "
         f"`save_steps` a multiple of {step}, so that save_steps * gradient_accumulation_steps is a multiple of "
         "steps_per_generation * num_iterations."
     )
-
-
-def _has_relative_positions(model: Any) -> bool:
-    return any("rotary" in type(module).__name__.lower() for module in model.modules())

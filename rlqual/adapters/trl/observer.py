@@ -1,27 +1,29 @@
 """Wraps a GRPOTrainer's methods on the instance, where a subclass's overrides are seen too, and steers its phase."""
 
+import copy
 import functools
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from rlqual.adapters.script.causes import explain
-from rlqual.adapters.trl import rollouts, rows
+from rlqual.adapters.trl import rollouts
 from rlqual.adapters.trl.declaration import declare, live_settings, tokenizer_of
-from rlqual.adapters.trl.export import can_export, export
 from rlqual.adapters.trl.limits import is_single_turn, require_observable
 from rlqual.adapters.trl.rollouts import Rewards
-from rlqual.adapters.trl.short_run import ShortRun, plan
+from rlqual.adapters.trl.short_run import ShortRun, encode, evaluation_prompts, in_style_of, plan, read_rows, shortened
 from rlqual.capture.generate_tap import Generated, watch_generate
 from rlqual.capture.prompts import name_of
 from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session, give_up
 from rlqual.errors import RecorderError, theirs
+from rlqual.models.forward import unwrapped
 
 _OWN_CHECKPOINT = "The script resumes from a checkpoint of its own; the check starts from the model as it is loaded."
 
@@ -172,19 +174,19 @@ class _Observer(TrainerCallback):
 def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: bool) -> tuple[ScriptPhase, ShortRun]:
     """Sets the trainer up for its short run, and begins the phase's record."""
     require_observable(trainer)
-    config, found = trainer.args, rows.read_rows(trainer.train_dataset)
+    config, found = trainer.args, read_rows(trainer.train_dataset)
     run = plan(config, found, session.options)
     names = [found.names[row] for row in run.cut] if found.names and run.cut else found.names
     declared = declare(trainer, run, names if is_single_turn(trainer) else None)
     if resumes_by_itself:
         declared.notes.append(_OWN_CHECKPOINT)
 
-    heldout: Any = [rows.in_style_of(found.prompts[0], row["prompt"]) for row in session.options.heldout] or None
+    heldout: Any = [in_style_of(found.prompts[0], row["prompt"]) for row in session.options.heldout] or None
     if heldout is None and trainer.eval_dataset is not None:
-        heldout = rows.evaluation_prompts(trainer.eval_dataset)
+        heldout = evaluation_prompts(trainer.eval_dataset)
     template = {"chat_template": getattr(trainer, "chat_template", None), **(config.chat_template_kwargs or {})}
-    encode = functools.partial(rows.encode, tokenizer_of(trainer), template)
-    data = Data(found.sha256, encode, heldout, found.prompts, encodes_samples=is_single_turn(trainer))
+    tokens_of = functools.partial(encode, tokenizer_of(trainer), template)
+    data = Data(found.sha256, tokens_of, heldout, found.prompts, encodes_samples=is_single_turn(trainer))
 
     if run.cut:
         trainer.train_dataset = trainer.train_dataset.select(run.cut, keep_in_memory=True)
@@ -194,7 +196,7 @@ def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: 
     if config.save_strategy == "best":  # which would overrule the checkpoint that the split asks for
         config.save_strategy = type(config.save_strategy)("no")
     config.load_best_model_at_end = False
-    trainer.eval_dataset = rows.shortened(trainer.eval_dataset)
+    trainer.eval_dataset = shortened(trainer.eval_dataset)
 
     phase = ScriptPhase(
         session,
@@ -202,7 +204,46 @@ def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: 
         trainer.model,
         data,
         rescore=None if "reward-replay" in declared.absent else rewards,
-        export=functools.partial(export, trainer) if can_export(trainer.model) else None,
+        export=functools.partial(_export, trainer) if _can_export(trainer.model) else None,
         tokenizer=tokenizer_of(trainer),
     )
     return phase, run
+
+
+def _can_export(model: Any) -> bool:
+    """Not where loading needs more than the saved folder and the unchanged base weights."""
+    if getattr(unwrapped(model), "hf_quantizer", None) is not None:
+        return False
+    adapters = getattr(model, "peft_config", {}).values()
+    plain = all(a.peft_type == "LORA" and a.init_lora_weights in (True, False, "gaussian") for a in adapters)
+    return plain and (not adapters or hasattr(model, "get_base_model"))
+
+
+def _export(trainer: Any, folder: Path) -> nn.Module | None:
+    """Saves the model as for use, and loads it again. Every process calls it; the first gets the model."""
+    theirs(trainer.save_model, str(folder))
+    if not trainer.is_world_process_zero():
+        return None
+    base = unwrapped(trainer.model)
+    options = {"dtype": base.dtype, "attn_implementation": base.config._attn_implementation}
+    options["use_kernels"] = base.use_kernels
+    if (folder / "adapter_config.json").exists():
+        from peft import PeftModel
+
+        fresh = type(base).from_pretrained(
+            None, config=copy.deepcopy(base.config), state_dict=_base_weights(base), **options
+        )
+        reloaded = PeftModel.from_pretrained(fresh, str(folder), torch_device="cpu")
+    else:
+        reloaded = type(base).from_pretrained(str(folder), **options)
+    model: nn.Module = reloaded.to(base.device)
+    return model
+
+
+def _base_weights(base: nn.Module) -> dict[str, Any]:
+    adapters = ("lora_", ".modules_to_save.", "trainable_tokens_")
+    return {
+        re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name): tensor.to("cpu", copy=True)
+        for name, tensor in base.state_dict().items()
+        if not any(part in name for part in adapters)
+    }

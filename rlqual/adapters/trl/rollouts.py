@@ -57,7 +57,7 @@ class Rewards:
         arguments["prompts"] = [row["prompt"] for row in rows]
         arguments["completions"] = [self._completion(sample, scored) for sample in samples]
         arguments["completion_ids"] = [sample.completion.tolist() for sample in samples]
-        keywords = copy.deepcopy(arguments)
+        keywords: dict[str, Any] = copy.deepcopy(arguments)
         keywords.update(trainer_state=scored.state, log_extra=_ignore, log_metric=_ignore)
         present = dict(vars(trainer.state))
         vars(trainer.state).update(vars(scored.state))  # a reward may read the step from the trainer itself
@@ -65,10 +65,8 @@ class Rewards:
             columns = [self._call(function, keywords) for function in trainer.reward_funcs]
         finally:
             vars(trainer.state).update(present)
-        by_function = torch.tensor(
-            [[math.nan if value is None else float(value) for value in each] for each in columns]
-        )
-        totals = total_rewards(by_function.T, trainer.args.reward_weights)
+        by_function = [[math.nan if value is None else float(value) for value in each] for each in columns]
+        totals = total_rewards(torch.tensor(by_function).T, trainer.args.reward_weights)
         for place, values in enumerate(zip(*columns, strict=True)):
             if any(value is not None and math.isnan(value) for value in values):  # TRL takes it for None, unsaid
                 totals[place] = math.nan

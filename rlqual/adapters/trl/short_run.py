@@ -1,20 +1,80 @@
-"""The short run that stands for the real job: its length, its split, and the rows that get it there quickly."""
+"""The script's rows, and the short run that stands for the real job: its length, its split and the rows it keeps."""
 
 import dataclasses
+import hashlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from datasets import Dataset
 
-from rlqual.adapters.trl.rows import Rows
 from rlqual.capture import splits
+from rlqual.capture.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
 from rlqual.capture.session import Options
 from rlqual.errors import RecorderError
+from rlqual.guard import tracer
 
+STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
 _CUTS_TRIED = 4
 _ROLLOUTS_COMPARED = 6
+
+
+@dataclass(frozen=True)
+class Rows:
+    sha256: str
+    count: int | None  # None: a stream
+    names: list[str] | None  # of every row's prompt, where the rows are fixed
+    prompts: list[Any]  # of the first rows
+
+
+def read_rows(dataset: Any) -> Rows:
+    digest = hashlib.sha256()
+    with undisturbed_generators():
+        first = list(itertools.islice(dataset, STREAM_ROWS))
+    prompts = [row.get("prompt") for row in first]
+    if not isinstance(dataset, Dataset):
+        if len(first) == STREAM_ROWS:
+            tracer.note("unseen", f"the rows of a stream past the first {STREAM_ROWS}, unless pinned files hold them")
+        digest.update(canonical(first))
+        return Rows(digest.hexdigest(), None, None, prompts)
+    for batch in dataset.with_format("arrow").iter(1024):
+        digest.update(canonical(batch.to_pydict()))
+    fixed = dataset.format["type"] is None and "prompt" in dataset.column_names
+    names = None
+    if fixed:
+        names = [name_of(prompt) for batch in dataset.select_columns("prompt").iter(1024) for prompt in batch["prompt"]]
+    return Rows(digest.hexdigest(), len(dataset), names, prompts)
+
+
+def evaluation_prompts(evaluation: Any) -> Iterator[Any]:
+    for dataset in evaluation.values() if isinstance(evaluation, dict) else [evaluation]:
+        yield from (row["prompt"] for row in itertools.islice(dataset, STREAM_ROWS) if "prompt" in row)
+
+
+def shortened(evaluation: Any) -> Any:
+    """The script's own evaluation still runs when it is due, as it draws random numbers, but on a few rows."""
+    if isinstance(evaluation, dict):
+        return {name: shortened(dataset) for name, dataset in evaluation.items()}
+    if isinstance(evaluation, Dataset):
+        return evaluation.select(range(min(len(evaluation), HELDOUT_PROMPTS)), keep_in_memory=True)
+    return evaluation.take(HELDOUT_PROMPTS) if hasattr(evaluation, "take") else evaluation
+
+
+def in_style_of(example: Any, prompt: Any) -> Any:
+    """A packet's prompt as the script's own would be: text becomes a user's message where they are chats."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and not isinstance(example, str) else prompt
+
+
+def encode(tokenizer: Any, template_keywords: dict[str, Any], prompt: Any) -> list[int]:
+    if not isinstance(prompt, str):
+        text = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **template_keywords)
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+    tokens = list(tokenizer(prompt)["input_ids"])
+    doubled = tokens[:2] == [tokenizer.bos_token_id] * 2  # the text was templated already
+    return list(tokenizer(prompt, add_special_tokens=False)["input_ids"]) if doubled else tokens
 
 
 @dataclass(frozen=True)
@@ -123,9 +183,8 @@ def _first_reshuffled_update(config: Any, schedule: splits.Schedule, split_after
         return 0
     generator, size = torch.Generator().manual_seed(config.seed), prompts_per_generation(config)
     orders: list[list[Any]] = []
-    first = epochs_done * schedule.rollouts_per_epoch + math.ceil(
-        within * schedule.update_parts / schedule.rollout_parts
-    )
+    begun = math.ceil(within * schedule.update_parts / schedule.rollout_parts)
+    first = epochs_done * schedule.rollouts_per_epoch + begun
     for rollout in range(first, first + _ROLLOUTS_COMPARED):
         epoch, place = divmod(rollout, schedule.rollouts_per_epoch)
         while len(orders) <= epoch:

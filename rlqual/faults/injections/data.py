@@ -8,8 +8,8 @@ import torch
 
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.trainer.batches import PaddedBatch
-from rlqual.trainer.data import DataOrder
 from rlqual.trainer.parts import Parts, collate
+from rlqual.trainer.task import DataOrder
 from rlqual.trainer.worker import Worker
 
 

@@ -45,10 +45,7 @@ def dropout_in_scoring() -> Parts:
 
 
 def support_not_renormalised() -> Parts:
-    def score(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scores:
-        return score_tokens(model, batch, replace(scoring, renormalise=False))
-
-    return Parts(score_tokens=score)
+    return Parts(score_tokens=lambda model, batch, how: score_tokens(model, batch, replace(how, renormalise=False)))
 
 
 def loop_state_detached() -> Parts:

@@ -54,10 +54,7 @@ def groups_interleaved() -> Parts:
 
 
 def unscored_counts_as_zero() -> Parts:
-    def advantages(rewards: Sequence[float | None], groups: Sequence[int], objective: Objective) -> list[float]:
-        return group_advantages([reward or 0.0 for reward in rewards], groups, objective)
-
-    return Parts(advantages=advantages)
+    return Parts(advantages=lambda rewards, *rest: group_advantages([reward or 0.0 for reward in rewards], *rest))
 
 
 def worker_lacks_length_config() -> Parts:
