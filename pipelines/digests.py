@@ -1,5 +1,6 @@
 """What a receipt may say of a file or a value, so that it can be compared later and no secret in it can be guessed."""
 
+import functools
 import hashlib
 import os
 import re
@@ -16,6 +17,7 @@ from rlqual.redaction import Match, is_secret, match_seal, redact, seal, without
 _LARGE_BYTES = 16 * 2**20
 _GUESSABLE_BYTES = 2**18  # a larger file is data, and no place for a password
 _SEALED = re.compile(r"(?:([0-9a-f]{64}) )?(sealed:\w+:\w+)")
+_public_part = functools.lru_cache(maxsize=256)(without_secrets)  # each phase and each tick pins the same files
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def file_pin(path: Path) -> str:
     if path.stat().st_size > _GUESSABLE_BYTES:
         return cached_sha256(path)
     content = path.read_bytes()
-    public = content if is_installed(str(path)) else without_secrets(path.name, content)
+    public = content if is_installed(str(path)) else _public_part(path.name, content)
     return _sha256(content) if public == content else f"{_sha256(public)} {seal(content)}"
 
 
@@ -55,7 +57,7 @@ def match_file(pin: str, path: Path) -> Match:
     if path.stat().st_size > _GUESSABLE_BYTES:
         return Match.DIFFERENT
     match = match_seal(sealed[2], content := path.read_bytes())
-    rest_differs = match is Match.UNKNOWN and _sha256(without_secrets(path.name, content)) != sealed[1]
+    rest_differs = match is Match.UNKNOWN and _sha256(_public_part(path.name, content)) != sealed[1]
     return Match.DIFFERENT if rest_differs else match
 
 
