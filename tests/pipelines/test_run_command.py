@@ -57,8 +57,8 @@ def test_a_first_run_on_a_terminal(tmp_path):
         os.close(terminal)
         while chunk := file.read(4096):
             shown += chunk
+    assert process.wait() == 1, shown.decode()
     (folder,) = (tmp_path / "runs").iterdir()
-    assert process.wait() == 1
     for expected in (str(tmp_path / "rlqual/rlqual.key"), folder.name, "adam-state-change", "\x1b[2K"):
         assert expected in shown.decode()
     assert invoke("audit", folder).exit_code == 1

@@ -54,8 +54,8 @@ def _run():
     worker.preload("peft")
     with mock.patch("rlqual.workers.supervisor.subprocess", Popen=_fork_supervisor):
         launcher = rlqual.workers.ForkLauncher().__enter__()
-    rlqual.workers.RayLauncher = lambda recipe: launcher
-    main()
+    with launcher, mock.patch("rlqual.workers.RayLauncher", return_value=launcher):
+        main()
 
 
 def _fork_supervisor(command, *, pass_fds, stdout, **_):
