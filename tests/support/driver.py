@@ -46,6 +46,7 @@ def _drive(words, stdout, stderr, cwd, environment):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     for stream, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_NOCTTY), stream)
+    sys.stdout, sys.stderr = (os.fdopen(stream, "w", 1, closefd=False) for stream in (1, 2))  # a terminal cannot seek
     sys.argv[1:] = words
     _run()
 
