@@ -98,7 +98,7 @@ def test_a_new_package_version_or_source_launches_everything(tmp_path, sensor, m
     source = shutil.copytree(Path(rlqual.__file__).parent, tmp_path / "rlqual", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.setattr(rlqual, "__file__", str(source / "__init__.py"))
     assert sensor.tick() == {}
-    append(source / "gates" / "names.py", "\n")
+    append(source / "gates" / "__init__.py", "\n")
     assert sensor.tick() == dict.fromkeys(EVERY, "source changed")
 
 

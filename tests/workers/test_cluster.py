@@ -80,7 +80,7 @@ def test_a_node_takes_the_shipped_reward_unless_it_sees_the_same_file(tmp_path, 
         (project / name).write_text(f"# {name}")
     job = Job(Arm(reward=f"{project}/score.py:f"), "split", tmp_path, tmp_path, tmp_path, tmp_path, Declaration(3, 2))
     monkeypatch.chdir(bundle.pack(tmp_path / "code", [job.arm.reward, "math"]))
-    assert Path("rlqual/gates/names.py").is_file()
+    assert Path("rlqual/gates/__init__.py").is_file()
     assert bundle.arrive(job, "node") == job
 
     (project / "score.py").write_text("# an older copy")
