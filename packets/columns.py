@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from rlqual.packets.values import BadRow, from_text
+from rlqual.packets.rows import BadRow, from_text
 from rlqual.text import suggest
 
 # The first tier with a match decides. Two matches in one tier are for the user to choose between.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rlqual.errors import InputError
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, HeaderScore, Records
+from rlqual.packets.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, HeaderScore, Records
 
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")

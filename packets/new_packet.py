@@ -10,13 +10,19 @@ from typing import Any
 
 from rlqual.errors import InputError
 from rlqual.files import write_atomically
-from rlqual.packets.candidates import as_candidate, as_record, doubt_spreadsheet_row
+from rlqual.packets.candidates import (
+    Candidate,
+    Repeats,
+    Selection,
+    as_candidate,
+    as_record,
+    doubt_spreadsheet_row,
+    prompt_hash,
+)
 from rlqual.packets.columns import Columns, Wanted, choose_columns, choose_system
-from rlqual.packets.packet import FORMAT_VERSION, MANIFEST, MAX_FILE_BYTES, SPLITS, Packet, load_packet
-from rlqual.packets.selection import Candidate, Repeats, Selection, prompt_hash
+from rlqual.packets.packet import FORMAT_VERSION, MANIFEST, MAX_FILE_BYTES, SPLITS, Packet, load_packet, store
+from rlqual.packets.rows import BadRow, DoubtfulRow, as_text
 from rlqual.packets.sources import Source, find_sources
-from rlqual.packets.stored import store
-from rlqual.packets.values import BadRow, DoubtfulRow, as_text
 
 _PROGRESS_EVERY_ROWS = 50_000
 _MOST_NAMED = 20

@@ -12,8 +12,8 @@ from typing import Any, TextIO
 from rlqual.errors import InputError
 from rlqual.files import sha256_file
 from rlqual.packets.json_source import read_json
+from rlqual.packets.rows import HeaderScore, Records
 from rlqual.packets.table_source import read_table
-from rlqual.packets.values import HeaderScore, Records
 from rlqual.streams import decompressed, detect
 
 _FORMATS = "Save the rows as JSON Lines, JSON, CSV, TSV or Parquet."

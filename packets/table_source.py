@@ -10,7 +10,7 @@ from statistics import median_high
 from typing import TextIO
 
 from rlqual.errors import InputError
-from rlqual.packets.values import MAX_ROW_CHARACTERS, TOO_LARGE, DoubtfulRow, HeaderScore, Records
+from rlqual.packets.rows import MAX_ROW_CHARACTERS, TOO_LARGE, DoubtfulRow, HeaderScore, Records
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN_LINES = 20

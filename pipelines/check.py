@@ -25,7 +25,7 @@ from rlqual.pipelines.qualify import Ended, conduct
 from rlqual.pipelines.script_pins import ARM, write_pins
 from rlqual.pipelines.stages import Progress, silent
 from rlqual.receipts import SigningKey
-from rlqual.recipe.waivers import gate_problems
+from rlqual.recipe.schema import gate_problems
 from rlqual.redaction import redact_command
 from rlqual.reference.registry import BUILT_IN, Registry
 

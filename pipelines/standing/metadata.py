@@ -11,9 +11,8 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.reader import read_run
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
-from rlqual.report.figures import figure
 from rlqual.report.markdown import escape, summary
-from rlqual.report.outline import outline, telling_results
+from rlqual.report.outline import figure, outline, telling_results
 from rlqual.report.phrases import line, listed, shown
 
 Metadata = dict[str, Any]

@@ -39,7 +39,7 @@ _EXIT_STATUS = {"qualified": 0, "rejected": EXIT_REJECTED, "inconclusive": EXIT_
 
 def read_waivers(allow_unmeasured: list[str] | None, accept: list[str] | None, quick: bool = False) -> "Waivers":
     from rlqual.evidence.records import Waivers
-    from rlqual.recipe.waivers import gate_problems
+    from rlqual.recipe.schema import gate_problems
 
     allowed = list(dict.fromkeys(gate.strip().lower() for gate in allow_unmeasured or []))
     pairs = (text.partition("=") for text in accept or [])

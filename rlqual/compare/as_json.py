@@ -12,6 +12,7 @@ from rlqual.compare.curves import Summary, Window
 from rlqual.compare.meanings import meanings
 from rlqual.compare.runs import Run
 from rlqual.compare.table import Group, Kind, Row
+from rlqual.files import strict_json
 from rlqual.launchlogs import Origin, Series
 
 FORMAT, VERSION = "rlqual.comparison", 1
@@ -97,7 +98,7 @@ def _launch(run: Run, summary: Summary) -> dict[str, Any]:
         "facts": {name: fact.value for name, fact in launch.facts.items()},
         "cited_lines": {key: s.line for key, s in (*settings, *launch.facts.items()) if s.line},
         "meanings": {name: meant.value for name, meant in meanings(run.family, launch.config).items()},
-        "warnings": [{"kind": w.kind, "message": w.message, "line": w.line} for w in summary.warnings],
+        "warnings": [warning._asdict() for warning in summary.warnings],
         "windows": {
             label: {"metric": curve.metric, "first": _window(curve.windows[0]), "last": _window(curve.windows[1])}
             for label, curve in summary.curves.items()
@@ -110,13 +111,8 @@ def _launch(run: Run, summary: Summary) -> dict[str, Any]:
 
 
 def _window(window: Window) -> dict[str, Any]:
-    ends = window.first, window.last
-    return {
-        "mean": window.mean,
-        "count": window.count,
-        "steps": [p.step for p in ends],
-        "lines": [p.line for p in ends],
-    }
+    first, last, count, mean = window
+    return {"mean": mean, "count": count, "steps": [first.step, last.step], "lines": [first.line, last.line]}
 
 
 class _Encoded(str):
@@ -127,13 +123,8 @@ def _steps(series: Series, counter: str) -> Iterator[_Encoded]:
     for step in series:
         metrics = step.metrics
         if not math.isfinite(sum(metrics.values())):
-            metrics = {name: _finite(value) for name, value in metrics.items()}
+            metrics = strict_json(metrics)
         yield _Encoded(json.dumps({counter: step.number, "metrics": metrics}))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as text."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _encode(value: Any, newline: str) -> Iterator[str]:
@@ -156,4 +147,4 @@ def _encode(value: Any, newline: str) -> Iterator[str]:
             comma, space = ",", " "
         yield end + "]"
     else:
-        yield json.dumps(_finite(value))
+        yield json.dumps(strict_json(value))

@@ -81,21 +81,22 @@ def excuse_derived_facts(table: Sequence[Row]) -> None:
 def conclude(runs: Sequence[Run], table: Sequence[Row], intended: Sequence[str]) -> Conclusion:
     reference = _reference(runs, table)
     pairs = [pair(table, reference, run) for run in runs if run is not reference]
-    by_verdict = {verdict: [each for each in pairs if each.verdict is verdict] for verdict in Verdict}
-    controlled = {reference, *(each.b for each in by_verdict[Verdict.CONTROLLED])}
-    matched = [run for run in runs if run in controlled]
+    controlled = [each for each in pairs if each.verdict is Verdict.CONTROLLED]
+    confounded = [each for each in pairs if each.verdict is Verdict.CONFOUNDED]
+    undecided = [each for each in pairs if each.verdict is Verdict.INCONCLUSIVE]
+    matched = sorted([reference, *(each.b for each in controlled)], key=runs.index)
     distinct = [run for run in matched if not run.same_as]
     confounding = [row.key for row in table if row.group is Group.CONFOUNDING]
     sentences = []
     if len(distinct) > 1:
-        varied = sorted({key for each in by_verdict[Verdict.CONTROLLED] for key in each.intended})
+        varied = sorted({key for each in controlled for key in each.intended})
         how = f"only as intended, in {listed(varied)}" if varied else "in no setting but labels"
         sentences.append(f"{listed(run.id for run in distinct)} differ {how}.")
     against = "those" if len(distinct) > 1 else reference.id
-    for keys, names in _alike((tuple(each.confounding), each.b.id) for each in by_verdict[Verdict.CONFOUNDED]):
-        sentences.append(f"{_subject(names)} confounded against {against} by {listed(keys)}.")
-    for reason, names in _alike((_why_undecided(each), each.b.id) for each in by_verdict[Verdict.INCONCLUSIVE]):
-        sentences.append(f"{_subject(names)} not shown to match {against}: {reason}.")
+    for keys, subject in _alike((tuple(each.confounding), each.b.id) for each in confounded):
+        sentences.append(f"{subject} confounded against {against} by {listed(keys)}.")
+    for reason, subject in _alike((_why_undecided(each), each.b.id) for each in undecided):
+        sentences.append(f"{subject} not shown to match {against}: {reason}.")
     if elsewhere := sorted(set(confounding) - {key for each in pairs for key in each.confounding}):
         sentences.append(f"The other launches differ among themselves in {listed(elsewhere)}.")
     for run in runs:
@@ -106,14 +107,10 @@ def conclude(runs: Sequence[Run], table: Sequence[Row], intended: Sequence[str])
         sentences.append("There is only one launch, and nothing to compare it with.")
     elif intended and not any(row.group is Group.INTENDED and row.conflicting for row in table):
         sentences.append(f"No difference shows in {listed(intended)}, where one was intended.")
-    verdict = Verdict.INCONCLUSIVE if alone or by_verdict[Verdict.INCONCLUSIVE] else Verdict.CONTROLLED
-    return Conclusion(
-        Verdict.CONFOUNDED if confounding else verdict,
-        matched,
-        [each.b for each in by_verdict[Verdict.CONFOUNDED]],
-        [each.b for each in by_verdict[Verdict.INCONCLUSIVE]],
-        sentences,
-    )
+    verdict = Verdict.INCONCLUSIVE if alone or undecided else Verdict.CONTROLLED
+    if confounding:
+        verdict = Verdict.CONFOUNDED
+    return Conclusion(verdict, matched, [each.b for each in confounded], [each.b for each in undecided], sentences)
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
@@ -150,12 +147,9 @@ def _gap(run: Run) -> str:
     return "shows only part of its config" if run.launch.config else "shows no config"
 
 
-def _alike(items: Iterable[tuple[Sequence[str], str]]) -> list[tuple[Sequence[str], list[str]]]:
+def _alike(items: Iterable[tuple[Sequence[str], str]]) -> list[tuple[Sequence[str], str]]:
+    """Each finding once, with the launches that share it as a sentence's subject."""
     names: dict[Sequence[str], list[str]] = {}
     for what, name in items:
         names.setdefault(what, []).append(name)
-    return list(names.items())
-
-
-def _subject(names: list[str]) -> str:
-    return f"{listed(names)} {'is' if len(names) == 1 else 'are'}"
+    return [(what, f"{listed(ids)} {'is' if len(ids) == 1 else 'are'}") for what, ids in names.items()]

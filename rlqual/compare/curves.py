@@ -40,20 +40,14 @@ class Point(NamedTuple):
     value: float
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     first: Point
     last: Point
-    count: int
+    size: int
     mean: float
 
-    @classmethod
-    def of(cls, points: Sequence[Point]) -> "Window":
-        return cls(points[0], points[-1], len(points), sum(point.value for point in points) / len(points))
 
-
-@dataclass(frozen=True)
-class Trouble:
+class Trouble(NamedTuple):
     kind: str
     message: str
     line: int
@@ -83,10 +77,11 @@ class Curve:
             self.first_non_finite = self.first_non_finite or points(bad)[0]
 
     @property
-    def windows(self) -> tuple[Window, Window]:
+    def windows(self) -> list[Window]:
         """In a short run they shrink, so as not to overlap."""
         size = max(1, min(self._window, self.count // 2))
-        return Window.of(self.head[:size]), Window.of(list(self.tail)[-size:])
+        ends = self.head[:size], list(self.tail)[-size:]
+        return [Window(end[0], end[-1], size, sum(point.value for point in end) / size) for end in ends]
 
 
 @dataclass
@@ -117,16 +112,17 @@ class Progress:
 
 @dataclass
 class Summary:
-    curves: dict[str, Curve] = field(default_factory=dict)
-    progress: Progress = field(default_factory=Progress)
-    warnings: list[Trouble] = field(default_factory=list)
+    curves: dict[str, Curve]
+    progress: Progress
+    warnings: list[Trouble]
 
 
-def summarise(launch: Launch, window: int, extra: Sequence[str] = ()) -> Summary:
-    summary = Summary()
+def summarise(launch: Launch, window: int, extra: Sequence[str]) -> Summary:
     wanted = CURVES | {name: (name,) for name in extra if name not in CURVES}
-    _follow(launch.steps, wanted, window, summary.curves, summary.progress)
-    _follow(launch.rollouts, {n: m for n, m in wanted.items() if n not in summary.curves}, window, summary.curves)
+    summary = _follow(launch.steps, wanted, window)
+    summary.curves |= _follow(
+        launch.rollouts, {n: m for n, m in wanted.items() if n not in summary.curves}, window
+    ).curves
     summary.warnings = [*_curve_warnings(summary.curves), *_order_warnings(summary.progress, _stride(launch, summary))]
     return summary
 
@@ -143,13 +139,9 @@ def restart_warnings(earlier_id: str, earlier: Summary, launch: Launch, later: S
         yield Trouble("skipped-steps", f"steps are skipped after a restart: {where}", start.line)
 
 
-def _follow(
-    steps: Iterable[Step],
-    wanted: dict[str, tuple[str, ...]],
-    window: int,
-    curves: dict[str, Curve],
-    progress: Progress | None = None,
-) -> None:
+def _follow(steps: Iterable[Step], wanted: dict[str, tuple[str, ...]], window: int) -> Summary:
+    curves: dict[str, Curve] = {}
+    progress = Progress()
     for names, alike in groupby(steps, attrgetter("names")):
         shown = []
         for label, candidates in wanted.items():
@@ -161,8 +153,9 @@ def _follow(
         while batch := list(islice(alike, _BATCH)):
             for curve, values in zip(shown, columns(batch, [names.index(c.metric) for c in shown]), strict=True):
                 curve.extend(batch, values)
-            if progress and trained and "train_runtime" not in names:
+            if trained and "train_runtime" not in names:
                 progress.extend(batch)
+    return Summary(curves, progress, [])
 
 
 def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:

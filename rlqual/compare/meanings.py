@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from rlqual.launchlogs import Origin, Setting
 
@@ -179,8 +179,7 @@ _RULES: dict[str, dict[str, str | _Rule]] = {
 MEANINGS = tuple(_RULES["verl"])
 
 
-@dataclass(frozen=True)
-class Meant:
+class Meant(NamedTuple):
     value: Any
     settings: dict[str, Setting]  # what it was worked out from
 
@@ -190,8 +189,6 @@ def meanings(family: str, config: dict[str, Setting]) -> dict[str, Meant]:
     found = {}
     for name, rule in _RULES.get(family, {}).items():
         read = _Keys(config)
-        try:
+        with suppress(_NotShown):
             found[name] = Meant(read(rule) if isinstance(rule, str) else rule(read), read.used)
-        except _NotShown:
-            continue
     return found

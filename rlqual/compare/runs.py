@@ -11,8 +11,8 @@ from typing import Any
 from rlqual.compare.folders import read_path
 from rlqual.launchlogs import Launch, Log, Origin, Setting
 from rlqual.launchlogs.launch import family
-from rlqual.redaction import HIDDEN, seal
-from rlqual.redaction.redactor import SHORTEST_FOUND, Hidden, Redactor, hide_in_key
+from rlqual.redaction import seal
+from rlqual.redaction.redactor import HIDDEN, SHORTEST_FOUND, Hidden, Redactor, hide_in_key
 from rlqual.redaction.seals import is_guessable
 from rlqual.redaction.sources import of_setting
 

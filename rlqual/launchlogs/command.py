@@ -1,15 +1,23 @@
-"""Launch commands, pasted or traced by the shell. They tell what was asked for, which may not be what ran."""
+"""Launch commands, pasted or traced by the shell, and never run. What they ask for may not be what ran."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from rlqual.launchlogs.launch import SLIME_FAMILY, Config, Launch, Origin, identify
-from rlqual.launchlogs.ledger import Block, Ledger, Record
-from rlqual.launchlogs.literals import value_or_text
+from rlqual.launchlogs.ledger import Block, Command, Ledger, Record
+from rlqual.launchlogs.literals import Lines, value_or_text
 from rlqual.launchlogs.plain_yaml import flow_value, scalar
-from rlqual.launchlogs.preludes import Command
-from rlqual.launchlogs.shell import split_words, with_arrays
-from rlqual.launchlogs.writers import Writer
+from rlqual.launchlogs.stream import Writer
+
+_QUOTED = r"""'([^']*+)'|"((?:[^"\\]|\\.)*+)"|\\(.)"""
+_WORD = re.compile(rf"""(?:{_QUOTED}|\$\([^()]*+(?:\([^()]*+\)[^()]*+)?\)|[^\s'"\\;])++|;""")
+_QUOTING = re.compile(_QUOTED)
+_LINE_BREAK = re.compile(r"(?<=\s)\\(?=\s)|\\$")  # in mid-line where the paste lost its newlines
+_ENDS_COMMAND = re.compile(r"\d?>|&|\||;")
+_ARRAY = re.compile(r"\$\{(\w+)\[[@*]\]\}")
+_IN_ARRAY = re.compile(r"""\s|$|[-+#)'"$]|[\w.]+=(?!\()""")
+_MOST_ARRAYS, _MOST_WORDS = 32, 300
 
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w\-]*(?:\.[\w\-/@]+)+|[a-z_][a-z_\d]*)=(.*)", re.DOTALL)
 _MORE = re.compile(r"""\s*['"]?\+{0,2}[a-z_]\w*\.[\w.]+=""")
@@ -27,6 +35,63 @@ _LAUNCHER = (
     r"|\s*+-m |[\s$+]*+\S{1,300}\.(?:py|sh) +(?:\\|--\w|\+{0,2}[a-z_]\w*\.[\w.]+=))"
 )
 _MODULES = {"skyrl": "skyrl", "verl.": "verl", "main_ppo": "verl", "run_grpo": "nemo-rl"}
+
+
+def split_words(lines: Lines) -> Iterator[tuple[int, str]]:
+    """Without their quotes, up to the end of the first command."""
+    for line, text in lines:
+        for word in _WORD.finditer(_LINE_BREAK.sub("", text.rstrip())):
+            if _ENDS_COMMAND.match(word[0]):
+                return
+            if word[0].startswith("#"):
+                break
+            shown = word[0].rstrip("`") if word[0].count("`") % 2 else word[0]  # the end of Markdown's code
+            yield line, _QUOTING.sub(lambda part: part[1] or part[2] or part[3] or "", shown)
+
+
+def with_arrays(words: Iterator[tuple[int, str]], arrays: dict[str, Lines]) -> Iterator[tuple[int, str]]:
+    unused = dict(arrays)
+    for line, word in words:
+        named = _ARRAY.fullmatch(word)
+        yield from unused.pop(named[1]) if named and named[1] in unused else [(line, word)]
+
+
+class _Array(Block):
+    patience = 20
+
+    def start(self, line: int, text: str) -> None:
+        _, self.name, appends = self.opening.groups()
+        earlier = self.ledger.preludes.arrays.pop(self.name, [])
+        self.earlier = earlier if appends else []
+        self.add(line, text[self.opening.end() :])
+
+    def take(self, line: int, text: str) -> bool:
+        if taken := bool(_IN_ARRAY.match(text)):
+            self.add(line, text)
+        else:
+            self.done, self.name = True, ""  # its end is lost
+        return taken
+
+    def add(self, line: int, text: str) -> None:
+        code = f" {text}".partition(" #")[0].rstrip()
+        self.done = code.endswith(")") and code.count(")") > code.count("(")
+        self.lines.append((line, code[:-1] if self.done else text))
+
+    def finish(self) -> None:
+        arrays = self.ledger.preludes.arrays
+        if self.done and self.name and len(words := [*self.earlier, *split_words(self.lines)]) <= _MOST_WORDS:
+            arrays[self.name] = words
+            if len(arrays) > _MOST_ARRAYS:
+                del arrays[next(iter(arrays))]
+
+
+def _array(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
+    before, name, appends = found.groups()
+    # Anywhere but at the start of a line it may be in a branch that did not run, so the array is unknown from here on.
+    if before:
+        ledger.preludes.arrays.pop(name, None)
+    elif name in ledger.preludes.arrays or not appends:
+        _Array(ledger, writer, line, found)
 
 
 class _Command(Block):
@@ -148,5 +213,6 @@ def _hydra_error(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]
 _FAILED = "Error executing job with overrides: "
 RECORDS = [
     Record((_FAILED,), re.compile(_FAILED + r"(\[.*)"), _hydra_error),
-    Record(_CUES, re.compile(_LAUNCHER), _Command.begin, driver_only=True),
+    Record(_CUES, re.compile(_LAUNCHER), _Command, driver_only=True),
+    Record(("=(",), re.compile(r"^(?=.*=\()((?:[^#]{0,200}?[\s;])??)(\w{1,60})(\+?)=\("), _array, driver_only=True),
 ]

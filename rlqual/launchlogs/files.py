@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from rlqual.errors import InputError
@@ -10,7 +11,6 @@ from rlqual.launchlogs.launch import Config, Launch, Log, Origin, Setting, ident
 from rlqual.launchlogs.plain_yaml import read_yaml
 from rlqual.launchlogs.scanner import Scanner
 from rlqual.launchlogs.stream import Stream, clean
-from rlqual.launchlogs.training_args import read_training_args
 from rlqual.redaction.sources import of_setting
 
 _SMALL_FILE = 256 << 10  # of which a reader may know all but a secret
@@ -29,7 +29,7 @@ _WRAPPED = re.compile(r"(.+?)\.value(\..*)?", re.DOTALL)
 
 def read_log(path: Path) -> Log:
     """Every launch in the file, in file order. A log that shows no config still yields one, which says so."""
-    if arguments := read_training_args(path):
+    if arguments := trl.read_training_args(path):
         return arguments
     stream = Stream(path)
     pieces = iter(stream)
@@ -39,16 +39,17 @@ def read_log(path: Path) -> Log:
         start = [_FENCE.sub("", clean(piece)).encode() for piece in start]
         opening = clean(b"".join(start[:2]))
     notes: list[str] = []
+    opening = opening[:4096]
     if trl.is_trainer_state(opening):
         launches = [trl.read_trainer_state(_whole(path, start, pieces, _LARGEST_JSON))]
-    elif is_wandb_config(opening):
+    elif (_YAML_START.match(opening) and _WANDB_ENTRY.search(opening)) or _WANDB_JSON.match(opening):
         launches = [read_wandb_config(_whole(path, start, pieces, _LARGEST_YAML))]
     else:
         scanner = Scanner(str(path))
-        for source in (start, pieces):
-            for piece in source:
-                scanner.feed(piece)
-        launches = scanner.finish() or [_without_records(path, start, scanner.last_line, stream.notes)]
+        for piece in chain(start, pieces):
+            scanner.feed(piece)
+        launches = scanner.ledger.finish(scanner.last_line)
+        launches = launches or [_without_records(path, start, scanner.last_line, stream.notes)]
         notes = scanner.ledger.notes
     small = sum(map(len, start)) <= _SMALL_FILE
     secrets = set(of_setting("", "".join(map(clean, start)))) if small else set()
@@ -82,11 +83,6 @@ def _without_records(path: Path, pieces: list[bytes], last_line: int, notes: lis
         f"{path}: {'; '.join([problem, *notes])}. Give a console log of SkyRL, verl, slime, Miles, vime or NeMo-RL, "
         "a trainer_state.json, a W&B config.yaml or an rlqual run folder."
     )
-
-
-def is_wandb_config(start: str) -> bool:
-    opening = start[:4096]
-    return bool((_YAML_START.match(opening) and _WANDB_ENTRY.search(opening)) or _WANDB_JSON.match(opening))
 
 
 def read_wandb_config(text: str) -> Launch:

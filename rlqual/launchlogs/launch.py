@@ -50,7 +50,7 @@ class Launch:
     framework: str
     first_line: int
     last_line: int
-    source: str = "none"  # where the config came from; see `WHOLE_SOURCES`
+    source: str = "none"  # or "command", "trainer-state", "declaration", or one of those that `whole` names
     config: dict[str, Setting] = field(default_factory=dict)
     facts: dict[str, Setting] = field(default_factory=dict)
     steps: Series = field(default_factory=Series)
@@ -65,11 +65,7 @@ class Launch:
     @property
     def whole(self) -> bool:
         """Whether a key that is missing here was missing from the run too."""
-        return self.source in WHOLE_SOURCES and not self.damage
-
-
-# The others are "command", "trainer-state", "declaration" and "none".
-WHOLE_SOURCES = frozenset({"printed", "file", "wandb", "recipe"})
+        return self.source in ("printed", "file", "wandb", "recipe") and not self.damage
 
 
 @dataclass

@@ -2,39 +2,95 @@
 
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from rlqual.errors import InputError
 from rlqual.launchlogs.launch import Config, Launch, Origin, Setting, family
+from rlqual.launchlogs.literals import Lines
 from rlqual.launchlogs.metrics import Metrics
-from rlqual.launchlogs.preludes import Preludes
-from rlqual.launchlogs.pretty import Lines
 from rlqual.launchlogs.series import Series, Spool
-from rlqual.launchlogs.writers import DRIVER, Writer
+from rlqual.launchlogs.stream import DRIVER, Writer
 
 MOST_LAUNCHES = 2_000
 _MOST_OPEN_BLOCKS = 64
 
 
 @dataclass
-class Block(ABC):
-    """A record of several lines from one writer."""
+class Command:
+    launch: Launch
+    traced: bool  # by the shell, rather than pasted by a person
+    wrapper: bool  # it runs a shell script, so the real command may follow
+    claimed: bool = False
 
-    ledger: "Ledger"
-    writer: Writer
-    lines: Lines
-    done: bool = field(default=False, init=False)
-    size: int = field(default=0, init=False)
+
+@dataclass
+class RayStart:
+    line: int
+    time: str | None
+    claimed: bool = False
+
+
+class Preludes:
+    """What comes before a launch's own output: its command, and the start of Ray.
+
+    They are looked up by line, because a config that is cut off is given up on only after later launches have begun.
+    """
+
+    def __init__(self) -> None:
+        self.commands: list[Command] = []
+        self.starts: list[RayStart] = []
+        self.arrays: dict[str, Lines] = {}  # a script's, word by word
+
+    def awaits(self, launch: Launch) -> bool:
+        """Whether this is the latest command, and no output has been matched to it."""
+        return any(command.launch is launch and not command.claimed for command in self.commands[-1:])
+
+    def idle_command(self) -> Command | None:
+        """The latest command, if nothing has started since."""
+        if not self.commands or (command := self.commands[-1]).claimed:
+            return None
+        return None if self.starts and self.starts[-1].line > command.launch.first_line else command
+
+    def claim_command(self, framework: str, line: int) -> Launch | None:
+        index = bisect_right(self.commands, line, key=lambda command: command.launch.first_line)
+        if not index or (command := self.commands[index - 1]).claimed:
+            return None
+        # A second start of Ray is a second launch, whose command the log does not show.
+        starts = self._starts_until(line) - self._starts_until(command.launch.first_line)
+        command.claimed = starts < 2 and family(command.launch.framework) == family(framework)
+        return command.launch if command.claimed else None
+
+    def claim_start(self, line: int) -> RayStart | None:
+        index = self._starts_until(line)
+        if not index or (start := self.starts[index - 1]).claimed:
+            return None
+        start.claimed = True
+        return start
+
+    def _starts_until(self, line: int) -> int:
+        return bisect_right(self.starts, line, key=lambda start: start.line)
+
+
+class Block(ABC):
+    """A record of several lines from one writer. Making one opens it in the ledger."""
+
     patience: ClassVar[int] = 100_000  # lines of other text that may interrupt it
     is_prelude: ClassVar[bool] = False  # it is over once a launch begins
     sign: ClassVar[bytes] = b""  # each of its lines holds this or a cue, so the others need no reading
 
-    @classmethod
-    def begin(cls, ledger: "Ledger", writer: Writer, line: int, found: re.Match[str]) -> None:
-        """Reads a record whose whole first line is the block's."""
-        ledger.open(cls(ledger, writer, [(line, found.string)]))
+    def __init__(self, ledger: "Ledger", writer: Writer, line: int, opening: re.Match[str]) -> None:
+        self.ledger, self.writer, self.opening = ledger, writer, opening
+        self.lines: Lines = []
+        self.done, self.size = False, 0
+        self.start(line, opening.string)
+        ledger.open(self)
+
+    def start(self, line: int, text: str) -> None:
+        """Takes the first line."""
+        self.lines.append((line, text))
 
     def enter_step(self, framework: str, number: int, metrics: Metrics) -> None:
         if metrics[0]:
@@ -155,7 +211,7 @@ class Record(NamedTuple):
     # one. A cue is a piece of text, or a pattern for the line's sketch; see `sieve`.
     cues: tuple[str | re.Pattern[bytes], ...]
     pattern: re.Pattern[str]  # searched for in one writer's piece of such a line
-    read: Callable[[Ledger, Writer, int, re.Match[str]], None]
+    read: Callable[[Ledger, Writer, int, re.Match[str]], object]
     driver_only: bool = False  # a worker's text may be a model's
 
 

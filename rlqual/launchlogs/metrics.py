@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rlqual.launchlogs.literals import NUMBER, number
-from rlqual.launchlogs.pretty import read_mapping
+from rlqual.launchlogs.literals import NUMBER, number, read_mapping
 
 Metrics = tuple[tuple[str, ...], tuple[float, ...]]
 

@@ -1,24 +1,22 @@
 """NeMo-RL's steps: a heading between runs of `=`, then bullets."""
 
 import re
-from dataclasses import dataclass, field
 
-from rlqual.launchlogs.ledger import Block, Ledger, Record
+from rlqual.launchlogs.ledger import Block, Record
 from rlqual.launchlogs.literals import NUMBER
-from rlqual.launchlogs.writers import Writer
 
 _BULLET = re.compile(rf" *• ([^:]{{1,100}}): ({NUMBER})(?![\d.])", re.ASCII)
 _SECTIONS = {"Training Results": "", "Validation Results": "validation/", "Timing": None}
 
 
-@dataclass
 class _Step(Block):
     sign = "•".encode()[-1:]
     patience = 1 << 62  # all that the workers print stands between the heading and the bullets
 
-    number: int
-    section: str | None = ""  # None where the bullets are timings
-    found: dict[str, float] = field(default_factory=dict)
+    def start(self, line: int, text: str) -> None:
+        self.lines.append((line, text))
+        self.section: str | None = ""  # None where the bullets are timings
+        self.found: dict[str, float] = {}
 
     def take(self, line: int, text: str) -> bool:
         if bullet := _BULLET.match(text):
@@ -34,11 +32,7 @@ class _Step(Block):
         return False
 
     def finish(self) -> None:
-        self.enter_step("nemo-rl", self.number, (tuple(self.found), tuple(self.found.values())))
+        self.enter_step("nemo-rl", int(self.opening[1]), (tuple(self.found), tuple(self.found.values())))
 
 
-def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    ledger.open(_Step(ledger, writer, [(line, found.string)], number=int(found[1])))
-
-
-RECORDS = [Record(("=== Step ", " Results:", "Timing:"), re.compile(r"=== Step (\d{1,12})(?:/\d+)? ==="), _step)]
+RECORDS = [Record(("=== Step ", " Results:", "Timing:"), re.compile(r"=== Step (\d{1,12})(?:/\d+)? ==="), _Step)]

@@ -7,8 +7,7 @@ from typing import Any
 import yaml
 
 from rlqual.launchlogs.launch import Config
-from rlqual.launchlogs.literals import DEEPEST, number_or_text
-from rlqual.launchlogs.pretty import Lines, indent_of
+from rlqual.launchlogs.literals import DEEPEST, Lines, indent_of, number_or_text
 from rlqual.yaml_limits import BoundedComposer, TooLarge
 
 _MOST_VALUES = 200_000  # aliases count in full

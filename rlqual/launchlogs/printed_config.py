@@ -1,13 +1,10 @@
 """Configs that are printed as Python values: verl's, and NeMo-RL's."""
 
 import re
-from dataclasses import dataclass
 
 from rlqual.launchlogs.launch import identify
-from rlqual.launchlogs.ledger import Block, Ledger, Record
-from rlqual.launchlogs.literals import NUMBER, STRING
-from rlqual.launchlogs.pretty import Lines, read_mapping
-from rlqual.launchlogs.writers import Writer
+from rlqual.launchlogs.ledger import Block, Record
+from rlqual.launchlogs.literals import NUMBER, STRING, Lines, read_mapping
 
 _CONTINUATION = re.compile(r""" +(?:['"\[{(<]|-?\d|(?:None|True|False|nan|-?inf)\b)|'[^']*'(?:: |[,\]])""")
 _KEYWORD = re.compile(r" {13,}\w+=")
@@ -17,10 +14,15 @@ _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""")  # its end 
 _ONLY_VALUES = re.compile(rf"(?! )(?:{STRING}|{NUMBER}|None|True|False|[{{}}\[\](),: ])++", re.ASCII)
 
 
-@dataclass
 class _Printed(Block):
-    depth: int = 0  # of braces
-    indent: str = ""  # that came without its line
+    depth = 0  # of braces
+    indent = ""  # that came without its line
+
+    def start(self, line: int, text: str) -> None:
+        text = text[self.opening.start(1) :].rstrip()
+        if text.startswith("'"):
+            text = "{" + text
+        self.add(line, text, text)
 
     def is_stale(self, line: int) -> bool:
         # Some other dict is not worth reading every line of a long log for.
@@ -94,20 +96,11 @@ def _with_verl_start(lines: Lines) -> Lines:
     return [(lines[0][0], start + "'': "), *lines]  # an entry without a value, which yields no setting
 
 
-def _open(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    text = found.string[found.start(1) :].rstrip()
-    if text.startswith("'"):
-        text = "{" + text
-    block = _Printed(ledger, writer, [])
-    block.add(line, text, text)
-    ledger.open(block)
-
-
 RECORDS = [
-    Record(("': {'",), re.compile(r"^ ?(\{'\w+': \{')"), _open),
-    Record(("{'actor_rollout_ref'",), re.compile(r"(?<!: )(\{'actor_rollout_ref'(?:: \{|:? ?$))"), _open),
-    Record(("': {'",), re.compile(r"^('actor_rollout_ref': \{')"), _open),
-    Record(("MasterConfig(",), re.compile(r"^(?:Final config: *)?(MasterConfig\(\w+=)"), _open),
+    Record(("': {'",), re.compile(r"^ ?(\{'\w+': \{')"), _Printed),
+    Record(("{'actor_rollout_ref'",), re.compile(r"(?<!: )(\{'actor_rollout_ref'(?:: \{|:? ?$))"), _Printed),
+    Record(("': {'",), re.compile(r"^('actor_rollout_ref': \{')"), _Printed),
+    Record(("MasterConfig(",), re.compile(r"^(?:Final config: *)?(MasterConfig\(\w+=)"), _Printed),
     # The rest of a config whose first lines are lost.
-    Record((") '", "\n'"), re.compile(r"^( {12,}'\w+': )"), _open),
+    Record((") '", "\n'"), re.compile(r"^( {12,}'\w+': )"), _Printed),
 ]

@@ -6,12 +6,9 @@ import string
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress, count
 
-from rlqual.launchlogs import command, nemo, printed_config, shell, skyrl, slime, trl, verl
-from rlqual.launchlogs.launch import Launch
-from rlqual.launchlogs.ledger import MOST_LAUNCHES, Ledger, Record
-from rlqual.launchlogs.preludes import RayStart
-from rlqual.launchlogs.stream import LONGEST_LINE, clean
-from rlqual.launchlogs.writers import DRIVER, Writer, split_by_writer
+from rlqual.launchlogs import command, nemo, printed_config, skyrl, slime, trl, verl
+from rlqual.launchlogs.ledger import MOST_LAUNCHES, Ledger, RayStart, Record
+from rlqual.launchlogs.stream import DRIVER, LONGEST_LINE, Writer, clean, split_by_writer
 
 _KEPT = string.ascii_uppercase + "ghmpvyz" + "-:.{'\"=|_()\\" + "\x1b\n"
 _DROPPED = bytes(set(range(256)) - set(_KEPT.encode()))
@@ -84,7 +81,7 @@ def _banner(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> 
 
 
 _RECORDS = [
-    *chain.from_iterable(each.RECORDS for each in (verl, skyrl, slime, nemo, trl, printed_config, command, shell)),
+    *chain.from_iterable(each.RECORDS for each in (verl, skyrl, slime, nemo, trl, printed_config, command)),
     Record(_BANNERS, re.compile("|".join(_BANNERS)), _banner, driver_only=True),
 ]
 _SIEVE = Sieve(_RECORDS)
@@ -114,9 +111,6 @@ class Scanner:
                 self._read_line(rows[row], first + row, records)
             at = row + 1
         self._continue_blocks(rows, first, at, len(rows))
-
-    def finish(self) -> list[Launch]:
-        return self.ledger.finish(self.last_line)
 
     @property
     def last_line(self) -> int:

@@ -1,14 +1,12 @@
 """SkyRL's records: a config in YAML, and each step as a printed dict."""
 
 import re
-from dataclasses import dataclass
 
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.launch import identify
-from rlqual.launchlogs.ledger import Block, Ledger, Record, fact
+from rlqual.launchlogs.ledger import Block, Record, fact
+from rlqual.launchlogs.literals import indent_of
 from rlqual.launchlogs.plain_yaml import read_yaml
-from rlqual.launchlogs.pretty import indent_of
-from rlqual.launchlogs.writers import Writer
 
 _HEADER = r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[.,\d]{0,7}) \| [A-Z]+ *\| (\S+) - "
 _INFO = _HEADER.replace("[A-Z]+", "INFO")
@@ -22,12 +20,13 @@ _QUOTE_OPENS = re.compile(r""" *(?:- )*(?:[^\s'"]+: )?(['"])""")
 _QUOTE_CLOSES = {"'": re.compile(r"(?:[^']|'')*+'"), '"': re.compile(r'(?:[^"\\]|\\.)*+"')}
 
 
-@dataclass
 class _Yaml(Block):
-    time: str
-    module: str
-    quote: str = ""  # of a string that runs over several lines, blank ones among them
-    in_noise: bool = False
+    quote = ""  # of a string that runs over several lines, blank ones among them
+    in_noise = False
+
+    def start(self, line: int, text: str) -> None:
+        self.time, self.module, first_key = self.opening.groups()
+        self.lines.append((line, first_key.rstrip()))
 
     def take(self, line: int, text: str) -> bool:
         last = line == self.ledger.unfinished_line  # so it may be cut short, even to a blank
@@ -70,10 +69,13 @@ class _Yaml(Block):
         self.ledger.configure("skyrl", self.writer, config, self.lines).started = self.time
 
 
-@dataclass
 class _Step(Block):
-    number: int
     patience = 1_000
+
+    def start(self, line: int, text: str) -> None:
+        self.number = int(self.opening[3])
+        self.lines.append((line, self.opening[4] or ""))
+        self.done = text.rstrip().endswith("}")
 
     def take(self, line: int, text: str) -> bool:
         if taken := text.startswith(("{'", " ")) and "': " in text:
@@ -85,19 +87,9 @@ class _Step(Block):
         self.enter_step("skyrl", self.number, metrics.from_dict("\n".join([text for _, text in self.lines if text])))
 
 
-def _config(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    ledger.open(_Yaml(ledger, writer, [(line, found[3].rstrip())], time=found[1], module=found[2]))
-
-
-def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    block = _Step(ledger, writer, [(line, found[4] or "")], number=int(found[3]))
-    block.done = found.string.rstrip().endswith("}")
-    ledger.open(block)
-
-
 RECORDS = [
-    Record(_CUES, re.compile(_INFO + r"Step (\d{1,12}): *(\{.*)?$"), _step),
-    Record(_CUES, re.compile(_INFO + r"([a-z_]\w*:(?: .*)?)$"), _config),
+    Record(_CUES, re.compile(_INFO + r"Step (\d{1,12}): *(\{.*)?$"), _Step),
+    Record(_CUES, re.compile(_INFO + r"([a-z_]\w*:(?: .*)?)$"), _Yaml),
     fact("Length of train_dataloader: ", "train_dataloader_length"),
     fact("Number of steps per epoch: ", "steps_per_epoch"),
 ]

@@ -6,7 +6,7 @@ from rlqual.launchlogs import metrics
 from rlqual.launchlogs.launch import SLIME_FAMILY, Config, Launch, identify, slime_fork
 from rlqual.launchlogs.ledger import Block, Ledger, Record
 from rlqual.launchlogs.literals import value_or_text
-from rlqual.launchlogs.writers import Writer
+from rlqual.launchlogs.stream import Writer
 
 _ROW = re.compile(r"  (\w+) \.+(?: (.*))?$|  (\w{48,}) {1,2}(.*)$")
 _END = re.compile(r"-{3,} end of arguments -{3}")
@@ -72,7 +72,7 @@ def _one_step_per_rollout(launch: Launch) -> bool:
 
 
 RECORDS = [
-    Record(("--- arguments ---",), re.compile(r"--- arguments ---"), _Table.begin),
-    Record(("." * 16,), re.compile(r"^  \w+ \.{16,} "), _Table.begin),  # the rest of a table whose start is lost
+    Record(("--- arguments ---",), re.compile(r"--- arguments ---"), _Table),
+    Record(("." * 16,), re.compile(r"^  \w+ \.{16,} "), _Table),  # the rest of a table whose start is lost
     Record((": {'",), _STEP, _step),
 ]

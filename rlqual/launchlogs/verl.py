@@ -7,8 +7,7 @@ from typing import NamedTuple
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.ledger import Block, Ledger, Record, fact
 from rlqual.launchlogs.literals import Unreadable, read_value
-from rlqual.launchlogs.stream import clean
-from rlqual.launchlogs.writers import DRIVER, PREFIX, Writer, writer_of
+from rlqual.launchlogs.stream import DRIVER, PREFIX, Writer, clean, writer_of
 
 _THREE_DECIMALS = re.compile(r":-?\d+\.\d{3}$")
 
@@ -56,6 +55,10 @@ class _Validation(Block):
 
     patience = 200
 
+    def start(self, line: int, text: str) -> None:
+        self.lines.append((line, text))
+        self.done = not text.startswith("(")
+
     def take(self, line: int, text: str) -> bool:
         if taken := text.startswith((" '", ' "')):
             self.lines.append((line, text))
@@ -71,17 +74,11 @@ class _Validation(Block):
             launch.initial_validation = dict(zip(*metrics.from_dict(str(message)), strict=True))
 
 
-def _validation(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
-    block = _Validation(ledger, writer, [(line, found.string)])
-    block.done = not found.string.startswith("(")
-    ledger.open(block)
-
-
 STEP = Record(("step:1 - ",), re.compile(r"step:(?<![\w/]step:)(\d{1,12}) - "), _step)
 RECORDS = [
     STEP,
     Record(('{"step":',), re.compile(r'^\{"step": ?(\d{1,12}), ?"data":'), _json_step),
-    Record(("Initial validation metrics: ",), re.compile(r"""^\(?["']Initial validation metrics: """), _validation),
+    Record(("Initial validation metrics: ",), re.compile(r"""^\(?["']Initial validation metrics: """), _Validation),
     fact("Size of train dataloader: ", "train_dataloader_length"),
     fact("Total training steps: ", "total_training_steps"),
 ]

@@ -3,12 +3,14 @@
 These are plain dataclasses, so that a worker needs no validation library; `rlqual.recipe.loading` checks them.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from rlqual.errors import InputError
 from rlqual.evidence.codec import from_json
 from rlqual.guard.stalls import STALL_SECONDS
+from rlqual.text import suggest
 
 Value = TypeVar("Value")
 
@@ -160,3 +162,21 @@ def recipe_from_json(document: dict[str, Any]) -> Recipe:
         return from_json(document, Recipe)
     except ValueError as error:
         raise InputError(f"run.json does not hold a resolved recipe ({error}). Start a new run.") from None
+
+
+def gate_problems(
+    require: Sequence[str], allow_unmeasured: Sequence[str], accept: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Of the keys that name gates, in a recipe, a check file or a command: each key, and what to say after its name."""
+    if not (require or allow_unmeasured or accept):
+        return
+    from rlqual.gates.table import GATE_NAMES  # it loads every gate, and most recipes name none
+
+    for key, gates in (("require", require), ("allow_unmeasured", allow_unmeasured), ("accept", accept)):
+        for name in gates:
+            if name not in GATE_NAMES:
+                hint = suggest(name, GATE_NAMES) or f" The gates are: {', '.join(GATE_NAMES)}."
+                yield key, f"names `{name}`, which is no gate.{hint}"
+    for name, reason in accept.items():
+        if not reason.strip():
+            yield "accept", f"needs a reason for `{name}`, which the receipt carries."

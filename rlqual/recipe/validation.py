@@ -16,8 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rlqual.errors import InputError
 from rlqual.recipe.document import Entry
-from rlqual.recipe.schema import Arm
-from rlqual.recipe.waivers import gate_problems
+from rlqual.recipe.schema import Arm, gate_problems
 from rlqual.text import suggest
 
 Keys = tuple[str, ...]
@@ -43,7 +42,7 @@ def validate(tree: Entry) -> Arm:
     if problem["type"] == "literal_error":
         hint = suggest(found.text, problem["ctx"]["expected"].split("'")[1::2])
     elif problem["type"] == "dataclass_type":
-        example = next(iter(_fields(_kind_at(keys))))
+        example = next(path[-1] for path in _every_key(Arm) if path[:-1] == tuple(keys))
         expected, hint = "must be a mapping", f" Write `{keys[-1]}: {{{example}: ...}}`."
     elif problem["type"] in ("float_type", "int_type") and isinstance(found.value, str):
         hint = " Write numbers without quotes, units or commas, such as 0.5 or 1e-6."
@@ -114,10 +113,6 @@ def _every_key(kind: Any, keys: Keys = ()) -> Iterator[Keys]:
     for key, inner in _fields(kind).items():
         yield (*keys, key)
         yield from _every_key(inner, (*keys, key))
-
-
-def _kind_at(keys: list[str]) -> Any:
-    return functools.reduce(lambda kind, key: _fields(kind)[key], keys, typing.cast(Any, Arm))
 
 
 def _fields(kind: Any) -> dict[str, Any]:

@@ -1,16 +1,17 @@
-"""Keeps secrets out of text, commands and settings that are shown or saved."""
+"""Keeps secrets out of text, commands and settings that are shown or saved, and matches a saved command later."""
 
 import base64
+import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from rlqual.redaction import sources
-from rlqual.redaction.forms import find_secrets
-from rlqual.redaction.names import names_secret
-from rlqual.redaction.seals import seal
+from rlqual.redaction.forms import find_secrets, names_secret
+from rlqual.redaction.seals import Match, seal
 
 HIDDEN = "[redacted]"
 
@@ -19,6 +20,11 @@ _SHORTEST_WORD = 3  # a shorter secret is hidden only after its name
 _SHORTEST = 6  # a shorter one only as a whole word
 SHORTEST_FOUND = 8  # of those that only the text itself gives away, which may be a word of a sentence
 _SHORTEST_LINE = 20  # of a secret that has several
+
+_GAP = re.compile(r"\[redacted(?::([0-9a-f]{12}))?\]")  # the first receipts hold a digest of some values
+# What those receipts hid although it is no secret.
+_ONCE_HIDDEN = re.compile(r"(?:hf_|sk-|gh[pousr]_)[\w-]{16,}")
+_ONCE_HIDING = re.compile(r"(?i)(?:token|key|pass|pwd|pat|secret|password|auth|bearer)(?:$|['\"]? ?[:= ])")
 
 
 class Redactor:
@@ -129,3 +135,35 @@ def _spellings(secret: str) -> Iterator[str]:
         yield base64.b64encode(encoded).decode().rstrip("=")
     if part := re.fullmatch(r"(?:[\w.@%-]*:(?!//)|(?i:bearer|basic) )(\S+)", secret):
         yield from (part[1], unquote(part[1]))
+
+
+def match_command(saved: Sequence[str], command: Sequence[str]) -> Match:
+    """Unknown if the two agree in all that `saved` shows, and it hides something: only a seal can tell then."""
+    if len(saved) != len(command):
+        return Match.DIFFERENT
+    hidden = {word for was, word in zip(saved, command, strict=True) if was == HIDDEN}
+    known = {*map(str.strip, os.environ.values())}
+    words = zip(saved, command, redact_command(command), ["", *saved], strict=False)
+    found = {_match_word(was, word, shown, previous, known | hidden - {word}) for was, word, shown, previous in words}
+    return next((match for match in (Match.DIFFERENT, Match.UNKNOWN) if match in found), Match.EQUAL)
+
+
+def _match_word(saved: str, word: str, shown: str, previous: str, known: set[str]) -> Match:
+    if saved == word and not _GAP.search(saved):
+        return Match.EQUAL
+    if saved == shown:
+        return Match.UNKNOWN
+    pieces = _GAP.split(saved)
+    filled = re.fullmatch("(.+?)".join(map(re.escape, pieces[::2])), word, re.DOTALL)
+    if not filled:
+        return Match.DIFFERENT
+    match, after_name = Match.EQUAL, _ONCE_HIDING.search(previous) or _ONCE_HIDING.search(saved)
+    for digest, value in zip(pieces[1::2], filled.groups(), strict=True):
+        if digest:
+            if not hashlib.sha256(os.fsencode(value)).hexdigest().startswith(digest):
+                return Match.DIFFERENT
+        elif value not in shown or value in known or after_name or _ONCE_HIDDEN.fullmatch(value):
+            match = Match.UNKNOWN
+        else:
+            return Match.DIFFERENT
+    return match

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlqual.redaction.forms import find_secrets
-from rlqual.redaction.names import looks_random, names_secret, names_secret_file
+from rlqual.redaction.forms import find_secrets, looks_random, names_secret, names_secret_file
 
 _IDENTIFIER = re.compile(r"(?i)(?:^|_)(?:sha\d*|commit|rev|revision|hash|digest|id|name|model)$")
 _LARGEST_FILE = 1 << 16

@@ -6,39 +6,21 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from importlib import resources
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from rlqual import __version__
 from rlqual.evidence.views import ArmEvidence, RunEvidence
-from rlqual.gates.result import GateResult, Judgement
-from rlqual.report import phrases, plots, restart, samples
+from rlqual.gates.result import Judgement
+from rlqual.report import phrases, restart, samples
 from rlqual.report.outline import outline
 from rlqual.text import printable
 
 _MOST_ARMS = 8  # shown in detail, those with a failure first; the table of gates has them all
 _LONGEST_RECIPE = 8000
-
-Part = TypeVar("Part")
-
-
-@dataclass
-class _Detail:
-    arm: ArmEvidence
-    results: list[GateResult]
-    undrawn: list[str] = field(default_factory=list)
-
-    def attempt(self, what: str, draw: Callable[[ArmEvidence], Part]) -> Part | None:
-        """Records that contradict each other cost their own section, and the page says so."""
-        try:
-            return draw(self.arm)
-        except (ValueError, LookupError, ArithmeticError, TypeError) as error:
-            self.undrawn.append(f"The {what} cannot be drawn from this evidence ({phrases.line(error, 200)}).")
-            return None
 
 
 @functools.cache
@@ -56,8 +38,7 @@ def _template() -> jinja2.Template:
 
 
 def page(run: RunEvidence, judgement: Judgement) -> str:
-    files = resources.files("rlqual.report")
-    style = files.joinpath("report.css").read_text(encoding="utf-8")
+    style = resources.files("rlqual.report").joinpath("report.css").read_text(encoding="utf-8")
     failing = {failure.arm for failure in judgement.failures}
     detailed = sorted(run.arms, key=lambda arm: arm.name not in failing)[:_MOST_ARMS]
     return _template().render(
@@ -65,7 +46,7 @@ def page(run: RunEvidence, judgement: Judgement) -> str:
         report=outline(judgement),
         arms=[_arm(run, arm, judgement) for arm in detailed],
         arms_left_out=len(run.arms) - len(detailed),
-        frame=plots,
+        frame=restart,
         style=Markup(style),
         style_sha256=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         version=__version__,
@@ -73,19 +54,28 @@ def page(run: RunEvidence, judgement: Judgement) -> str:
 
 
 def _arm(run: RunEvidence, arm: ArmEvidence, judgement: Judgement) -> dict[str, Any]:
-    detail = _Detail(arm, [result for result in judgement.results if result.arm == arm.name])
     failure = next((failure for failure in judgement.failures if failure.arm == arm.name), None)
+    undrawn = []
+
+    def attempt(what: str, draw: Callable[[ArmEvidence], object]) -> object:
+        """Records that contradict each other cost their own section, and the page says so."""
+        try:
+            return draw(arm)
+        except (ValueError, LookupError, ArithmeticError, TypeError) as error:
+            undrawn.append(f"The {what} cannot be drawn from this evidence ({phrases.line(error, 200)}).")
+            return None
+
     return {
         "name": arm.name,
         "trainer": arm.declared.trainer if arm.declared else None,
         "phases": arm.phases,
-        "results": detail.results,
-        "plots": detail.attempt("curves", plots.plots),
-        "pairs": detail.attempt("comparison with the resumed run", restart.pairs),
-        "heldout": detail.attempt("held-out comparison", restart.heldout_agreement),
-        "rollouts": detail.attempt("samples", lambda arm: samples.shown_rollouts(arm, failure)),
+        "results": [result for result in judgement.results if result.arm == arm.name],
+        "plots": attempt("curves", restart.plots),
+        "pairs": attempt("comparison with the resumed run", restart.pairs),
+        "heldout": attempt("held-out comparison", restart.heldout_agreement),
+        "rollouts": attempt("samples", lambda arm: samples.shown_rollouts(arm, failure)),
         "recipe": _recipe(run, arm.name),
-        "undrawn": detail.undrawn,
+        "undrawn": undrawn,
     }
 
 

@@ -1,15 +1,24 @@
-"""The continuous phase beside the run that was stopped and resumed, update by update."""
+"""The continuous phase beside the run that was stopped and resumed, by update: as a table, and as curves for SVG."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, Step
 from rlqual.gates.divergence.difference import Difference
 from rlqual.gates.divergence.samples import drew_alike
 from rlqual.gates.divergence.walk import Walk
+from rlqual.report.phrases import number
 
 _MOST_ROWS = 12
+
+LEFT, RIGHT, TOP, BOTTOM = 52, 308, 22, 132
+_MOST_POINTS = 200
+_TITLES = {"reward": "Mean reward", "grad_norm": "Gradient norm, before clipping", "response_length": "Response tokens"}
+
+Plot = dict[str, object]  # for the template
 
 
 @dataclass(frozen=True)
@@ -62,3 +71,69 @@ def _pair(step: Step, twin: Step, same_samples: bool | None, differences: list[D
 def _decodes(phase: PhaseEvidence) -> dict[str, list[int]]:
     heldouts = (worker.heldout for worker in phase.workers if worker.heldout)
     return {decode.prompt_id: decode.tokens for heldout in heldouts for decode in heldout.decodes}
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    label: str
+
+
+@dataclass(frozen=True)
+class _Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def at(self, value: float) -> float:
+        span = self.high / 2 - self.low / 2  # halves, as the whole span may overflow
+        share = (value / 2 - self.low / 2) / span if span else 0.5
+        return round(self.start + share * (self.end - self.start), 1)
+
+
+def plots(arm: ArmEvidence) -> list[Plot]:
+    continuous = step_metrics(arm.continuous)
+    restarted = step_metrics(arm.split) | step_metrics(arm.resume, arm.split)
+    split_after = arm.declared.split_after if arm.declared and arm.resume.steps else None
+    found = []
+    for key, title in _TITLES.items():
+        curves = [{update: row[key] for update, row in run.items() if key in row} for run in (continuous, restarted)]
+        if any(curves):
+            found.append(_plot(title, curves[0], curves[1], split_after))
+    return found
+
+
+def _plot(title: str, continuous: dict[int, float], restarted: dict[int, float], split_after: int | None) -> Plot:
+    updates = sorted({*continuous, *restarted})
+    points = [*continuous.items(), *restarted.items()]
+    finite = [value for _, value in points if math.isfinite(value)]
+    low, high = min([0.0, *finite]), max([0.0, *finite])
+    across = _Axis(updates[0], updates[-1], LEFT + 10, RIGHT - 10)
+    up = _Axis(low, high if high > low else 1.0, BOTTOM, TOP)
+    kept = set(_spread(updates, _MOST_POINTS))
+
+    def marks(curve: dict[int, float]) -> list[Mark]:
+        drawn = ((update, value) for update, value in curve.items() if update in kept and math.isfinite(value))
+        return [
+            Mark(across.at(update), up.at(value), f"update {update}: {number(value, 6)}") for update, value in drawn
+        ]
+
+    broken = {update: value for update, value in points if not math.isfinite(value)}
+    return {
+        "title": title,
+        "continuous": marks(continuous),
+        "restarted": marks(restarted),
+        "not_finite": [Mark(across.at(at), TOP - 6, number(broken[at])) for at in _spread(sorted(broken), 8)],
+        "x_ticks": [Mark(across.at(update), BOTTOM + 16, str(update)) for update in _spread(updates, 6)],
+        "y_ticks": [Mark(LEFT - 6, up.at(y), number(y, 2)) for y in (up.low, up.low / 2 + up.high / 2, up.high)],
+        "restart_x": across.at(split_after + 0.5) if split_after and updates[0] <= split_after < updates[-1] else None,
+    }
+
+
+def _spread(updates: list[int], most: int) -> list[int]:
+    """Evenly many, with both ends."""
+    if len(updates) <= most:
+        return updates
+    return [updates[round(index * (len(updates) - 1) / (most - 1))] for index in range(most)]

@@ -1,7 +1,7 @@
 """Groups of samples to show, with the loss mask laid over their tokens."""
 
 from collections import Counter
-from dataclasses import dataclass
+from typing import Any
 
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import ArmEvidence, Batch, Timeline
@@ -12,41 +12,7 @@ _GROUPS, _SAMPLES = 4, 8
 _HEAD, _TAIL = 96, 48  # tokens kept of a long completion; its end holds the answer and the end token
 _LONGEST_PIECE, _LONGEST_TEXT = 32, 600
 
-
-@dataclass(frozen=True)
-class Token:
-    text: str
-    mask: str  # kept, masked, unknown or gap
-
-
-@dataclass(frozen=True)
-class Completion:
-    sample: Trajectory
-    tokens: list[Token]
-    text: str  # where the tokens were recorded as ids only
-    remarks: list[str]
-
-    @property
-    def direction(self) -> str:
-        advantage = self.sample.advantage or 0.0
-        return "up" if advantage > 0 else "down" if advantage < 0 else "flat"
-
-
-@dataclass(frozen=True)
-class Group:
-    number: int
-    prompt: str
-    size: int
-    mixed: bool
-    completions: list[Completion]
-
-
-@dataclass(frozen=True)
-class Shown:
-    phase: str
-    rollout: int
-    group_count: int
-    groups: list[Group]
+Shown = dict[str, Any]  # for the template
 
 
 def shown_rollouts(arm: ArmEvidence, failure: GateResult | None) -> list[Shown]:
@@ -73,40 +39,41 @@ def _shown(timeline: Timeline, batch: Batch) -> Shown:
     flat = [number for number, samples in batch.groups.items() if not _mixed(samples)]
     numbers = list(dict.fromkeys([*mixed[:1], *flat[:1], *batch.groups]))[:_GROUPS]
     groups = [_group(number, batch.groups[number], segments, pieces) for number in numbers]
-    return Shown(batch.phase, batch.index, len(batch.groups), groups)
+    return {"batch": batch, "groups": groups}
 
 
 def _mixed(samples: list[Trajectory]) -> bool:
     return len({str(sample.reward) for sample in samples if sample.reward is not None}) > 1
 
 
-def _group(number: int, samples: list[Trajectory], segments: dict[int, Segment], pieces: dict[str, str]) -> Group:
+def _group(number: int, samples: list[Trajectory], segments: dict[int, Segment], pieces: dict[str, str]) -> Shown:
     first = samples[0]
     prompt = _ends(first.prompt_text) if first.prompt_text else f"prompt {first.prompt_id[:80]}"
     one_per_reward = {str(sample.reward): sample.id for sample in reversed(samples)}.values()
     picked = sorted(samples, key=lambda sample: sample.id not in one_per_reward)[:_SAMPLES]
     picked.sort(key=lambda sample: sample.id)
     completions = [_completion(sample, segments.get(sample.id), pieces) for sample in picked]
-    return Group(number, prompt, len(samples), _mixed(samples), completions)
+    return {"number": number, "prompt": prompt, "size": len(samples), "mixed": _mixed(samples), "rows": completions}
 
 
-def _completion(sample: Trajectory, segment: Segment | None, pieces: dict[str, str]) -> Completion:
+def _completion(sample: Trajectory, segment: Segment | None, pieces: dict[str, str]) -> Shown:
     masks, remarks = _masks(sample, segment)
     ids = list(map(str, sample.completion.tolist()))
     readable = pieces.keys() >= set(ids)
-
-    def token(at: int) -> Token:
-        return Token(_piece(pieces[ids[at]]) if readable else f"{ids[at]} ", masks[at])
-
-    places = range(len(masks))
-    if len(places) > _HEAD + _TAIL + 1:
+    texts = [_piece(pieces[token]) if readable else f"{token} " for token in ids]
+    tokens = list(zip(texts, masks, strict=False))
+    if len(tokens) > _HEAD + _TAIL + 1:
         hidden = ", ".join(counted(count, f"{mask} token") for mask, count in Counter(masks[_HEAD:-_TAIL]).items())
-        tokens = [*map(token, places[:_HEAD]), Token(f" … {hidden} … ", "gap"), *map(token, places[-_TAIL:])]
-    else:
-        tokens = list(map(token, places))
+        tokens[_HEAD:-_TAIL] = [(f" … {hidden} … ", "gap")]
     if sample.finish != "stop":
         remarks.append("truncated" if sample.finish == "length" else sample.finish[:_LONGEST_PIECE])
-    return Completion(sample, tokens, "" if readable else _ends(sample.text or ""), remarks)
+    text = "" if readable else _ends(sample.text or "")  # where the tokens were recorded as ids only
+    return {"sample": sample, "tokens": tokens, "text": text, "remarks": remarks, "direction": _direction(sample)}
+
+
+def _direction(sample: Trajectory) -> str:
+    advantage = sample.advantage or 0.0
+    return "up" if advantage > 0 else "down" if advantage < 0 else "flat"
 
 
 def _masks(sample: Trajectory, segment: Segment | None) -> tuple[list[str], list[str]]:

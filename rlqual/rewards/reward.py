@@ -18,11 +18,9 @@ from rlqual.files import sha256_file
 from rlqual.redaction import redact
 from rlqual.rewards import builtin
 from rlqual.rewards.builtin import BUILT_IN, INSTANT
-from rlqual.rewards.child import Child
-from rlqual.rewards.completion import Completion
-from rlqual.rewards.deadline import Overdue, call_within
+from rlqual.rewards.deadline import Child, Overdue, call_within
 from rlqual.rewards.neighbours import as_code, source_sha256
-from rlqual.rewards.styles import Style
+from rlqual.rewards.styles import Completion, Style
 from rlqual.text import suggest
 
 if TYPE_CHECKING:
@@ -145,14 +143,12 @@ class Reward:
 
 def resolve_reward(spec: str, base: Path) -> str:
     """A built-in name as it is, or `file.py:function` with the file's absolute path. Runs none of the file."""
-    if spec in builtin.BUILT_IN:
+    if spec in BUILT_IN:
         return spec
     file, _, function = spec.rpartition(":")
     if not file.endswith(".py") or not function.isidentifier():
-        hint = f" Add the function: `{spec}:NAME`." if spec.endswith(".py") else suggest(spec, builtin.BUILT_IN)
-        raise InputError(
-            f"reward: `{spec}` is neither built in ({', '.join(builtin.BUILT_IN)}) nor `file.py:function`.{hint}"
-        )
+        hint = f" Add the function: `{spec}:NAME`." if spec.endswith(".py") else suggest(spec, BUILT_IN)
+        raise InputError(f"reward: `{spec}` is neither built in ({', '.join(BUILT_IN)}) nor `file.py:function`.{hint}")
     try:
         path = (base / Path(file).expanduser()).resolve()
         found = path.is_file()
@@ -166,9 +162,9 @@ def resolve_reward(spec: str, base: Path) -> str:
 def load_reward(spec: str, base: Path) -> Reward:
     """Loads a built-in reward, or runs a user's file and takes the named function from it."""
     spec = resolve_reward(spec, base)
-    if spec in builtin.BUILT_IN:
+    if spec in BUILT_IN:
         sha256 = hashlib.sha256(f"{spec} {sha256_file(Path(builtin.__file__))}".encode()).hexdigest()
-        return Reward(spec, builtin.BUILT_IN[spec], sha256)
+        return Reward(spec, BUILT_IN[spec], sha256)
     file, _, name = spec.rpartition(":")
     try:
         source = Path(file).read_bytes()

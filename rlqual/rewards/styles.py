@@ -1,13 +1,13 @@
-"""How a function wants to be called: once a batch as in TRL, or once a completion as in verl."""
+"""What a reward is given, and how: once a batch as in TRL, or once a completion as in verl."""
 
 import copy
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from rlqual.errors import InputError
-from rlqual.rewards.completion import Completion
 
 _TRL_NAMES = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"})
 _VERL_NAMES = frozenset({"data_source", "solution_str", "ground_truth", "extra_info"})
@@ -15,6 +15,17 @@ _SIGNATURES = (
     "Write it as for TRL, `f(prompts, completions, completion_ids, **row_fields)`, "
     "or as for verl, `compute_score(data_source, solution_str, ground_truth, extra_info)`."
 )
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sampled response, with the prompt and the other fields of its row."""
+
+    prompt: str | list[dict[str, str]]
+    text: str
+    token_ids: list[int]
+    fields: dict[str, Any] = field(default_factory=dict)
+    truncated: bool = False
 
 
 class Style:

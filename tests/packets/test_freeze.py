@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from rlqual.cli.app import app
 from rlqual.errors import InputError
 from rlqual.packets import freeze, json_source, load_packet, prompt_id
-from rlqual.packets.values import MAX_ROW_CHARACTERS
+from rlqual.packets.rows import MAX_ROW_CHARACTERS
 
 ROWS = [
     {"question": f'Café "{n}", then; add\n{n} | 1?', "answer": n + 1, "level": n % 3, "code": f"0{n}"}

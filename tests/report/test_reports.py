@@ -20,8 +20,8 @@ from rlqual.gates.result import Breakage, GateResult, Judgement, Status, Suspici
 from rlqual.gates.table import GATE_NAMES
 from rlqual.pipelines.attempts import broken_by
 from rlqual.receipts import verify
-from rlqual.report.figures import figure
 from rlqual.report.markdown import escape
+from rlqual.report.outline import figure
 from rlqual.report.phrases import line, number
 from rlqual.report.terminal import print_judgement
 from tests.gates.editing import as_tokens, edit_samples, edit_update

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from rlqual.errors import InputError
 from rlqual.rewards import Completion
-from rlqual.rewards.bands import count_lengths
-from rlqual.rewards.shaping import parse_shaping
+from rlqual.rewards.shaping import count_lengths, parse_shaping
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors/length-reward.json").read_text())
 CONFIGS = VECTORS["profile_bands"]["configs"]
