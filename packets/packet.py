@@ -34,8 +34,8 @@ class Packet:
     """Of everything that reaches a model or a reward; the source's name and format play no part."""
 
 
-def locate_packet(name_or_path: str, base: Path) -> Path:
-    """A packet's folder: the one of that name under `base` if it holds a packet, else the shipped one."""
+def locate_packet(name_or_path: str, base: Path = _SHIPPED) -> Path:
+    """The packet of that name under `base`, else the shipped one. A resolved recipe's packet needs no `base`."""
     shipped = {manifest.parent.name: manifest.parent for manifest in _SHIPPED.glob(f"*/{MANIFEST}")}
     try:
         folder = (base / Path(name_or_path).expanduser()).resolve()
@@ -96,8 +96,10 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     hashes, fields = manifest.get("sha256"), manifest.get("fields", {})
     if not isinstance(hashes, dict) or not all(isinstance(hashes.get(name), str) for name in SPLITS):
         raise InputError(f"{path}: `sha256` must hold the hashes of {' and '.join(SPLITS)}. {_REFREEZE}")
-    if not is_sound(fields):
-        raise InputError(f"{path}: `fields` is damaged. {_REFREEZE}")
+    for name, kind in (("source_names", str), ("source_values", dict)):
+        table = fields.get(name, {}) if isinstance(fields, dict) else None
+        if not isinstance(table, dict) or not all(isinstance(item, kind) for item in table.values()):
+            raise InputError(f"{path}: `fields` is damaged. {_REFREEZE}")
     return manifest
 
 
@@ -162,17 +164,6 @@ def restore(record: Any, fields: dict[str, Any]) -> Row:
     for ours, theirs in fields.get("source_names", {}).items():
         values.setdefault(theirs, values.get(ours))
     return Row(row_id, prompt, values)
-
-
-def is_sound(fields: Any) -> bool:
-    """Whether `restore` can use a manifest's `fields`."""
-
-    def holds(table: Any, kind: type) -> bool:
-        return isinstance(table, dict) and all(isinstance(item, kind) for item in table.values())
-
-    if not isinstance(fields, dict):
-        return False
-    return holds(fields.get("source_names", {}), str) and holds(fields.get("source_values", {}), dict)
 
 
 def _stored_names(chosen: list[Candidate]) -> dict[str, str]:

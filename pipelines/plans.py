@@ -13,8 +13,7 @@ import psutil
 from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.records import Plan
 from rlqual.files import sha256_file
-from rlqual.packets import Packet, load_packet
-from rlqual.recipe.paths import packet_folder
+from rlqual.packets import Packet, load_packet, locate_packet
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.rewards import load_reward
 from rlqual.rewards.shaping import parse_shaping
@@ -43,7 +42,7 @@ class ModelFiles:
 
 
 def plan_recipe(recipe: Recipe, progress: Callable[[str], None], check_devices: bool = True) -> dict[str, PlannedArm]:
-    packets = {name: load_packet(packet_folder(arm)) for name, arm in recipe.arms.items()}
+    packets = {name: load_packet(locate_packet(arm.packet)) for name, arm in recipe.arms.items()}
     for name, arm in recipe.arms.items():
         _check_rows(arm, packets[name])
     for arm in recipe.arms.values():

@@ -10,14 +10,13 @@ from rlqual.evidence.codec import to_json, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.files import source_sha256
 from rlqual.guard.journal import stamp
-from rlqual.packets import load_packet
+from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines.differences import Differences, compare, compare_versions
 from rlqual.pipelines.digests import cached_sha256
 from rlqual.pipelines.folders import read_or_none
 from rlqual.pipelines.pins import Pins, collect, journal_of, pins_record, read_journal
 from rlqual.pipelines.plans import model_files, model_folder
 from rlqual.pipelines.predicate import package_versions
-from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm
 from rlqual.redaction import without_secrets
 from rlqual.rewards import load_reward
@@ -108,7 +107,7 @@ def _changed_files(predicate: dict[str, Any], name: str, arm: Arm) -> list[tuple
     signed = {**predicate.get("model_files", {}).get(name, {})}
     signed |= {_NAMES[key]: digest for key, digest in predicate["digests"][name].items() if key in _NAMES}
     today = model_files(arm, model_folder(arm)) | {
-        _NAMES["packet"]: load_packet(packet_folder(arm)).sha256,
+        _NAMES["packet"]: load_packet(locate_packet(arm.packet)).sha256,
         _NAMES["weight_files"]: weight_files_sha256(model_folder(arm), cached_sha256),
         _NAMES["reward"]: load_reward(arm.reward, Path.cwd()).sha256,
         _NAMES["source"]: source_sha256(),

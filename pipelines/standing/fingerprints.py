@@ -15,7 +15,7 @@ from rlqual.evidence.records import PHASES
 from rlqual.files import source_sha256
 from rlqual.guard.places import cache_home
 from rlqual.models.folders import TINY_MODELS, locate, weight_files
-from rlqual.packets.packet import MANIFEST, SPLITS
+from rlqual.packets.packet import MANIFEST, SPLITS, locate_packet
 from rlqual.pipelines.differences import Differences, compare
 from rlqual.pipelines.digests import file_pin
 from rlqual.pipelines.folders import read_header
@@ -23,7 +23,6 @@ from rlqual.pipelines.pins import Pins, pins_record
 from rlqual.pipelines.plans import model_files
 from rlqual.pipelines.predicate import package_versions
 from rlqual.pipelines.standing import ledger
-from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import seal, without_secrets
 from rlqual.rewards import neighbours
@@ -51,7 +50,7 @@ def changed(before: Fingerprint, now: Fingerprint) -> list[str]:
 
 def recipe_fingerprint(recipe: Recipe) -> Fingerprint:
     arms = [recipe.arms[name] for name in sorted(recipe.arms)]
-    packets = map(packet_folder, arms)
+    packets = (locate_packet(arm.packet) for arm in arms)
     return {
         "recipe": digest(to_json(recipe)),
         "packet": digest([files_digest((folder / name for name in (MANIFEST, *SPLITS)), folder) for folder in packets]),

@@ -76,9 +76,8 @@ def _escaped(text: str) -> str:
 
 def sections(comparison: Comparison) -> Iterator[Section]:
     yield _launches(comparison)
-    yield Section("Logs", ("log", "bytes", "SHA-256"), [
-        (run.file, f"{run.log.size:,}", run.log.sha256) for run in comparison.first_of_each_log
-    ])  # fmt: skip
+    logs = ((run.file, f"{run.log.size:,}", run.log.sha256) for run in comparison.first_of_each_log)
+    yield Section("Logs", ("log", "bytes", "SHA-256"), list(logs))
     for group, heading in _HEADINGS.items():
         if rows := [row for row in comparison.table if row.group is group]:
             shown = rows[:_MOST_UNKNOWN] if group is Group.UNKNOWN else rows

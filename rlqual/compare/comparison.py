@@ -26,7 +26,6 @@ class Options:
 
 @dataclass
 class Comparison:
-    options: Options
     runs: list[Run]
     table: list[Row]
     conclusion: Conclusion
@@ -55,10 +54,8 @@ def compare_logs(paths: Sequence[Path], options: Options) -> Comparison:
     for earlier, later in pairwise(run for run in runs if summaries[run].progress.count):
         restarted = earlier.log is later.log and earlier.family == later.family != "rlqual"
         if restarted and earlier.launch.last_line < later.launch.first_line:
-            summaries[later].warnings += restart_warnings(
-                earlier.id, summaries[earlier], later.launch, summaries[later]
-            )
-    return Comparison(options, runs, table, conclude(runs, table, options.intended), summaries)
+            summaries[later].warnings += restart_warnings(earlier.id, summaries[earlier], summaries[later])
+    return Comparison(runs, table, conclude(runs, table, options.intended), summaries)
 
 
 def _resolve(flag: str, pattern: str, runs: Sequence[Run]) -> list[str]:

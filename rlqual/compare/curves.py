@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rlqual.compare.conclusion import listed
 from rlqual.launchlogs import Launch, Step
-from rlqual.launchlogs.series import columns
+from rlqual.launchlogs.launch import columns
 
 # The first name that a step holds is the curve's.
 CURVES = {
@@ -114,20 +114,21 @@ class Progress:
 class Summary:
     curves: dict[str, Curve]
     progress: Progress
+    stride: int  # as its config sets it, or else as its steps went
     warnings: list[Trouble]
 
 
 def summarise(launch: Launch, window: int, extra: Sequence[str]) -> Summary:
     wanted = CURVES | {name: (name,) for name in extra if name not in CURVES}
-    summary = _follow(launch.steps, wanted, window)
-    summary.curves |= _follow(
-        launch.rollouts, {n: m for n, m in wanted.items() if n not in summary.curves}, window
-    ).curves
-    summary.warnings = [*_curve_warnings(summary.curves), *_order_warnings(summary.progress, _stride(launch, summary))]
-    return summary
+    curves, progress = _follow(launch.steps, wanted, window)
+    curves |= _follow(launch.rollouts, {n: m for n, m in wanted.items() if n not in curves}, window)[0]
+    stride, logging_steps = progress.stride, launch.config.get("logging_steps")
+    if logging_steps and type(logging_steps.value) is int and logging_steps.value > 0:
+        stride = logging_steps.value
+    return Summary(curves, progress, stride, [*_curve_warnings(curves), *_order_warnings(progress, stride)])
 
 
-def restart_warnings(earlier_id: str, earlier: Summary, launch: Launch, later: Summary) -> Iterable[Trouble]:
+def restart_warnings(earlier_id: str, earlier: Summary, later: Summary) -> Iterable[Trouble]:
     """For a launch that follows another in one file."""
     end, start = earlier.progress.last, later.progress.first
     if not end or not start:
@@ -135,11 +136,13 @@ def restart_warnings(earlier_id: str, earlier: Summary, launch: Launch, later: S
     where = f"it starts at step {start.number}, and {earlier_id} ended at step {end.number}"
     if start.number <= end.number:
         yield Trouble("repeated-steps", f"steps are repeated after a restart: {where}", start.line)
-    elif start.number - end.number > max(_stride(launch, later), earlier.progress.stride):
+    elif start.number - end.number > max(later.stride, earlier.progress.stride):
         yield Trouble("skipped-steps", f"steps are skipped after a restart: {where}", start.line)
 
 
-def _follow(steps: Iterable[Step], wanted: dict[str, tuple[str, ...]], window: int) -> Summary:
+def _follow(
+    steps: Iterable[Step], wanted: dict[str, tuple[str, ...]], window: int
+) -> tuple[dict[str, Curve], Progress]:
     curves: dict[str, Curve] = {}
     progress = Progress()
     for names, alike in groupby(steps, attrgetter("names")):
@@ -155,7 +158,7 @@ def _follow(steps: Iterable[Step], wanted: dict[str, tuple[str, ...]], window: i
                 curve.extend(batch, values)
             if trained and "train_runtime" not in names:
                 progress.extend(batch)
-    return Summary(curves, progress, [])
+    return curves, progress
 
 
 def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:
@@ -174,13 +177,6 @@ def _curve_warnings(curves: dict[str, Curve]) -> Iterable[Trouble]:
     if (curve := curves.get("reward")) and curve.flat and curve.count >= _FLAT_AFTER:
         message = f"the reward ({curve.metric}) is flat: {curve.head[0].value:g} in all {curve.count} steps"
         yield Trouble("flat-reward", message, curve.head[0].line)
-
-
-def _stride(launch: Launch, summary: Summary) -> int:
-    logging_steps = launch.config.get("logging_steps")
-    if logging_steps and type(logging_steps.value) is int and logging_steps.value > 0:
-        return logging_steps.value
-    return summary.progress.stride
 
 
 def _order_warnings(progress: Progress, stride: int) -> Iterable[Trouble]:

@@ -50,8 +50,8 @@ def _product(*keys: str) -> _Rule:
     return lambda read: math.prod(map(read.count, keys))
 
 
-def _switched(switch: str, key: str, when: bool = True) -> _Rule:
-    return lambda read: read(key) if read.on(switch) == when else 0
+def _switched(switch: str, key: str) -> _Rule:
+    return lambda read: read(key) if read.on(switch) else 0
 
 
 def _named(key: str, names: dict[Any, str]) -> _Rule:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -66,16 +66,11 @@ class Row:
     key: str
     kind: Kind
     cells: dict[Run, Cell]
-    group: Group = field(default=Group.UNKNOWN)
+    group: Group = Group.UNKNOWN
 
     @cached_property
     def conflicting(self) -> bool:
         return len({cell.identity for cell in self.cells.values() if cell.known}) > 1
-
-    @property
-    def names(self) -> set[str]:
-        """What a user may call it."""
-        return {self.key, *(cell.keys[0] for cell in self.cells.values() if len(cell.keys) == 1)}
 
 
 def build_table(runs: Sequence[Run], intended: Sequence[str], labels: Sequence[str]) -> list[Row]:
@@ -86,7 +81,8 @@ def build_table(runs: Sequence[Run], intended: Sequence[str], labels: Sequence[s
     for row in _all_rows(runs):
         if not row.conflicting and (row.kind is Kind.FACT or all(cell.known for cell in row.cells.values())):
             continue
-        if any(matches(name, pattern) for name in row.names for pattern in intended):
+        aliases = [cell.keys[0] for cell in row.cells.values() if len(cell.keys) == 1]
+        if any(matches(name, pattern) for name in (row.key, *aliases) for pattern in intended):
             row.group = Group.INTENDED
         elif _LABEL.fullmatch(row.key) or any(matches(row.key, pattern) for pattern in labels):
             row.group = Group.LABEL

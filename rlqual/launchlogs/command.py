@@ -137,17 +137,14 @@ class _Command(Block):
         preludes = self.ledger.preludes
         answered = any(block.lines[0][0] < self.lines[0][0] for block in self.ledger.blocks.values())
         earlier = None if answered else preludes.idle_command()
-        same = earlier and _values(earlier.launch.config) == _values(config.settings)
+        values = {key: setting.value for key, setting in config.settings.items()}
+        same = earlier and {key: setting.value for key, setting in earlier.launch.config.items()} == values
         if earlier and (same or earlier.wrapper or (traced and not earlier.traced)):
             launch = preludes.commands.pop().launch
         else:
             launch = self.ledger.add(framework, self.lines[0][0])
         preludes.commands.append(Command(launch, traced, wrapper))
         return launch
-
-
-def _values(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: setting.value for key, setting in settings.items()}
 
 
 def _overrides(words: list[tuple[int, str]]) -> Config:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from rlqual.errors import InputError
-from rlqual.launchlogs.launch import Config, Launch, Origin, Setting, family
+from rlqual.launchlogs.launch import Config, Launch, Origin, Series, Setting, Spool, family
 from rlqual.launchlogs.literals import Lines
 from rlqual.launchlogs.metrics import Metrics
-from rlqual.launchlogs.series import Series, Spool
 from rlqual.launchlogs.stream import DRIVER, Writer
 
 MOST_LAUNCHES = 2_000
@@ -118,7 +117,7 @@ class Ledger:
         self.unfinished_line = 0  # the last line, if no newline ends it
         self.preludes = Preludes()
         self._path = path
-        self._by_writer: dict[Writer, Launch] = {}
+        self.by_writer: dict[Writer, Launch] = {}
         self._early_facts: dict[Writer, dict[str, Setting]] = {}
         self._spool = Spool()
 
@@ -154,15 +153,11 @@ class Ledger:
 
     def of(self, writer: Writer) -> Launch | None:
         self.close(writer)  # it has moved on, so whatever it left open is cut off
-        return self._by_writer.get(writer)
-
-    def release(self, writer: Writer) -> None:
-        """Its launch has ended, so its next step belongs to another."""
-        self._by_writer.pop(writer, None)
+        return self.by_writer.get(writer)
 
     def owner(self, framework: str, writer: Writer, line: int) -> Launch:
         """The launch of this writer; one without a config, if the writer has printed none."""
-        launch = self.of(writer) if self.blocks else self._by_writer.get(writer)
+        launch = self.of(writer) if self.blocks else self.by_writer.get(writer)
         if launch is None or (launch.framework != framework and family(launch.framework) != family(framework)):
             launch = self._begin(framework, writer, line)
         return launch
@@ -202,7 +197,7 @@ class Ledger:
             launch.first_line, launch.started = min(launch.first_line, start.line), start.time
         launch.pid, launch.facts = writer.pid, self._early_facts.pop(writer, {})
         launch.first_line = min([launch.first_line, *(fact.line for fact in launch.facts.values())])
-        self._by_writer[writer] = launch
+        self.by_writer[writer] = launch
         return launch
 
 

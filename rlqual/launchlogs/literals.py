@@ -83,7 +83,7 @@ def read_value(text: str, at: int, depth: int = 0) -> tuple[Any, int]:
         while string:  # pprint wraps a long string as adjacent literals
             parts.append(unquote(string[1]))
             at = string.end()
-            string = _STRING.match(text, _skip_space(text, at))
+            string = _STRING.match(text, skip_space(text, at))
         return "".join(parts), at
     opener = text[at : at + 1]
     if opener in _CLOSERS:
@@ -112,26 +112,26 @@ def _read_items(text: str, at: int, depth: int) -> tuple[list[Any], dict[str, An
     opener = text[at]
     items: list[Any] = []
     named: dict[str, Any] = {}
-    at = _skip_space(text, at + 1)
+    at = skip_space(text, at + 1)
     while not text.startswith(_CLOSERS[opener], at):
         if opener == "(" and (keyword := _KEYWORD.match(text, at)):
             named[keyword[1]], at = read_value(text, keyword.end(), depth + 1)
         else:
             item, at = read_value(text, at, depth + 1)
             if opener == "{" and text.startswith(":", at):
-                named[str(item)], at = read_value(text, _skip_space(text, at + 1), depth + 1)
+                named[str(item)], at = read_value(text, skip_space(text, at + 1), depth + 1)
             else:
                 items.append(item)
-        at = _skip_space(text, at)
+        at = skip_space(text, at)
         if text.startswith(",", at):
-            at = _skip_space(text, at + 1)
+            at = skip_space(text, at + 1)
         elif not text.startswith(_CLOSERS[opener], at):
             raise Unreadable
     return items, named, at + 1
 
 
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
+def skip_space(text: str, at: int, what: re.Pattern[str] = _SPACE) -> int:
+    space = what.match(text, at)
     return space.end() if space else at
 
 

@@ -9,13 +9,14 @@ import zipfile
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.launch import Config, Launch, Log, Setting, identify
 from rlqual.launchlogs.ledger import Ledger, Record
-from rlqual.launchlogs.literals import DEEPEST
+from rlqual.launchlogs.literals import DEEPEST, skip_space
 from rlqual.launchlogs.stream import Writer
 
 _LARGEST = 1 << 20
@@ -145,11 +146,7 @@ def read_trainer_state(text: str) -> Launch:
 
 def _members(text: str) -> Iterator[tuple[Any, Any, int]]:
     """Each key, value and position, with the history entry by entry, so that a cut-off file yields what it has."""
-    decode = json.JSONDecoder().raw_decode
-
-    def skip(at: int) -> int:
-        between = _BETWEEN.match(text, at)
-        return between.end() if between else at
+    decode, skip = json.JSONDecoder().raw_decode, partial(skip_space, text, what=_BETWEEN)
 
     def member(key: Any, at: int) -> Generator[tuple[Any, Any, int], None, int]:
         value, end = decode(text, at)
@@ -181,7 +178,7 @@ def _console(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) ->
 
 def _end(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
     if (launch := ledger.of(writer)) and launch.framework == "trl":
-        ledger.release(writer)
+        del ledger.by_writer[writer]  # its launch has ended, so its next step belongs to another
 
 
 RECORDS = [

@@ -2,7 +2,6 @@
 
 import json
 import re
-from typing import NamedTuple
 
 from rlqual.launchlogs import metrics
 from rlqual.launchlogs.ledger import Block, Ledger, Record, fact
@@ -22,6 +21,8 @@ _PAIR = re.compile(
     rf"(?:{_NUMBER}|(?P<word>nan|-?inf))(?P<end>(?(call)\)))",
     re.ASCII,
 )
+
+_Template = tuple[re.Pattern[bytes], Writer, tuple[str, ...]]  # for a line, with its writer and its metrics' names
 
 
 def _step(ledger: Ledger, writer: Writer, line: int, found: re.Match[str]) -> None:
@@ -84,12 +85,6 @@ RECORDS = [
 ]
 
 
-class _Template(NamedTuple):
-    pattern: re.Pattern[bytes]
-    writer: Writer
-    names: tuple[str, ...]
-
-
 class Templates:
     """A short cut through long runs of steps, whose lines are the same but for their numbers.
 
@@ -131,4 +126,4 @@ def _learn(raw: bytes) -> _Template | None:
         f" - {re.escape(pair['start'])}({pair['word'] or _NUMBER}){re.escape(pair['end'])}" for pair in plain.values()
     )
     pattern = re.escape(parts[1]) + rb"(\d{1,12})" + middle.encode() + parts[3]
-    return _Template(re.compile(pattern), writer_of(prefix) if prefix else DRIVER, tuple(plain))
+    return re.compile(pattern), writer_of(prefix) if prefix else DRIVER, tuple(plain)

@@ -1,6 +1,7 @@
 """From a recipe's name or file, its arms and the `--set` overrides, to a resolved Recipe."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -8,11 +9,12 @@ from pathlib import Path
 
 from rlqual.errors import InputError
 from rlqual.evidence.reader import ARM_NAME
+from rlqual.packets import locate_packet
 from rlqual.recipe.document import MAX_DEPTH, Entry, read_file, read_value
-from rlqual.recipe.paths import resolve_paths
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.recipe.validation import problems, tidy, validate
 from rlqual.redaction import redact
+from rlqual.rewards import resolve_reward
 from rlqual.rewards.shaping import Refusal, parse_shaping
 from rlqual.text import suggest
 
@@ -20,6 +22,8 @@ VERSION = 1
 SHIPPED = Path(__file__).with_name("shipped")
 
 MAX_ARMS = 64
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def shipped_recipes() -> list[str]:
@@ -173,3 +177,65 @@ def _check_names(arms: dict[str, Entry]) -> None:
             )
         if len(seen) > MAX_ARMS:
             raise InputError(f"{entry.where}: a recipe may have {MAX_ARMS} arms at most. Split it in two.")
+
+
+def resolve_paths(arm: Arm, tree: Entry) -> Arm:
+    """Makes them absolute, and refuses those that lead nowhere."""
+    model = arm.model
+    if entry := tree.get("model", "name"):
+        folder = _find(entry, holding="config.json")
+        if folder is None and not _HUB_NAME.fullmatch(model.name):
+            raise InputError(
+                f"{entry.where}: `model.name` is neither a hub name nor a folder with a config.json: {_first(entry)}."
+            )
+        if folder is not None and not entry.source.shipped:
+            model = replace(model, name=str(folder))
+    if model.lora and model.lora.path is not None and (entry := tree.get("model", "lora", "path")):
+        if (folder := _find(entry, holding="adapter_config.json")) is None:
+            raise InputError(f"{entry.where}: `model.lora.path`: there is no adapter_config.json in {_first(entry)}.")
+        model = replace(model, lora=replace(model.lora, path=str(folder)))
+    packet, reward = tree.get("packet"), tree.get("reward")
+    return replace(
+        arm,
+        model=model,
+        packet=_packet(packet) if packet else arm.packet,
+        reward=_reward(reward) if reward else arm.reward,
+    )
+
+
+def _packet(entry: Entry) -> str:
+    """A shipped packet keeps its name, so that the resolved recipe does not depend on where rlqual is installed."""
+    name: str = entry.value
+    folder = _find(entry, holding="manifest.json")
+    if folder is not None and not (name == Arm.packet and entry.source.shipped):
+        return str(folder)
+    try:
+        locate_packet(name, entry.source.bases[0])
+    except InputError as error:
+        raise InputError(f"{entry.where}: {error}") from None
+    return name
+
+
+def _reward(entry: Entry) -> str:
+    errors = []
+    for base in entry.source.bases:
+        try:
+            return resolve_reward(entry.value, base)
+        except InputError as error:
+            errors.append(error)
+    raise InputError(f"{entry.where}: {errors[0]}")
+
+
+def _find(entry: Entry, holding: str) -> Path | None:
+    for base in entry.source.bases:
+        try:
+            folder = (base / Path(entry.value).expanduser()).resolve()
+            if (folder / holding).is_file():
+                return folder
+        except (OSError, ValueError, RuntimeError):
+            continue
+    return None
+
+
+def _first(entry: Entry) -> str:
+    return str(entry.value if entry.value.startswith("~") else entry.source.bases[0] / entry.value)

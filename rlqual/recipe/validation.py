@@ -21,8 +21,6 @@ from rlqual.text import suggest
 
 Keys = tuple[str, ...]
 
-Problem = tuple[str, str]  # a dotted key, and the rest of a sentence about it
-
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _ADDRESS = re.compile(r"auto|([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
 
@@ -137,8 +135,9 @@ def _adapter() -> TypeAdapter[Arm]:
     return TypeAdapter(Arm)
 
 
-def problems(arm: Arm) -> Iterator[Problem]:
-    training, objective = arm.training, arm.objective
+def problems(arm: Arm) -> Iterator[tuple[str, str]]:
+    """Each as a dotted key, and the rest of a sentence about it."""
+    training, sampling, objective = arm.training, arm.sampling, arm.objective
     if training.split_after >= training.updates:
         yield (
             "training.split_after",
@@ -155,19 +154,15 @@ def problems(arm: Arm) -> Iterator[Problem]:
     for key, name in (("model.name", arm.model.name), ("model.revision", arm.model.revision), ("packet", arm.packet)):
         if not name.strip():
             yield key, "is empty. Give a name, or leave the key out."
-    if any(token == "" or (isinstance(token, int) and token < 0) for token in arm.sampling.stop_tokens):
+    if any(token == "" or (isinstance(token, int) and token < 0) for token in sampling.stop_tokens):
         yield "sampling.stop_tokens", "must list tokens as text, or as ids from 0."
     if objective.importance_low > objective.importance_high:
         yield "objective.importance_low", f"must be at most importance_high = {objective.importance_high}."
     if arm.workers.address is not None and not _ADDRESS.fullmatch(arm.workers.address):
         yield "workers.address", "must be `auto`, or the HOST:PORT of a Ray head node, such as head:6379."
     yield from gate_problems(arm.require, arm.allow_unmeasured, arm.accept)
-    if objective.score_centering is not None:
-        yield from _centering_problems(arm)
-
-
-def _centering_problems(arm: Arm) -> Iterator[Problem]:
-    sampling, objective = arm.sampling, arm.objective
+    if objective.score_centering is None:
+        return
     if not 0 < objective.mis_bounds[0] <= objective.mis_bounds[1]:
         yield "objective.mis_bounds", "must be [low, high] with 0 < low <= high. [bad_weight_bounds]"
     if sampling.top_p < 1 or sampling.top_k > 0:

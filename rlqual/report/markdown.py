@@ -1,6 +1,7 @@
 """A judgement as Markdown, for a CI job's summary and for Dagster."""
 
 import re
+from collections.abc import Sequence
 
 from rlqual.gates.result import Judgement
 from rlqual.report.outline import Cell, Entry, Outline, outline
@@ -17,17 +18,17 @@ def summary(name: str, judgement: Judgement) -> str:
     blocks = [
         f"## {escape(line(name, 200))}: {report.verdict}",
         escape(report.headline),
-        *_section("Warnings", list(map(_entry, report.warnings))),
-        *_failures("Likely cause", report.failures[:1]),
-        *_failures("Other failures, which may follow from it", report.failures[1:]),
-        *_failures("Accepted failures", report.accepted),
-        *_section("Broke off", list(map(escape, report.broke_off))),
-        *_section("Next step", list(map(escape, report.next_steps))),
+        *_section("Warnings", report.warnings),
+        *_section("Likely cause", report.failures[:1]),
+        *_section("Other failures, which may follow from it", report.failures[1:]),
+        *_section("Accepted failures", report.accepted),
+        *_section("Broke off", report.broke_off),
+        *_section("Next step", report.next_steps),
         _table(report),
-        *_section("Not measured", list(map(_entry, report.not_measured))),
-        *_section("Compared in part", list(map(_entry, report.compared_in_part))),
-        *_section("Not exercised by this run", list(map(_entry, report.not_exercised))),
-        *_section("Notes", list(map(escape, report.notes))),
+        *_section("Not measured", report.not_measured),
+        *_section("Compared in part", report.compared_in_part),
+        *_section("Not exercised by this run", report.not_exercised),
+        *_section("Notes", report.notes),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -49,7 +50,7 @@ def _table(report: Outline) -> str:
     rows = [
         ["gate", *map(escape, report.arms)],
         ["---"] * (len(report.arms) + 1),
-        *([escape(row.gate), *map(_cell, row.cells)] for row in report.rows),
+        *([escape(gate), *map(_cell, cells)] for gate, cells in report.rows.items()),
     ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) if report.rows else ""
 
@@ -59,14 +60,12 @@ def _cell(cell: Cell) -> str:
     return f"{status}, {escape(cell.figure)}" if cell.figure else status
 
 
-def _failures(title: str, failures: list[Entry]) -> list[str]:
-    tries = [f"\n\n  **Try:** {escape(failure.advice)}" if failure.advice else "" for failure in failures]
-    return _section(title, [_entry(failure) + advice for failure, advice in zip(failures, tries, strict=True)])
+def _entry(entry: Entry | str) -> str:
+    if isinstance(entry, str):
+        return escape(entry)
+    advice = f"\n\n  **Try:** {escape(entry.advice)}" if entry.advice else ""
+    return f"**{escape(entry.subject)}**: {escape(entry.text)}{advice}"
 
 
-def _entry(entry: Entry) -> str:
-    return f"**{escape(entry.subject)}**: {escape(entry.text)}"
-
-
-def _section(title: str, items: list[str]) -> list[str]:
-    return [f"### {title}", "\n".join(f"- {item}" for item in items)] if items else []
+def _section(title: str, items: Sequence[Entry | str]) -> list[str]:
+    return [f"### {title}", "\n".join(f"- {_entry(item)}" for item in items)] if items else []

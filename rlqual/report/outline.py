@@ -39,12 +39,6 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
-    gate: str
-    cells: list[Cell]  # by arm
-
-
-@dataclass(frozen=True)
 class Entry:
     """Something said of one or more gates."""
 
@@ -58,7 +52,7 @@ class Outline:
     verdict: str
     headline: str
     arms: list[str]
-    rows: list[Row]
+    rows: dict[str, list[Cell]]  # by gate, and then by arm
     failures: list[Entry]  # the likely root first
     accepted: list[Entry]  # failures that the user knows of
     warnings: list[Entry]
@@ -144,19 +138,13 @@ def _partly_compared(results: list[GateResult]) -> Iterator[tuple[GateResult, st
             yield result, "; ".join(parts)
 
 
-def _cell(result: GateResult | None) -> Cell:
-    if result is None:
-        return Cell("", "")
-    if result.waiver:
-        return Cell(result.status.value, "waived")
-    return Cell(result.status.value, "accepted" if result.accepted else figure(result))
-
-
-def _rows(results: list[GateResult], arms: list[str]) -> list[Row]:
-    by_gate: dict[str, dict[str, GateResult]] = defaultdict(dict)
+def _rows(results: list[GateResult], arms: list[str]) -> dict[str, list[Cell]]:
+    rows = {line(result.gate, 64): [Cell("", "")] * len(arms) for result in results}
     for result in results:
-        by_gate[result.gate][result.arm] = result
-    return [Row(line(gate, 64), [_cell(found.get(arm)) for arm in arms]) for gate, found in by_gate.items()]
+        remark = "accepted" if result.accepted else figure(result)
+        cell = Cell(result.status.value, "waived" if result.waiver else remark)
+        rows[line(result.gate, 64)][arms.index(result.arm)] = cell
+    return rows
 
 
 def _failures(failures: list[GateResult]) -> list[Entry]:
@@ -167,9 +155,8 @@ def _failures(failures: list[GateResult]) -> list[Entry]:
     entries = []
     for first, *others in alike.values():
         also = f" The same in {listed(other.arm for other in others)}." if others else ""
-        entries.append(
-            Entry(line(first.gate, 64), line(line(first.cause) + also, 2 * LONGEST_TEXT), line(first.advice))
-        )
+        text = line(line(first.cause) + also, 2 * LONGEST_TEXT)
+        entries.append(Entry(line(first.gate, 64), text, line(first.advice)))
     return _bounded(entries)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +19,11 @@ LEFT, RIGHT, TOP, BOTTOM = 52, 308, 22, 132
 _MOST_POINTS = 200
 _TITLES = {"reward": "Mean reward", "grad_norm": "Gradient norm, before clipping", "response_length": "Response tokens"}
 
-Plot = dict[str, object]  # for the template
-
-
-@dataclass(frozen=True)
-class Pair:
-    update: int
-    phase: str
-    gradient_norms: tuple[float | None, float | None]
-    comparisons: list[bool | None]  # samples, weights, optimizer, other state: the same? None: not recorded
+Shown = dict[str, Any]  # for the template
 
 
 @np.errstate(all="ignore")
-def pairs(arm: ArmEvidence) -> list[Pair]:
+def pairs(arm: ArmEvidence) -> list[Shown]:
     """Of a long run, the updates at its ends, around the restart and around the first difference."""
     one, other = arm.timelines
     steps, other_steps = ({step.index: step for step in timeline.steps} for timeline in (one, other))
@@ -44,8 +37,8 @@ def pairs(arm: ArmEvidence) -> list[Pair]:
                 same_samples = None
     if len(found) <= _MOST_ROWS:
         return found
-    restart = next((index for index, pair in enumerate(found) if pair.phase == "resume"), 0)
-    parting = next((index for index, pair in enumerate(found) if False in pair.comparisons), 0)
+    restart = next((index for index, pair in enumerate(found) if pair["phase"] == "resume"), 0)
+    parting = next((index for index, pair in enumerate(found) if False in pair["comparisons"]), 0)
     centres = (0, restart, parting, len(found) - 1)
     return [pair for index, pair in enumerate(found) if any(abs(index - centre) <= 1 for centre in centres)]
 
@@ -58,14 +51,15 @@ def heldout_agreement(arm: ArmEvidence) -> tuple[int, int] | None:
     return sum(resumed.get(prompt) == tokens for prompt, tokens in continuous.items()), len(continuous)
 
 
-def _pair(step: Step, twin: Step, same_samples: bool | None, differences: list[Difference]) -> Pair:
+def _pair(step: Step, twin: Step, same_samples: bool | None, differences: list[Difference]) -> Shown:
     topics = {own.topic for own in differences if own.stage in ("update", "state")}
     parts = {own.topic for own in differences if own.stage == "state"} - {"weights", "optimizer", "reference"}
-    comparisons = [same_samples]
+    comparisons = [same_samples]  # whether each is the same; None where it was not recorded
     for field, differs in (("weights", "weights" in topics), ("optimizer", "optimizer" in topics), ("parts", parts)):
         recorded = all(getattr(share.state, field, None) for share in (*step.shares, *twin.shares))
         comparisons.append(not differs if recorded else None)
-    return Pair(twin.index, twin.phase, (step.gradient_norm, twin.gradient_norm), comparisons)
+    norms = step.gradient_norm, twin.gradient_norm
+    return {"index": twin.index, "phase": twin.phase, "gradient_norms": norms, "comparisons": comparisons}
 
 
 def _decodes(phase: PhaseEvidence) -> dict[str, list[int]]:
@@ -93,7 +87,7 @@ class _Axis:
         return round(self.start + share * (self.end - self.start), 1)
 
 
-def plots(arm: ArmEvidence) -> list[Plot]:
+def plots(arm: ArmEvidence) -> list[Shown]:
     continuous = step_metrics(arm.continuous)
     restarted = step_metrics(arm.split) | step_metrics(arm.resume, arm.split)
     split_after = arm.declared.split_after if arm.declared and arm.resume.steps else None
@@ -105,7 +99,7 @@ def plots(arm: ArmEvidence) -> list[Plot]:
     return found
 
 
-def _plot(title: str, continuous: dict[int, float], restarted: dict[int, float], split_after: int | None) -> Plot:
+def _plot(title: str, continuous: dict[int, float], restarted: dict[int, float], split_after: int | None) -> Shown:
     updates = sorted({*continuous, *restarted})
     points = [*continuous.items(), *restarted.items()]
     finite = [value for _, value in points if math.isfinite(value)]

@@ -1,7 +1,7 @@
 """A judgement on the terminal, or in a pipe."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -30,13 +30,13 @@ def print_judgement(judgement: Judgement, run_dir: Path, console: Console) -> No
     width = max(40, min(console.width, _WIDEST_PROSE))
     blocks = [
         *_tables(report, console.width),
-        _entries("Not measured", report.not_measured, width),
-        _entries("Compared in part", report.compared_in_part, width, "dim"),
-        _entries("Not exercised by this run", report.not_exercised, width, "dim"),
+        _sentences("Not measured", report.not_measured, width),
+        _sentences("Compared in part", report.compared_in_part, width, "dim"),
+        _sentences("Not exercised by this run", report.not_exercised, width, "dim"),
         _sentences("Notes", report.notes, width),
         _failures("Accepted failures", report.accepted, width),
         _verdict(report, width),
-        _entries("Warnings", report.warnings, width, "yellow"),
+        _sentences("Warnings", report.warnings, width, "yellow"),
         _failures("Likely cause", report.failures[:1], width),
         _failures("Other failures, which may follow from it", report.failures[1:], width),
         _sentences("Broke off", report.broke_off, width),
@@ -53,10 +53,10 @@ def print_judgement(judgement: Judgement, run_dir: Path, console: Console) -> No
 
 def _tables(report: Outline, width: int) -> Iterator[list[Text]]:
     """One table; arms that do not fit beside the others continue it below."""
-    names = [Text("gate", "bold"), *(Text(row.gate) for row in report.rows)]
+    names = [Text("gate", "bold"), *map(Text, report.rows)]
     band = [names]
     for index, arm in enumerate(report.arms):
-        column = [Text(arm, "bold"), *(_cell(row.cells[index]) for row in report.rows)]
+        column = [Text(arm, "bold"), *(_cell(cells[index]) for cells in report.rows.values())]
         if len(band) > 1 and sum(_width(other) + len(_GAP) for other in band) + _width(column) > width:
             yield _side_by_side(band)
             band = [names]
@@ -98,12 +98,8 @@ def _failures(title: str, failures: list[Entry], width: int) -> list[Text]:
     return _titled(title, lines)
 
 
-def _entries(title: str, entries: list[Entry], width: int, style: str = "") -> list[Text]:
-    sentences = [f"{entry.subject}: {entry.text}" for entry in entries]
-    return _sentences(title, sentences, width, style)
-
-
-def _sentences(title: str, sentences: list[str], width: int, style: str = "") -> list[Text]:
+def _sentences(title: str, items: Sequence[Entry | str], width: int, style: str = "") -> list[Text]:
+    sentences = [item if isinstance(item, str) else f"{item.subject}: {item.text}" for item in items]
     return _titled(title, [text for sentence in sentences for text in _wrapped(sentence, width, "  ", "    ", style)])
 
 

@@ -15,16 +15,15 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
-from rlqual.errors import RlqualError
+from rlqual.errors import Result, RlqualError
 from rlqual.rewards.styles import Completion
 from rlqual.watchdog import on_death
 
 _TICK_SECONDS = 0.1
 _PATIENCE_TICKS = 5
 
-Result = TypeVar("Result")
 
 _START_SECONDS = 300
 _SERVE = (

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from rlqual.errors import InputError
 from rlqual.evidence.codec import to_json
+from rlqual.packets import locate_packet
 from rlqual.recipe.document import read_value
 from rlqual.recipe.loading import load_recipe, shipped_recipes
-from rlqual.recipe.paths import packet_folder
 from rlqual.recipe.schema import Arm, recipe_from_json
 
 TWO_ARMS = """\
@@ -60,7 +60,7 @@ def test_the_ouro_recipe_says_how_to_get_its_packet(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="rlqual freeze FILE --out gsm8k-packet"):
         load_recipe("ouro-1.4b")
-    shutil.copytree(packet_folder(Arm()), "gsm8k-packet")
+    shutil.copytree(locate_packet(Arm().packet), "gsm8k-packet")
     assert load_recipe("ouro-1.4b").arms["grpo"].packet == str(tmp_path / "gsm8k-packet")
 
 
