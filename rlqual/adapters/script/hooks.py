@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
-from rlqual.adapters.script.causes import UNOBSERVED, explain
+from rlqual.adapters.causes import UNOBSERVED, explain
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import theirs
 from rlqual.guard import stalls, tracer

@@ -11,7 +11,7 @@ from typing import IO
 
 import psutil
 
-from rlqual.adapters.script.causes import UNOBSERVED
+from rlqual.adapters.causes import UNOBSERVED
 from rlqual.adapters.script.command import ignoring_flag, is_python, note_command
 from rlqual.adapters.script.hooks import HOOKED
 from rlqual.capture import SESSION_VARIABLE

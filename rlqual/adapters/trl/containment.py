@@ -14,7 +14,7 @@ from transformers.integrations.integration_utils import get_reporting_integratio
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from rlqual.adapters.script.causes import UNOBSERVED
+from rlqual.adapters.causes import UNOBSERVED
 from rlqual.capture.session import Session, give_up
 from rlqual.errors import theirs
 from rlqual.guard import tracer

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from rlqual.adapters.script.causes import explain
+from rlqual.adapters.causes import explain
 from rlqual.adapters.trl import rollouts
 from rlqual.adapters.trl.declaration import declare, live_settings, tokenizer_of
 from rlqual.adapters.trl.limits import is_single_turn, require_observable

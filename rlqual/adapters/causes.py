@@ -15,7 +15,7 @@ def explain(error: BaseException) -> tuple[str, Literal["error", "own bug"]]:
     from rlqual.redaction import redact
 
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]), "<")
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
     own = [frame for frame in frames if not frame.filename.startswith(libraries) and "-packages" not in frame.filename]
     where = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in own[-1:])
     if isinstance(error, RlqualError):
