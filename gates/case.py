@@ -10,9 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from rlqual.errors import Unmeasured as Unmeasured
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence import ArmEvidence, Batch, Declaration, Step, Timeline
 from rlqual.evidence.records import PHASES
-from rlqual.evidence.views import ArmEvidence, Batch, Step, Timeline
 from rlqual.gates.result import Suspicion
 
 
@@ -39,6 +38,10 @@ class Failed(Exception):
     def __init__(self, where: Place | Step | Batch, cause: str, advice: str, topic: str = "") -> None:
         super().__init__(cause)
         self.place, self.cause, self.advice, self.topic = Place.of(where), cause, advice, topic
+
+    def told(self, opening: str) -> str:
+        where = [opening, self.place.phase and f"{self.place.phase} phase", self.place.label]
+        return f"{', '.join(filter(None, where))}: {self.cause}."
 
 
 @dataclass
@@ -117,9 +120,6 @@ class Case:
         counts["compared"] += int(compared)
         counts["recorded"] += int(recorded)
 
-    def compared(self, what: str) -> int:
-        return int(self.measured.get("coverage", {}).get(what, {}).get("compared", 0))
-
     def infer(self, key: str, value: Any) -> None:
         """Notes a setting that was not declared, and that the gate took from the evidence."""
         self.measured.setdefault("inferred", {})[key] = value
@@ -144,9 +144,8 @@ class Case:
         phase = self.arm.continuous
         if phase.finished or len(phase.steps) >= self.declared.updates:
             return Failed(Place("continuous", 1), cause, advice, topic)
-        return Unmeasured(
-            f"the run broke off after {len(phase.steps)} of {self.declared.updates} updates; so far {cause}"
-        )
+        done = f"{len(phase.steps)} of {self.declared.updates} updates"
+        return Unmeasured(f"the run broke off after {done}; so far {cause}")
 
 
 def _share(gap: float, limit: float) -> float:

@@ -37,11 +37,9 @@ def convergence(case: Case) -> None:
     )
     rounding = 1e-9 * max(abs(first).max(), abs(last).max())
     if high < -rounding:
-        raise Failed(
-            Place("continuous", case.declared.updates + 1, "held-out prompts"),
-            f"reward does not rise but falls: {change}",
-            "Check the sign of the loss and of the advantages, then lower the rate.",
-        )
+        cause = f"reward does not rise but falls: {change}"
+        advice = "Check the sign of the loss and of the advantages, then lower the rate."
+        raise Failed(Place("continuous", case.declared.updates + 1, "held-out prompts"), cause, advice)
     if low <= rounding:
         raise Unmeasured(f"{change}, which chance explains; train longer or at a higher rate, or hold out more prompts")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rlqual.evidence import Timeline
 from rlqual.evidence.declaration import Declaration, with_inferred
-from rlqual.evidence.views import Timeline
 from rlqual.gates.chain.signal import is_mixed
 from rlqual.gates.objective import is_truncated
 
@@ -20,26 +20,20 @@ def completed(declared: Declaration, timeline: Timeline) -> Declaration:
     return declared
 
 
-def _uses(timeline: Timeline) -> Counter[tuple[int, int]]:
-    return Counter(
-        (segment.rollout, segment.sample)
-        for step in timeline.steps
-        for segment in step.segments
-        if len(segment.trained)
-    )
+def _all_left_out(samples: list[tuple[int, int]], timeline: Timeline) -> bool:
+    trained = {(segment.rollout, segment.sample) for step in timeline.steps for segment in step.trained_rows}
+    return bool(trained and samples) and trained.isdisjoint(samples)
 
 
 def _masks_truncated(declared: Declaration, timeline: Timeline) -> bool:
-    uses = _uses(timeline)
     cut = [(b.index, sample.id) for b in timeline.batches for sample in b.samples if is_truncated(sample, declared)]
-    return bool(uses and cut) and not any(uses[key] for key in cut)
+    return _all_left_out(cut, timeline)
 
 
 def _drops_flat_groups(declared: Declaration, timeline: Timeline) -> bool:
-    uses = _uses(timeline)
     groups = ((batch.index, group) for batch in timeline.batches for group in batch.groups.values())
     flat = [(rollout, sample.id) for rollout, group in groups if not is_mixed(group) for sample in group]
-    return bool(uses and flat) and not any(uses[key] for key in flat)
+    return _all_left_out(flat, timeline)
 
 
 def _passes(declared: Declaration, timeline: Timeline) -> int | None:
@@ -50,7 +44,7 @@ def _passes(declared: Declaration, timeline: Timeline) -> int | None:
 
 
 def _updates_per_rollout(declared: Declaration, timeline: Timeline) -> int | None:
-    served = Counter(rollout for step in timeline.steps for rollout in {segment.rollout for segment in step.segments})
+    served = Counter(rollout for step in timeline.steps for rollout in step.rollouts)
     most = max(served.values(), default=1)
     return most + (len(served) == 1) if most > 1 else None  # the only rollout may not be used up
 

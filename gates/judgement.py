@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from rlqual.errors import OWN_BUG
+from rlqual.evidence import Declaration
 from rlqual.evidence.consistency import contradictions
-from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.views import ArmEvidence, RunEvidence, Timeline
 from rlqual.gates.case import Case, Failed, Place
 from rlqual.gates.inferred_settings import completed
+from rlqual.gates.needs import waiver_of
 from rlqual.gates.phrases import some
 from rlqual.gates.result import Breakage, GateResult, Judgement, Status
 from rlqual.gates.table import GATES, Gate
-from rlqual.gates.waivers import waiver_of
 
 _UNDECLARED = Declaration(updates=1, split_after=1)
 
@@ -29,7 +29,8 @@ def judge(run: RunEvidence) -> Judgement:
     breakages = [breakage for arm in arms for breakage in _breakages(arm)]
     breakages += [Breakage(f"Arm {r.arm}, {r.gate}: {r.cause}", "own bug") for r in results if r.own_error]
     notes = list(dict.fromkeys(note for arm in arms for note in _notes(arm)))
-    return Judgement(results, failures, breakages, notes, [arm.name for arm in arms if _never_trained(arm)])
+    untrained = [arm.name for arm in arms if not (arm.damage or arm.continuous.finished or arm.continuous.steps)]
+    return Judgement(results, failures, breakages, notes, untrained)
 
 
 def judge_arm(arm: ArmEvidence) -> list[GateResult]:
@@ -117,8 +118,7 @@ def _failed(result: GateResult, mismatches: list[Failed], case: Case) -> GateRes
     first, *others = mismatches
     own = case.declared.advice
     advice = (own.get(f"{result.gate}:{one.topic}") or own.get(result.gate) or one.advice for one in mismatches)
-    causes = [f"{_where(f'Arm {result.arm}', first.place)}: {first.cause}."]
-    causes += [f"{_where('Also', other.place)}: {other.cause}." for other in others]
+    causes = [first.told(f"Arm {result.arm}"), *(other.told("Also") for other in others)]
     return dataclasses.replace(
         result,
         status=Status.FAIL,
@@ -152,16 +152,8 @@ def _echoes_in(failure: GateResult, result: GateResult) -> bool:
     return result.gate in gate.explains or any(result.gate in gate.explains_by_topic.get(t, ()) for t in topics)
 
 
-def _where(opening: str, place: Place) -> str:
-    return ", ".join(filter(None, [opening, place.phase and f"{place.phase} phase", place.label]))
-
-
 def _earliness(result: GateResult) -> tuple[int, ...]:
     return *Place(result.phase, result.update).time, GATES[result.gate].stage
-
-
-def _never_trained(arm: ArmEvidence) -> bool:
-    return not (arm.damage or arm.continuous.finished or arm.continuous.steps)
 
 
 def _breakages(arm: ArmEvidence) -> list[Breakage]:

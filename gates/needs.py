@@ -1,13 +1,20 @@
-"""The evidence that checks ask for. A check that lacks it leaves its gate unmeasured, and the others still look."""
+"""The evidence that checks ask for, and which lack of it the user chose. Any other withholds the verdict.
+
+A check that lacks its evidence leaves its gate unmeasured, and the others still look.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from rlqual.evidence import Declaration
+from rlqual.evidence.records import Plan
 from rlqual.gates.case import Case, Unmeasured
-from rlqual.gates.waivers import QUICK
 
 Check = Callable[[Case], None]
+QUICK = "--quick"
+RANDOM_REWARD = "the reward is declared random"
+NONDETERMINISTIC = "the stack is declared nondeterministic"
 
 
 @dataclass(frozen=True)
@@ -17,16 +24,16 @@ class Need:
     lack: str
     keyword: str = ""  # by which a user may choose to go without it
 
-    def lacking(self, case: Case) -> Unmeasured:
-        return case.lacks(self.name, self.lack, self.keyword)
+    def require(self, case: Case) -> None:
+        if not self.met(case):
+            raise case.lacks(self.name, self.lack, self.keyword)
 
 
 def needs(need: Need) -> Callable[[Check], Check]:
     def guard(check: Check) -> Check:
         @functools.wraps(check)
         def guarded(case: Case) -> None:
-            if not need.met(case):
-                raise need.lacking(case)
+            need.require(case)
             check(case)
 
         return guarded
@@ -50,3 +57,24 @@ STOP_TOKENS = Need(
 RESTART = Need(
     "restart", lambda case: not case.arm.plan.waivers.quick, "--quick launches once, so nothing was restarted", QUICK
 )
+
+
+def waiver_of(gate: str, blind_spots: Iterable[Unmeasured], plan: Plan, declared: Declaration) -> str:
+    """The user's words that cover every blind spot of a gate; empty if one is left."""
+    if gate in plan.waivers.allow_unmeasured:
+        return "allowed to stay unmeasured"
+    words = [_words_for(spot.needs, plan, declared) for spot in blind_spots]
+    return ", ".join(dict.fromkeys(words)) if all(words) and gate not in plan.require else ""
+
+
+def _words_for(needs: str, plan: Plan, declared: Declaration) -> str:
+    said = {
+        QUICK: plan.waivers.quick,
+        RANDOM_REWARD: declared.reward.random,
+        NONDETERMINISTIC: not declared.deterministic,
+    }
+    if said.get(needs):
+        return needs
+    if not declared.omits(needs):
+        return ""
+    return "`training.replay: false`" if needs == "training.replay" else f"`{needs}` is left out"

@@ -8,10 +8,8 @@ from itertools import chain, product
 import numpy as np
 from numpy.typing import NDArray
 
-from rlqual.evidence.arrays import Floats, Integers, joined
+from rlqual.evidence import Floats, Integers, Segment, Step, Timeline, Trajectory, joined
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
-from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.evidence.views import Step, Timeline
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, row_weights
 from rlqual.reference.slopes import RowSlopes, row_slopes, with_logprobs
@@ -45,10 +43,7 @@ class WitnessedGradients:
 
     @cached_property
     def _products(self) -> Floats:  # [term, term, row]
-        by_rank = [
-            [[np.einsum("rc,rc->r", one, other, dtype=float) for other in terms] for one in terms]
-            for terms in self.terms
-        ]
+        by_rank = [[[np.einsum("rc,rc->r", a, b, dtype=float) for b in terms] for a in terms] for terms in self.terms]
         return np.concatenate(by_rank, axis=2)
 
     @property
@@ -99,32 +94,24 @@ class TrainedBatch:
         segments, seen = self.step.segments, [own for update in witnessed if update for own in update.rows]
         return list(map(with_logprobs, segments, seen)) if len(seen) == len(segments) else segments
 
-    @cached_property
-    def trained_rows(self) -> list[Segment]:
-        return [segment for segment in self.step.segments if len(segment.trained)]
-
     def per_token(self, by_row: Floats) -> Floats:
         return np.repeat(by_row, [len(segment.trained) for segment in self.step.segments])
 
     @cached_property
     def rollout_tokens(self) -> int:
         """Trainable tokens of the whole rollout batches that this update draws on."""
-        batches = filter(None, map(self.timeline.batch, {segment.rollout for segment in self.step.segments}))
+        batches = self.timeline.batches_of(self.step)
         return sum(trainable_tokens(sample, self.declared) for batch in batches for sample in batch.samples)
 
     @cached_property
     def shape(self) -> BatchShape:
         rows, data = self.step.segments, self.declared.data
         samples = map(self.timeline.sample_of, rows)
-        groups = [
-            (segment.rollout, sample.group if sample else -1) for segment, sample in zip(rows, samples, strict=True)
-        ]
+        groups = [sample.group if sample else -1 for sample in samples]
         return BatchShape(
             lengths=np.array([len(segment.trained) for segment in rows], dtype=float),
-            groups=_numbered(groups),
-            micro_batches=_numbered(
-                [(int(rank), segment.micro_batch) for rank, segment in zip(self.ranks, rows, strict=True)]
-            ),
+            groups=_numbered([segment.rollout for segment in rows], groups),
+            micro_batches=_numbered(self.ranks.tolist(), [segment.micro_batch for segment in rows]),
             constant_length=self.declared.objective.constant_length or self.declared.sampling.max_new_tokens,
             rollout_tokens=self.rollout_tokens * data.passes / data.updates_per_rollout,
         )
@@ -135,20 +122,18 @@ class TrainedBatch:
 
     @cached_property
     def recorded_slopes(self) -> Floats | None:  # [loop, token]
-        slopes = [segment.slopes for segment in self.trained_rows if segment.slopes is not None]
-        if len(slopes) < len(self.trained_rows) or len(set(map(len, slopes))) != 1:
+        slopes = [segment.slopes for segment in self.step.trained_rows if segment.slopes is not None]
+        if len(slopes) < len(self.step.trained_rows) or len(set(map(len, slopes))) != 1:
             return None
         return np.concatenate(slopes, axis=1, dtype=float)
 
     @property
     def has_reference_logprobs(self) -> bool:
-        return all(segment.ref_logprobs is not None for segment in self.trained_rows)
+        return all(segment.ref_logprobs is not None for segment in self.step.trained_rows)
 
     @cached_property
     def ratios(self) -> Floats:  # [token], of the current probability to the old
-        scored = [
-            (segment.logprobs, segment.old_logprobs) for segment in self.scored_rows if segment.logprobs is not None
-        ]
+        scored = [(row.logprobs, row.old_logprobs) for row in self.scored_rows if row.logprobs is not None]
         return np.exp(joined(np.subtract(now, now if old is None else old, dtype=float) for now, old in scored))
 
     @property
@@ -236,6 +221,7 @@ def forward_dtype(step: Step | None, declared: Declaration) -> str:
     return declared.model.dtype or (step.shares[0].forward_dtype if step else None) or "float32"
 
 
-def _numbered(keys: list[tuple[int, int]]) -> Integers:
+def _numbered(outer: list[int], inner: list[int]) -> Integers:
+    keys = list(zip(outer, inner, strict=True))
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     return np.array([numbers[key] for key in keys], dtype=int)

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+NO_OLD_LOGPROBS = "a rollout serves several updates, and no old log-probabilities were recorded"
+
 
 def some(items: Iterable[object], limit: int = 4, separator: str = ", ") -> str:
     names = [str(item) for item in items]
     return separator.join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def number(value: float | None) -> str:
-    return "None" if value is None else f"{value:.7g}"
 
 
 def short(value: object) -> str:

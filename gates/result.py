@@ -112,6 +112,7 @@ class Judgement:
 
     def to_json(self) -> dict[str, Any]:
         root = self.failures[0] if self.failures else None
+        unseen = [result for result in self.results if result.status in (Status.UNMEASURED, Status.BLOCKED)]
         return {
             "verdict": self.verdict.value,
             "first_failure": {"arm": root.arm, "gate": root.gate} if root else None,
@@ -119,11 +120,7 @@ class Judgement:
             "accepted": self.accepted,
             "warnings": [asdict(warning) for warning in self.warnings],
             "gates": [result.to_json() for result in self.results],
-            "not_measured": [
-                {"arm": result.arm, "gate": result.gate}
-                for result in self.results
-                if result.status in (Status.UNMEASURED, Status.BLOCKED)
-            ],
+            "not_measured": [{"arm": result.arm, "gate": result.gate} for result in unseen],
             "broke_off": self.broke_off,
             "notes": self.notes,
         }

@@ -4,20 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rlqual.gates import convergence
-from rlqual.gates.chain import adam, adam_checkpoints, heldout, inputs, resume, signal
+from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.needs import RESTART, Check, needs
-from rlqual.gates.replay import (
-    advantages,
-    config,
-    data,
-    gradient,
-    logprobs,
-    on_policy,
-    rewards,
-    sampler,
-    tokens,
-    update,
-)
+from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
+from rlqual.gates.replay.draws import within_fixed_limits
 
 
 @dataclass(frozen=True)
@@ -63,7 +53,7 @@ _TABLE = (
     ),
     Gate(
         "adam-state-change",
-        [adam_checkpoints.checkpoints_change, adam.steps_change_the_state],
+        [adam.checkpoints_change, adam.steps_change_the_state],
         stage=13,
         chain=True,
         explains=["update-replay", "convergence"],
@@ -101,7 +91,7 @@ _TABLE = (
     ),
     Gate(
         "logprob-agreement",
-        [on_policy.within_fixed_limits, logprobs.match_a_plain_forward_pass, logprobs.reference_stands_still],
+        [within_fixed_limits, logprobs.match_a_plain_forward_pass, logprobs.reference_stands_still],
         stage=10,
         explains=["gradient-replay"],
     ),

@@ -2,13 +2,12 @@
 
 import numpy as np
 
+from rlqual.evidence import PhaseEvidence
 from rlqual.evidence.records import Decode, Export
-from rlqual.evidence.views import PhaseEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.chain.resume import nondeterminism
-from rlqual.gates.needs import RESTART, needs
+from rlqual.gates.needs import NONDETERMINISTIC, RESTART, needs
 from rlqual.gates.phrases import token_difference
-from rlqual.gates.waivers import NONDETERMINISTIC
 from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, USELESS_NATS, logprob_tolerance
 
 _SAME_DECODING = "Check that both decode greedily, in eval mode, with the same batching and restored buffers."
@@ -62,9 +61,8 @@ def never_trained_on(case: Case) -> None:
         for sample in batch.samples:
             leaked = sample.prompt_id if sample.prompt_id in heldout else by_tokens.get(tuple(sample.prompt.tolist()))
             if leaked:
-                raise Failed(
-                    batch, f"the held-out prompt {leaked} was trained on", "Keep the two splits apart.", "leak"
-                )
+                cause = f"the held-out prompt {leaked} was trained on"
+                raise Failed(batch, cause, "Keep the two splits apart.", "leak")
 
 
 def _require_equal(case: Case, place: Place, continuous: dict[str, Decode], resumed: dict[str, Decode]) -> None:
@@ -75,9 +73,8 @@ def _require_equal(case: Case, place: Place, continuous: dict[str, Decode], resu
         again = resumed[prompt]
         if again.tokens != decode.tokens:
             difference = token_difference(again.tokens, decode.tokens)
-            raise Failed(
-                place, f"the resumed model answers prompt {prompt} with other tokens ({difference})", _SAME_DECODING
-            )
+            cause = f"the resumed model answers prompt {prompt} with other tokens ({difference})"
+            raise Failed(place, cause, _SAME_DECODING)
         if not len(decode.logprobs) == len(again.logprobs) == len(decode.tokens):
             raise Unmeasured("the held-out decodes lack log-probabilities")
         gaps = abs(np.subtract(again.logprobs, decode.logprobs))
@@ -101,9 +98,8 @@ def _require_faithful(case: Case, place: Place, export: Export) -> None:
             cause += ", and matches the base model that training started from"
         elif 0 < gap < 1:
             cause += "; a gap of this size may come from rounding the weights to 16 bits on the way"
-        raise Failed(
-            place, cause, "Export the trained weights, with any adapter merged or saved beside them.", "export"
-        )
+        advice = "Export the trained weights, with any adapter merged or saved beside them."
+        raise Failed(place, cause, advice, "export")
     if tolerance > USELESS_NATS:
         raise Unmeasured(f"rounding to {export.dtype} alone moves the export too far to judge it; export in float32")
     if moved <= logprob_tolerance("float32", 0):

@@ -1,8 +1,6 @@
 """input-audit: every worker holds the weights, source and prompts that were meant."""
 
-from rlqual.evidence.records import Start
-from rlqual.evidence.trajectories import Trajectory
-from rlqual.evidence.views import Batch
+from rlqual.evidence import Batch, Start, Trajectory
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.phrases import short, some, token_difference
 
@@ -30,7 +28,7 @@ def workers_hold_the_inputs(case: Case) -> None:
     hashes = first.hashes | plan.inputs.hashes
     encoded = [start.inputs.prompt_tokens for _, start in reversed(starts)] + [plan.inputs.prompt_tokens]
     prompts = {prompt: tokens for known in encoded for prompt, tokens in known.items()}
-    workers = sum(len(phase.workers) for phase in case.arm.phases)
+    workers = len(case.arm.workers)
     case.cover("workers", recorded=workers, compared=len(starts))
     if len(starts) < workers:
         case.could_not_look("a worker did not record its inputs")
@@ -47,9 +45,8 @@ def workers_hold_the_inputs(case: Case) -> None:
                 _audit_prompt(batch, sample, prompts.get(sample.prompt_id))
     if case.declared.omits("rows="):
         case.could_not_look("the training rows were not given, so they have no hash", "rows=")
-    unhashed = {
-        what for what in hashes.keys() | plan.pins.keys() for _, start in starts if what not in start.inputs.hashes
-    }
+    wanted = hashes.keys() | plan.pins.keys()
+    unhashed = {what for _, start in starts for what in wanted - start.inputs.hashes.keys()}
     if unhashed or not hashes:
         raise Unmeasured(f"a worker recorded no hash of its {some(sorted(unhashed)) or 'inputs'}")
     if not plan.pins:
@@ -74,25 +71,18 @@ def _audit_worker(
             _require_pinned(place, what, found, plan.pins.get(what))
             if found != hashes.get(what, found):
                 other = "the driver's" if what in plan.inputs.hashes else "the first worker's"
-                raise Failed(
-                    place,
-                    f"the hash of its {what} ({short(found)}) differs from {other} ({short(hashes[what])})",
-                    "Give every worker the same files, change nothing during a run, and seed random weights.",
-                    what,
-                )
+                cause = f"the hash of its {what} ({short(found)}) differs from {other} ({short(hashes[what])})"
+                advice = "Give every worker the same files, change nothing during a run, and seed random weights."
+                raise Failed(place, cause, advice, what)
     with case.check("prompt"):
         for prompt, tokens in start.inputs.prompt_tokens.items():
             if tokens != prompts[prompt]:
-                cause = (
-                    f"prompt {prompt} differs from the tokenizer's own ids: {token_difference(tokens, prompts[prompt])}"
-                )
+                difference = token_difference(tokens, prompts[prompt])
+                cause = f"prompt {prompt} differs from the tokenizer's own ids: {difference}"
                 raise Failed(place, cause, _TOKENIZE, "prompt")
 
 
 def _require_pinned(place: Place, what: str, found: str | None, pin: str | None) -> None:
     if found and pin and found != pin.lower():
-        raise Failed(
-            place,
-            f"the SHA-256 of the {what} is {found}, which differs from the pin {short(pin)}",
-            "Restore what was pinned, or change the pin if this is what you mean to qualify.",
-        )
+        cause = f"the SHA-256 of the {what} is {found}, which differs from the pin {short(pin)}"
+        raise Failed(place, cause, "Restore what was pinned, or change the pin if this is what you mean to qualify.")

@@ -6,13 +6,13 @@ The files that a trainer saves by itself show no processes, no restored state an
 from dataclasses import replace
 from itertools import takewhile
 
-from rlqual.evidence.records import State
+from rlqual.evidence import State
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.divergence.difference import Difference, Excuse
 from rlqual.gates.divergence.state import paired_checkpoints, state_differences, update_of
 from rlqual.gates.divergence.walk import Walk
+from rlqual.gates.needs import NONDETERMINISTIC
 from rlqual.gates.phrases import some
-from rlqual.gates.waivers import NONDETERMINISTIC
 
 _GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
 _ORDER_AND_SCHEDULE = ("prompts", "resampling", "schedule", "scheduler", "cursor")

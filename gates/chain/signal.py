@@ -5,12 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
-from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.evidence.views import Step, Timeline
+import numpy as np
+
+from rlqual.evidence import Declaration, Floats, Segment, Step, Timeline, Trajectory, joined
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.chain.reward_term import reward_term_pulls
 from rlqual.gates.needs import ROLLOUTS, TRAINED_ROWS, needs
+from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
+from rlqual.reference import token_loss
+from rlqual.reference.aggregation import AGGREGATIONS, row_weights
 from rlqual.reference.slopes import advantage_of
 
 LUCKY_SHARE = 0.05
@@ -26,26 +29,21 @@ def _rewarded_rows(case: Case, step: Step) -> list[Segment]:
     """Those whose advantage can come from the reward: of mixed groups, or all under a critic."""
     if not case.declared.grouped:
         return step.segments
-    batches = filter(None, map(case.continuous.batch, {segment.rollout for segment in step.segments}))
+    batches = case.continuous.batches_of(step)
     mixed = {(b.index, s.id) for b in batches for group in b.groups.values() if is_mixed(group) for s in group}
     return [segment for segment in step.segments if (segment.rollout, segment.sample) in mixed]
 
 
 def has_signal(case: Case, step: Step) -> bool:
     """Whether the reward gives a nonzero advantage to a token that the loss keeps."""
-    return any(
-        len(segment.trained) and _has_advantage(case.continuous, segment) for segment in _rewarded_rows(case, step)
-    )
+    return any(len(row.trained) and _has_advantage(case.continuous, row) for row in _rewarded_rows(case, step))
 
 
 def lacks_advantages(case: Case) -> str:
     """The keyword to name, if no advantage was recorded at all."""
     rows = ((timeline, segment) for timeline, step in case.all_steps() for segment in step.segments)
-    return (
-        ""
-        if any(advantage_of(segment, timeline.sample_of(segment)) is not None for timeline, segment in rows)
-        else "advantages="
-    )
+    recorded = any(advantage_of(segment, timeline.sample_of(segment)) is not None for timeline, segment in rows)
+    return "" if recorded else "advantages="
 
 
 @needs(ROLLOUTS)
@@ -100,10 +98,8 @@ def nonzero_masked_advantages(case: Case) -> None:
     whose = "rows of mixed groups" if case.declared.grouped else "trained rows"
     case.cover(whose, recorded=rows, compared=known)
     if not nonzero:
-        raise case.never_seen(
-            f"all {rows} {whose} have a zero or non-finite advantage",
-            "Check that baselines are taken over each prompt's group, from the rewards as scored.",
-        )
+        advice = "Check that baselines are taken over each prompt's group, from the rewards as scored."
+        raise case.never_seen(f"all {rows} {whose} have a zero or non-finite advantage", advice)
     if not tokens:
         cause = f"no unmasked token has an advantage: the loss mask drops all {nonzero} rows that have one"
         advice = "Check how the loss mask is built."
@@ -125,8 +121,7 @@ def _no_advantage_known(case: Case, rewarded_rows: int) -> Failed | Unmeasured:
     if case.declared.grouped and kept[False] and not kept[True]:
         cause = f"no unmasked token can have an advantage: all {kept[False]} samples of mixed groups are masked whole"
         return case.never_seen(cause, "Check what masks or removes samples before training.")
-    if not TRAINED_ROWS.met(case):
-        return TRAINED_ROWS.lacking(case)
+    TRAINED_ROWS.require(case)
     if rewarded_rows or "updates" in case.declared.assumed:  # then some may not have been saved
         return case.lacks("advantages", "no advantage was recorded", "advantages=")
     return case.never_seen("no mixed group was trained on", "Check which rows reach the loss, or run more updates.")
@@ -154,10 +149,8 @@ def reward_makes_a_gradient(case: Case) -> None:
     timeline = case.continuous
     starts = [worker.start for worker in case.arm.continuous.workers if worker.start]
     if any(start.settings.get("model.trainable_parameters") == 0 for start in starts):
-        raise case.never_seen(
-            "the model has no trainable parameters, so there is no gradient and Adam's state stays empty",
-            "Load the model or adapter for training (PEFT: is_trainable=True).",
-        )
+        cause = "the model has no trainable parameters, so there is no gradient and Adam's state stays empty"
+        raise case.never_seen(cause, "Load the model or adapter for training (PEFT: is_trainable=True).")
     steps = [step for step in timeline.steps if step.shares[0].tensors]
     if not steps:
         raise case.lacks("gradients", "no gradient was recorded")
@@ -170,9 +163,8 @@ def reward_makes_a_gradient(case: Case) -> None:
         of_other_updates = TRAINED_ROWS.met(case) and not any(step.segments for step in steps)
         if not moving and not of_other_updates:
             cause = f"the gradient is zero in every update (update {some(step.index for step in steps)})"
-            raise case.never_seen(
-                cause, "Look for rewards without spread, an empty loss mask, or a detach in the loss."
-            )
+            advice = "Look for rewards without spread, an empty loss mask, or a detach in the loss."
+            raise case.never_seen(cause, advice)
         reason = "no update is known to have a nonzero advantage on a kept token"
         raise case.lacks("signal", reason, lacks_advantages(case))
     pulls = {step.index: reward_term_pulls(timeline, step, case.declared) for step in with_signal if step.gradient_norm}
@@ -210,7 +202,7 @@ def _nonfinite_gradients(timeline: Timeline) -> Iterator[Failed]:
     for step in timeline.steps:
         tensors = (tensor for share in step.shares for tensor in share.tensors)
         bad = list(dict.fromkeys(t.name for t in tensors if t.nonfinite or not math.isfinite(t.gradient_norm or 0)))
-        if bad and step.segments and not any(len(segment.trained) for segment in step.segments):
+        if bad and step.segments and not step.trained_rows:
             cause = "the gradient is non-finite at a step with no loss tokens, as when the loss divides 0 by 0"
             yield Failed(step, cause, "Floor the token count in the loss's denominator at 1.")
         elif bad:
@@ -227,9 +219,8 @@ def _explain_flat_groups(groups: list[list[Trajectory]]) -> tuple[str, str]:
     samples = [sample for group in groups for sample in group]
     values = {sample.reward for sample in samples}
     kinds = Counter(map(_flat_kind, groups))
-    cause = f"no group has reward spread; of {len(groups)} groups, " + ", ".join(
-        f"{n} {kind}" for kind, n in kinds.most_common()
-    )
+    counts = ", ".join(f"{n} {kind}" for kind, n in kinds.most_common())
+    cause = f"no group has reward spread; of {len(groups)} groups, {counts}"
     if len(values) == 1 and (only := values.pop()) is not None:
         cause += f"; all rewards are {only:g}"
     truncated = sum(sample.finish == "length" for sample in samples)
@@ -262,3 +253,51 @@ def _flat_kind(group: list[Trajectory]) -> str:
     if rewards[0] <= 0:
         return "all wrong"
     return "all right" if rewards[0] >= 1 else "flat at partial credit"
+
+
+def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> bool | None:
+    """For an update whose gradient is nonzero. None if the evidence cannot tell."""
+    objective = declared.objective
+    batch = TrainedBatch(timeline, step, declared)
+    if batch.recorded_slopes is not None:
+        slopes = batch.recorded_slopes.sum(axis=0)
+        if not slopes[batch.credited].any():
+            return False
+        if objective.kl_beta == 0 and not declared.omits("objective.kl_beta"):
+            return True
+        scored = batch.has_reference_logprobs and all(segment.logprobs is not None for segment in step.trained_rows)
+        if scored and objective.kl_estimator in token_loss.KL_ESTIMATORS:
+            return not _kl_explains(batch, slopes)
+        agreement = np.sign(batch.advantages * slopes)[batch.credited & (slopes != 0)]
+        if abs(agreement.mean()) > 0.8:  # a KL term knows nothing of the advantages
+            return True
+    if declared.omits("objective.kl_beta"):
+        return None
+    if objective.kl_beta == 0 and not objective.entropy_coef:
+        return True
+    if batch.witnessed is None or batch.weights is None:
+        return None
+    terms = batch.witnessed.by_term(np.tile(batch.weights, (3, 1)))
+    observed = batch.witnessed.observed[0]
+    if not (np.isfinite(terms).all() and np.isfinite(observed).all()):
+        return None
+    without_reward = terms[1:].T @ np.linalg.lstsq(terms[1:].T, observed)[0]
+    return bool(np.linalg.norm(observed - without_reward) > batch.witnessed.tolerance * np.linalg.norm(observed))
+
+
+def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:
+    """Whether the slopes are the KL term's, under any known aggregation and any coefficient."""
+    rows = batch.step.trained_rows
+    logprobs, reference = joined(row.logprobs for row in rows), joined(row.ref_logprobs for row in rows)
+    old = joined(row.logprobs if row.old_logprobs is None else row.old_logprobs for row in rows)
+    kl = token_loss.kl(logprobs, old, reference, batch.declared.objective).slope
+    for by_row in [np.ones(len(batch.step.segments)), *(row_weights(name, batch.shape) for name in AGGREGATIONS)]:
+        if by_row is None or not kl.any():
+            continue
+        weights = batch.per_token(by_row)
+        factor = float((slopes @ (weights * kl)) / ((weights * kl) @ (weights * kl)))
+        # A coefficient far above any in use would let the rounding allowance explain anything.
+        rounding = 1e-6 * min(abs(factor), 1e3 * (batch.declared.objective.kl_beta or 1.0)) * np.linalg.norm(weights)
+        if np.linalg.norm(slopes - factor * weights * kl) <= 1e-5 * np.linalg.norm(slopes) + rounding:
+            return True
+    return False

@@ -6,7 +6,7 @@ from enum import Enum
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence import Floats
 
 # In their order within an update. The last is what a resume must bring back, and runs of two setups need not share.
 STAGES = ("prompts", "weights", "rollouts", "rewards", "advantages", "logprobs", "gradient", "update", "state")
@@ -32,10 +32,6 @@ class Difference:
 
 def rounding_if(small: bool) -> Excuse:
     return Excuse.ROUNDING if small else Excuse.CHANCE
-
-
-def token_key(tokens: ArrayLike) -> bytes:
-    return np.asarray(tokens, np.int64).tobytes()
 
 
 def value_key(values: ArrayLike | None) -> bytes | None:

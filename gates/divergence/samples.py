@@ -8,11 +8,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlqual.evidence.arrays import Floats, joined
-from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.evidence.views import Batch, Step, Timeline
+from rlqual.evidence import Batch, Floats, Segment, Step, Timeline, Trajectory, joined
 from rlqual.gates.chain.signal import is_mixed
-from rlqual.gates.divergence.difference import Difference, Excuse, absolute_gaps, rounding_if, token_key, value_key
+from rlqual.gates.divergence.difference import Difference, Excuse, absolute_gaps, rounding_if, value_key
 from rlqual.gates.phrases import some, token_difference
 from rlqual.reference.tolerances import epsilon
 
@@ -27,10 +25,6 @@ _ROW_LOGPROBS = (
 )
 
 
-def prompts_of(batch: Batch) -> list[str]:
-    return [group[0].prompt_id for group in batch.groups.values()]
-
-
 class DataOrder:
     """The first run's prompts over all its rollouts, read only once the second draws others."""
 
@@ -39,7 +33,7 @@ class DataOrder:
 
     @cached_property
     def first_rollouts(self) -> dict[tuple[str, ...], int]:
-        return {tuple(sorted(prompts_of(batch))): batch.index for batch in reversed(self._timeline.batches)}
+        return {tuple(sorted(batch.prompt_ids)): batch.index for batch in reversed(self._timeline.batches)}
 
     @cached_property
     def over_samples(self) -> bool:
@@ -80,27 +74,26 @@ def drew_alike(found: list[Difference]) -> bool:
 def row_differences(one: Step, other: Step, tolerance: float, partial: bool) -> Iterator[Difference]:
     """Values are matched over the tokens that both train on; one that only a side trains on shows in the gradient."""
     ours, theirs = _rows_by_tokens(one), _rows_by_tokens(other)
+    rows, other_rows = ([(s.tokens.tobytes(), s.trained.tobytes()) for s in step.segments] for step in (one, other))
     if (alone := ours.keys() - theirs.keys()) and theirs.keys() - ours.keys():
         detail = f"{len(alone)} of {len(ours)} sequences reach the loss as other tokens"
         yield Difference("logprobs", "rows", detail)
-    elif list(map(_trained, one.segments)) != list(map(_trained, other.segments)):
+    elif rows != other_rows:
         excuse = Excuse.CHANCE if partial else Excuse.LAYOUT  # with no probes, only this shows another mask
         yield Difference("logprobs", "rows", "other rows reach the loss, or in another order", excuse)
-    pairs = [pair for tokens, rows in ours.items() for pair in zip(rows, theirs.get(tokens, []), strict=False)]
+    pairs = [pair for tokens, own in ours.items() for pair in zip(own, theirs.get(tokens, []), strict=False)]
     given = [(a.advantage, b.advantage) for a, b in pairs if a.advantage is not None and b.advantage is not None]
     values, other_values = np.array(given, dtype=float).reshape(-1, 2).T
     flat = (abs(values) < FLAT_RESIDUE) & (abs(other_values) < FLAT_RESIDUE) & (values * other_values == 0)
     allowed = ADVANTAGE_ROUNDING * abs(values).max(initial=0) + flat * FLAT_RESIDUE
     yield from _value_differences("advantages", values, other_values, allowed)
     if any(value_key(a.token_advantages) != value_key(b.token_advantages) for a, b in pairs):
-        along = [
-            joined(side) for side in zip(*(_at_shared_tokens(a, b, "token_advantages") for a, b in pairs), strict=True)
-        ]
-        yield from _value_differences("advantages", along[0], along[1], ADVANTAGE_ROUNDING * abs(along[0]))
+        shared = (_at_shared_tokens(a, b, "token_advantages") for a, b in pairs)
+        along, other_along = map(joined, zip(*shared, strict=True))
+        yield from _value_differences("advantages", along, other_along, ADVANTAGE_ROUNDING * abs(along))
     for field, topic, whose in _ROW_LOGPROBS:
-        if [value_key(getattr(r, field)) for r in one.segments] != [
-            value_key(getattr(r, field)) for r in other.segments
-        ]:
+        bits, other_bits = ([value_key(getattr(row, field)) for row in step.segments] for step in (one, other))
+        if bits != other_bits:
             matched = (_at_shared_tokens(segment, twin, field) for segment, twin in pairs)
             yield from _logprob_differences(topic, whose, matched, tolerance)
             yield Difference("logprobs", topic, f"the {whose} log-probabilities differ", Excuse.LAYOUT)
@@ -109,7 +102,7 @@ def row_differences(one: Step, other: Step, tolerance: float, partial: bool) -> 
 def _prompt_difference(ours: list[Batch], theirs: list[Batch], order: DataOrder, any_order: bool) -> Difference | None:
     one, other = ([group[0] for batch in side for group in batch.groups.values()] for side in (ours, theirs))
     ids, other_ids = ([sample.prompt_id for sample in side] for side in (one, other))
-    tokens, other_tokens = ([token_key(s.prompt) or s.prompt_id.encode() for s in side] for side in (one, other))
+    tokens, other_tokens = ([s.prompt.tobytes() or s.prompt_id.encode() for s in side] for side in (one, other))
     if ids == other_ids:
         for at, name in enumerate(ids):
             if tokens[at] != other_tokens[at]:
@@ -152,12 +145,8 @@ def _score_differences(ours: list[Batch], theirs: list[Batch], tolerance: float)
 def _content(sample: Trajectory) -> tuple[bytes, bytes]:
     """Some trainers save texts alone."""
     if len(sample.completion):
-        return token_key(sample.prompt), token_key(sample.completion)
-    return token_key(sample.prompt) or sample.prompt_id.encode(), ascii(sample.text or "").encode()
-
-
-def _trained(segment: Segment) -> tuple[bytes, bytes]:
-    return token_key(segment.tokens), token_key(segment.trained)
+        return sample.prompt.tobytes(), sample.completion.tobytes()
+    return sample.prompt.tobytes() or sample.prompt_id.encode(), ascii(sample.text or "").encode()
 
 
 def _by_content(batches: list[Batch]) -> list[tuple[Trajectory, bool]]:
@@ -169,9 +158,8 @@ def _by_content(batches: list[Batch]) -> list[tuple[Trajectory, bool]]:
 
 def _rows_by_tokens(step: Step) -> dict[bytes, list[Segment]]:
     rows = defaultdict(list)
-    for segment in sorted(step.segments, key=lambda segment: (segment.advantage or 0, segment.sample)):
-        if len(segment.trained):
-            rows[token_key(segment.tokens)].append(segment)
+    for segment in sorted(step.trained_rows, key=lambda segment: (segment.advantage or 0, segment.sample)):
+        rows[segment.tokens.tobytes()].append(segment)
     return rows
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from rlqual.evidence import State
 from rlqual.evidence.checkpoints import CheckpointSummary
-from rlqual.evidence.records import State
 from rlqual.gates.divergence.difference import Difference, Excuse
 from rlqual.gates.phrases import short, some
 

@@ -7,9 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.records import State, TensorStep, Update
-from rlqual.evidence.views import Step
+from rlqual.evidence import Floats, State, Step, TensorStep, Update, joined
 from rlqual.gates.divergence.difference import Difference, Excuse, absolute_gaps, relative_gap, rounding_if, value_key
 from rlqual.gates.divergence.state import BEYOND_KERNELS, changed, state_differences
 from rlqual.gates.objective import TrainedBatch
@@ -87,7 +85,7 @@ def slope_differences(one: TrainedBatch, other: TrainedBatch) -> Iterator[Differ
     ours, theirs = one.recorded_slopes, other.recorded_slopes
     if ours is None or theirs is None or max(one.loss_epsilon, other.loss_epsilon) > SLOPE:
         return
-    masks, other_masks = ([value_key(segment.trained) for segment in batch.step.segments] for batch in (one, other))
+    masks, other_masks = ([segment.trained.tobytes() for segment in batch.step.segments] for batch in (one, other))
     if masks == other_masks and ours.any() and theirs.any():
         gap = relative_gap(*(side.sum(axis=0) / np.linalg.norm(side.sum(axis=0)) for side in (ours, theirs)))
         if gap > SLOPE:
@@ -165,8 +163,7 @@ def _step(tensor: ProbedTensor) -> Floats:
 
 
 def _joined(tensors: dict[str, TensorPair], view: Callable[[ProbedTensor], Floats]) -> tuple[Floats, Floats]:
-    ours, theirs = (np.concatenate([np.zeros(0), *(view(pair[side]) for pair in tensors.values())]) for side in (0, 1))
-    return ours, theirs
+    return joined(view(one) for one, _ in tensors.values()), joined(view(other) for _, other in tensors.values())
 
 
 def _records(update: Update) -> dict[str, TensorStep]:

@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.records import Start
-from rlqual.evidence.views import Batch, Step, Timeline
+from rlqual.evidence import Batch, Declaration, Start, Step, Timeline
 from rlqual.gates.divergence import samples, state, tensors
-from rlqual.gates.divergence.difference import Difference, Excuse, token_key
+from rlqual.gates.divergence.difference import Difference, Excuse
 from rlqual.gates.objective import TrainedBatch, forward_dtype
 from rlqual.reference.tolerances import epsilon, gradient_tolerance, logprob_tolerance
 
@@ -91,11 +89,7 @@ class Walk:
         for update in updates:
             step = steps.pop(update, None)
             waiting += drawn.pop(update, [])
-            last = (
-                max(segment.rollout for segment in step.segments)
-                if self.setups and step and step.segments
-                else math.inf
-            )
+            last = max(step.rollouts, default=math.inf) if self.setups and step else math.inf
             yield [batch for batch in waiting if batch.index <= last], step
             waiting = [batch for batch in waiting if batch.index > last]
 
@@ -135,4 +129,4 @@ def _beyond_layout(found: Iterable[Difference]) -> list[Difference]:
 
 
 def _placement(step: Step) -> list[list[tuple[int, bytes, int]]]:
-    return [[(one.micro_batch, token_key(one.tokens), one.column) for one in own] for own in step.segments_by_rank]
+    return [[(one.micro_batch, one.tokens.tobytes(), one.column) for one in own] for own in step.segments_by_rank]

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence import Batch, Floats, Step
 from rlqual.evidence.declaration import with_inferred
 from rlqual.evidence.trajectories import Segment, Trajectory, advantage_fields
-from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import ROLLOUTS, Need, needs
 from rlqual.gates.objective import TrainedBatch
@@ -124,23 +123,19 @@ def _with_fitted_eps(estimate: Estimate, recorded: Floats) -> Iterator[Estimate]
 
 def _check_arrival(case: Case, batch: TrainedBatch) -> None:
     step, estimator = batch.step, case.declared.estimator
-    rows = [segment for segment in step.segments if len(segment.trained)]
+    rows = step.trained_rows
     samples = [batch.timeline.sample_of(segment) for segment in rows]
     own = np.array([sample and sample.advantage for sample in samples], dtype=float)
-    arrived, lengths = (
-        np.array([segment.advantage for segment in rows], dtype=float),
-        np.array([len(r.trained) for r in rows]),
-    )
+    arrived = np.array([segment.advantage for segment in rows], dtype=float)
+    lengths = np.array([len(segment.trained) for segment in rows])
     values, tolerances = _as_due(own, lengths, estimator.whitened)
     seen = np.array([segment.advantage is not None for segment in rows], dtype=bool) & ~np.isnan(values)
     varies = np.array([sample is not None and sample.token_advantages is not None for sample in samples], dtype=bool)
     wrong = np.flatnonzero(seen & ~varies & ~(abs(arrived - values) <= tolerances))
     if len(wrong):
         at = wrong[0]
-        problem = (
-            f"sample {rows[at].sample} reaches the loss with the advantage {arrived[at]:.6g}, and its own "
-            f"is {values[at]:.6g}"
-        )
+        problem = f"sample {rows[at].sample} reaches the loss with the advantage {arrived[at]:.6g}"
+        problem += f", and its own is {values[at]:.6g}"
         values, tolerances = _as_due(own, lengths, not estimator.whitened)
         other = replace(estimator, whitened=not estimator.whitened)
         flags = next((flags for flags, known in case.declared.estimator_flags.items() if known == other), None)
@@ -206,9 +201,8 @@ def _slopes_show_them(batch: TrainedBatch) -> bool:
 def _check_batch(case: Case, batch: Batch, declared: Estimate) -> None:
     for number, group in batch.groups.items():
         if len(prompts := {sample.prompt_id for sample in group}) > 1:
-            raise Failed(
-                batch, f"the baseline of group {number} spans several prompts ({some(sorted(prompts))})", _GROUPING
-            )
+            cause = f"the baseline of group {number} spans several prompts ({some(sorted(prompts))})"
+            raise Failed(batch, cause, _GROUPING)
     recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
     values, tolerances = declared.values_and_tolerances()
     gaps = abs(recorded - values)
@@ -269,14 +263,12 @@ def _faults(batch: Batch, declared: Estimate) -> Iterator[tuple[str, str, Estima
     places, count = range(len(batch.samples)), len(batch.groups)
     size = max(1, len(places) // count)
     rank_of = {sample.id: rank for rank, own in enumerate(batch.samples_by_rank) for sample in own}
+    by_worker = [sample.group * len(batch.shares) + rank_of[sample.id] for sample in batch.samples]
     for how, groups in (
         (f"a baseline spans several prompts (consecutive blocks of {size} rows)", [at // size for at in places]),
         (f"a baseline spans several prompts (rows {count} apart)", [at % count for at in places]),
         ("a baseline spans several prompts (the whole batch)", [0 for _ in places]),
-        (
-            "each worker takes a baseline over its own part of a group",
-            [s.group * len(batch.shares) + rank_of[s.id] for s in batch.samples],
-        ),
+        ("each worker takes a baseline over its own part of a group", by_worker),
     ):
         for std in dict.fromkeys([declared.std, "group_sample", "none"]):
             yield how, _GROUPING, replace(declared, groups=groups, std=std)
@@ -290,8 +282,5 @@ def _other_estimators(declared: Estimate) -> Iterator[tuple[str, str, Estimate]]
             yield f"they are those of {other} (declared is {declared})", advice, other
     yield "epsilon is added to the variance, inside the root", advice, replace(declared, eps_inside_root=True)
     for eps in COMMON_EPSILONS:
-        yield (
-            f"the deviation's epsilon is {eps:g} for the declared {declared.eps:g}",
-            advice,
-            replace(declared, eps=eps),
-        )
+        cause = f"the deviation's epsilon is {eps:g} for the declared {declared.eps:g}"
+        yield cause, advice, replace(declared, eps=eps)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats, joined
-from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
+from rlqual.evidence import Floats, WitnessedRollout, WitnessedSample, joined
 from rlqual.gates.case import Case, Unmeasured
 from rlqual.gates.needs import Need
 from rlqual.gates.objective import forward_dtype
@@ -31,6 +30,27 @@ class Allowance:
     def covers(self, gaps: Floats) -> bool:
         return worst(gaps) <= self.worst and (len(gaps) < FEWEST_TOKENS or float(abs(gaps).mean()) <= self.mean)
 
+    def with_dropout(self, case: Case, gaps: Floats, samples: Sequence[WitnessedSample]) -> "Allowance":
+        """For a pass whose masks cannot be drawn again. One that ran without dropout needs no more room."""
+        if not case.declared.model.dropout or self.covers(gaps):
+            return self
+        effect = dropout_effect(samples)
+        return Allowance(self.worst + DROPOUT_WORST * worst(effect), self.mean + DROPOUT_MEAN * effect.mean())
+
+    def admits(self, case: Case, whose: str, gaps: Floats) -> bool:
+        """Raises Unmeasured where the values are within an allowance that is too wide to mean anything."""
+        limit = min(self.worst, USELESS_NATS) if self.covers(gaps) else self.worst
+        case.largest("tolerance", limit)
+        near = case.within(f"{whose}_gap", worst(gaps), f"{whose}_tolerance", limit)
+        if len(gaps) >= FEWEST_TOKENS:
+            case.within(f"{whose}_mean_gap", float(abs(gaps).mean()), f"{whose}_mean_tolerance", self.mean)
+        if not self.covers(gaps):
+            return False
+        if not near or self.mean > MEAN_SHARE * USELESS_NATS:
+            culprit, cure = ("dropout", "turn it off") if case.declared.model.dropout else ("rounding", "try float32")
+            raise Unmeasured(f"{culprit} alone moves this model's log-probabilities too far to judge them; {cure}")
+        return True
+
     def describe(self, gaps: Floats) -> str:
         if not worst(gaps) <= self.worst or self.covers(gaps):
             return f"up to {worst(gaps):.2g} nats (tolerance {self.worst:.2g})"
@@ -38,11 +58,9 @@ class Allowance:
 
 
 def _noises(case: Case) -> list[float]:
-    workers = [worker for phase in case.arm.phases for worker in phase.workers]
-    noises = [seen.noise for worker in workers for seen in worker.witnessed_rollouts.values() if seen.samples]
-    return noises + [
-        seen.logprob_noise for worker in workers for seen in worker.witnessed_updates.values() if seen.rows
-    ]
+    rollouts = (seen for worker in case.arm.workers for seen in worker.witnessed_rollouts.values() if seen.samples)
+    updates = (seen for worker in case.arm.workers for seen in worker.witnessed_updates.values() if seen.rows)
+    return [seen.noise for seen in rollouts] + [seen.logprob_noise for seen in updates]
 
 
 WITNESS = Need(
@@ -55,14 +73,13 @@ WITNESS = Need(
 
 class Noise:
     def __init__(self, case: Case) -> None:
-        workers = [worker for phase in case.arm.phases for worker in phase.workers]
         noises = _noises(case)
         finite = [noise for noise in noises if math.isfinite(noise)]
         if len(finite) < len(noises):
             case.could_not_look("the model's own log-probabilities are not finite")
         self._dtype = forward_dtype(next(iter(case.continuous.steps), None), case.declared)
         self._usual = float(np.median(finite))
-        rollouts = [seen for worker in workers for seen in worker.witnessed_rollouts.values()]
+        rollouts = [seen for worker in case.arm.workers for seen in worker.witnessed_rollouts.values()]
         self.widest = max(self.allowance(finite), self.of_sampler(rollouts))
         case.measured.update(dtype=self._dtype, noise=max(finite))
         for dtype, _ in filter(None, (seen.narrower for seen in rollouts)):
@@ -79,33 +96,10 @@ class Noise:
         return Allowance(tolerance, MEAN_SHARE * tolerance)
 
 
-def with_dropout(case: Case, allowance: Allowance, gaps: Floats, samples: Sequence[WitnessedSample]) -> Allowance:
-    """For values from a pass whose masks cannot be drawn again. One that ran without dropout needs no more room."""
-    if not case.declared.model.dropout or allowance.covers(gaps):
-        return allowance
-    effect = dropout_effect(samples)
-    return Allowance(allowance.worst + DROPOUT_WORST * worst(effect), allowance.mean + DROPOUT_MEAN * effect.mean())
-
-
 def dropout_effect(samples: Sequence[WitnessedSample]) -> Floats:
     if not samples or any(seen.with_dropout is None for seen in samples):
         raise Unmeasured("dropout is active, and how far it moves a log-probability was not measured")
     return abs(joined([seen.with_dropout for seen in samples]) - joined([seen.logprobs for seen in samples]))
-
-
-def agrees(case: Case, whose: str, gaps: Floats, allowance: Allowance) -> bool:
-    """Raises Unmeasured where the values are within an allowance that is too wide to mean anything."""
-    limit = min(allowance.worst, USELESS_NATS) if allowance.covers(gaps) else allowance.worst
-    case.largest("tolerance", limit)
-    near = case.within(f"{whose}_gap", worst(gaps), f"{whose}_tolerance", limit)
-    if len(gaps) >= FEWEST_TOKENS:
-        case.within(f"{whose}_mean_gap", float(abs(gaps).mean()), f"{whose}_mean_tolerance", allowance.mean)
-    if not allowance.covers(gaps):
-        return False
-    if not near or allowance.mean > MEAN_SHARE * USELESS_NATS:
-        culprit, cure = ("dropout", "turn it off") if case.declared.model.dropout else ("rounding", "try float32")
-        raise Unmeasured(f"{culprit} alone moves this model's log-probabilities too far to judge them; {cure}")
-    return True
 
 
 def far_closer(recorded: Floats, rival: Floats, declared: Floats) -> bool:

@@ -3,12 +3,11 @@
 import json
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from rlqual.evidence import Update, WorkerEvidence
 from rlqual.evidence.codec import to_json
 from rlqual.evidence.declaration import LOOP, NONE_MEANS_OFF, Declaration, settings_of
-from rlqual.evidence.records import Update
-from rlqual.evidence.views import WorkerEvidence
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.phrases import some
 
@@ -26,25 +25,17 @@ _SUSPECT = (
 )
 
 
-class _Reading(NamedTuple):
-    place: Place
-    key: str
-    live: Any  # None: it could not be read
-    expected: Any
-
-
 def effective_config(case: Case) -> None:
     declared, compared, seen = case.declared, set(), set()
     settings = to_json(settings_of(declared))
-    for reading in _readings(case, settings):
-        key = reading.key
+    for place, key, live, expected in _readings(case, settings):
         seen.add(key)
-        if key in declared.inferred or declared.omits(key) or (reading.expected is None and key not in NONE_MEANS_OFF):
-            case.measured.setdefault("inferred", {}).setdefault(key, to_json(reading.live))
+        if key in declared.inferred or declared.omits(key) or (expected is None and key not in NONE_MEANS_OFF):
+            case.measured.setdefault("inferred", {}).setdefault(key, to_json(live))
             continue
         compared.add(key)
         with case.check(key):
-            _compare(case, reading)
+            _compare(case, place, key, live, expected)
     for key in declared.inferred:
         case.infer(key, settings.get(key))
     _warn_of_undeclared(case, settings)
@@ -55,19 +46,14 @@ def effective_config(case: Case) -> None:
     _require_read_back(case)
 
 
-def _compare(case: Case, reading: _Reading) -> None:
-    place, key, live, expected = reading
+def _compare(case: Case, place: Place, key: str, live: Any, expected: Any) -> None:
     if live is None and key not in NONE_MEANS_OFF:
         raise Unmeasured(f"{key} is declared, but could not be read back")
     if _same(key, live, expected) or (key == "optimizer.name" and _same_without_decay(case, live, expected)):
         return
     holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
-    raise Failed(
-        place,
-        f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}",
-        "Follow the setting from the configuration to this object: a default or a stored value overrides it.",
-        key,
-    )
+    advice = "Follow the setting from the configuration to this object: a default or a stored value overrides it."
+    raise Failed(place, f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}", advice, key)
 
 
 def _same_without_decay(case: Case, live: Any, expected: Any) -> bool:
@@ -89,33 +75,29 @@ def _require_read_back(case: Case) -> None:
     if case.declared.trainer == LOOP:
         case.did_not_arise("an object that holds the loss's settings")
         return
-    for worker in (worker for phase in case.arm.phases for worker in phase.workers):
+    for worker in case.arm.workers:
         if not (worker.start and any(key.startswith("objective.") for key in worker.start.settings)):
             case.could_not_look("the loss's own settings were not read back")
         for rollout in worker.rollouts.values():
-            if worker.trajectories[rollout.index] and not (
-                rollout.sampler and "sampling.temperature" in rollout.sampler.settings
-            ):
+            read_back = rollout.sampler and "sampling.temperature" in rollout.sampler.settings
+            if worker.trajectories[rollout.index] and not read_back:
                 case.could_not_look("the sampler's own settings were not read back")
 
 
-def _readings(case: Case, declared: dict[str, Any]) -> Iterator[_Reading]:
+def _readings(case: Case, declared: dict[str, Any]) -> Iterator[tuple[Place, str, Any, Any]]:
+    """Each key with its live value, which is None if it could not be read, and its expected one."""
     for phase in case.arm.phases:
         for worker in phase.workers:
-            for place, settings in _reports(phase.name, worker):
-                yield from (_Reading(place, k, live, declared[k]) for k, live in settings.items() if k in declared)
+            reports = [(Place(phase.name, 0, f"worker {worker.rank}"), worker.start.settings)] if worker.start else []
+            for rollout in worker.rollouts.values():
+                place = Place(phase.name, rollout.after_update + 1, f"rollout {rollout.index}, worker {worker.rank}")
+                reports += [(place, call.settings) for call in (rollout.sampler.calls if rollout.sampler else [])]
+            for place, settings in reports:
+                yield from ((place, key, live, declared[key]) for key, live in settings.items() if key in declared)
             for update in worker.updates.values():
                 for key, live, expected, tensor in _step_readings(worker, update, case.declared):
                     label = ", ".join(filter(None, [f"update {update.index}", f"worker {worker.rank}", tensor]))
-                    yield _Reading(Place(phase.name, update.index, label), key, live, expected)
-
-
-def _reports(phase: str, worker: WorkerEvidence) -> Iterator[tuple[Place, dict[str, Any]]]:
-    if worker.start:
-        yield Place(phase, 0, f"worker {worker.rank}"), worker.start.settings
-    for rollout in worker.rollouts.values():
-        place = Place(phase, rollout.after_update + 1, f"rollout {rollout.index}, worker {worker.rank}")
-        yield from ((place, call.settings) for call in (rollout.sampler.calls if rollout.sampler else []))
+                    yield Place(phase.name, update.index, label), key, live, expected
 
 
 def _step_readings(

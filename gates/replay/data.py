@@ -1,22 +1,22 @@
 """data-ledger: the declared prompts in their order, sampled independently and trained on as often as declared."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
-from rlqual.evidence.arrays import joined
-from rlqual.evidence.trajectories import Trajectory
-from rlqual.evidence.views import Batch, Step, Timeline, WorkerEvidence
+from rlqual.evidence import Batch, Step, Timeline, Trajectory, WorkerEvidence, joined
+from rlqual.evidence.declaration import DeclaredData
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.chain.signal import is_mixed
-from rlqual.gates.divergence.samples import prompts_of
 from rlqual.gates.objective import trainable_tokens
 from rlqual.gates.phrases import some
-from rlqual.gates.replay.order import check_order
 
 _IMPOSSIBLE = -30.0  # the log-probability of a coincidence that chance does not explain
 _OWN_STREAMS = "Seed each sample's stream by its place in the whole batch, or each worker's by its rank."
+_COINCIDENCE = 1e-7  # that a fair shuffle repeats an order
+_CURSOR = "Check how the data cursor advances, above all at the end of an epoch."
 
 
 def data_ledger(case: Case) -> None:
@@ -33,7 +33,7 @@ def data_ledger(case: Case) -> None:
         with case.check("pairing"):
             _check_pairing(timeline)
         with case.check("order"):
-            check_order(case, timeline)
+            _check_order(case, timeline)
         with case.check("use"):
             _check_use(case, timeline)
     with case.check("order"):
@@ -96,9 +96,8 @@ def _check_streams(batch: Batch, streams: dict[int, tuple[int, int]]) -> None:
                 rollout, other_rank = streams[sample.stream]
                 cause = f"sample {sample.id} uses a random stream that rollout {rollout} already used"
                 if rollout == batch.index and other_rank != rank:
-                    cause = (
-                        f"workers {other_rank} and {rank} share a sampling stream, so they produce identical rollouts"
-                    )
+                    workers = f"workers {other_rank} and {rank}"
+                    cause = f"{workers} share a sampling stream, so they produce identical rollouts"
                 raise Failed(batch, cause, _OWN_STREAMS)
             if sample.stream is not None:
                 streams[sample.stream] = batch.index, rank
@@ -118,9 +117,8 @@ def _check_coincidences(batch: Batch) -> None:
             # Each match has at most the chance of a completion's own probability, or 1/k if k others were seen.
             varied = len({(key[0], one[key].completion.tobytes()) for key in shared}) - len({key[0] for key in shared})
             if joined(one[key].logprobs for key in shared).sum() < _IMPOSSIBLE or varied >= 10:
-                cause = (
-                    f"workers {rank} and {other_rank} produced identical rollouts in all {len(shared)} paired samples"
-                )
+                workers = f"workers {rank} and {other_rank}"
+                cause = f"{workers} produced identical rollouts in all {len(shared)} paired samples"
                 raise Failed(batch, cause, _OWN_STREAMS)
 
 
@@ -144,24 +142,16 @@ def _check_pairing(timeline: Timeline) -> None:
 def _check_use(case: Case, timeline: Timeline) -> None:
     data, uses = case.declared.data, Counter[tuple[int, int]]()
     advice = "Check how a rollout batch is divided into updates, workers and micro-batches."
-    served: list[tuple[Step, set[int]]] = []  # each update with the rollouts that it trains on
+    served: list[tuple[Step, set[int]]] = []
     for step in timeline.steps:
-        served.append((step, {segment.rollout for segment in step.segments}))
+        served.append((step, step.rollouts))
         for segment in step.segments:
-            uses[segment.rollout, segment.sample] += 1
+            key, which = (segment.rollout, segment.sample), f"sample {segment.sample} of rollout {segment.rollout}"
+            uses[key] += 1
             if timeline.sample_of(segment) is None:
-                raise Failed(
-                    step,
-                    f"it trains on sample {segment.sample} of rollout {segment.rollout}, which was not drawn",
-                    advice,
-                )
-            if uses[segment.rollout, segment.sample] > data.passes:
-                times = uses[segment.rollout, segment.sample]
-                cause = (
-                    f"sample {segment.sample} of rollout {segment.rollout} is trained on {times} times; declared is "
-                    f"{data.passes}"
-                )
-                raise Failed(step, cause, advice)
+                raise Failed(step, f"it trains on {which}, which was not drawn", advice)
+            if uses[key] > data.passes:
+                raise Failed(step, f"{which} is trained on {uses[key]} times; declared is {data.passes}", advice)
     for batch in timeline.batches:
         later = [(step, rollouts) for step, rollouts in served if step.index > batch.after_update]
         own = [step for step, rollouts in later if batch.index in rollouts]
@@ -169,35 +159,140 @@ def _check_use(case: Case, timeline: Timeline) -> None:
         if len(own) < data.updates_per_rollout and not passed_over:
             continue
         groups = [group for group in batch.groups.values() if is_mixed(group) or not data.drops_flat_groups]
-        unused = [
-            sample.id
-            for group in groups
-            for sample in group
-            if uses[batch.index, sample.id] < data.passes and trainable_tokens(sample, case.declared)
-        ]
-        if unused:
-            cause = (
-                f"{len(unused)} of its {len(batch.samples)} samples are trained on less often than declared "
-                f"({some(unused)})"
-            )
+        due = (sample for group in groups for sample in group if trainable_tokens(sample, case.declared))
+        if unused := [sample.id for sample in due if uses[batch.index, sample.id] < data.passes]:
+            share = f"{len(unused)} of its {len(batch.samples)} samples"
+            cause = f"{share} are trained on less often than declared ({some(unused)})"
             mismatch = Failed(own[-1] if own else batch, cause, advice)
             # With no stop token declared, nothing tells which samples were left out as truncated.
-            raise case.unless_left_out(mismatch, "sampling.stop_tokens") if _may_mask(case) else mismatch
-
-
-def _may_mask(case: Case) -> bool:
-    return case.declared.objective.mask_truncated or case.declared.omits("objective.mask_truncated")
+            may_mask = case.declared.objective.mask_truncated or case.declared.omits("objective.mask_truncated")
+            raise case.unless_left_out(mismatch, "sampling.stop_tokens") if may_mask else mismatch
 
 
 def _check_restart(case: Case) -> None:
     for batch, again in zip(case.continuous.batches, case.restarted.batches, strict=False):
-        if prompts_of(batch) != prompts_of(again):
+        if batch.prompt_ids != again.prompt_ids:
             if again.phase != "resume":
                 raise Unmeasured(
                     "the order of prompts differs from launch to launch, so it cannot be followed across the restart; "
                     "seed the shuffle"
                 )
-            cause = f"after the restart it draws {some(prompts_of(again))} in place of {some(prompts_of(batch))}"
+            cause = f"after the restart it draws {some(again.prompt_ids)} in place of {some(batch.prompt_ids)}"
             raise Failed(again, cause, "Save and restore the data cursor and the shuffling generator.", "restart")
     if not case.arm.resume.batches:
         case.did_not_arise("the order across the restart")
+
+
+def _check_order(case: Case, timeline: Timeline) -> None:
+    data, batches = case.declared.data, timeline.batches
+    drawn = [prompt for batch in batches for prompt in batch.prompt_ids]
+    case.cover("prompts in their order", recorded=len(drawn))
+    if not data.prompt_ids:
+        raise Unmeasured("the training rows are not known, so neither is their order", "rows=")
+    if not drawn:
+        return
+    rows = data.prompt_ids
+    for start in (worker.start for phase in timeline.phases for worker in phase.workers[:1] if worker.start):
+        rows = rows + list((Counter(start.declared.data.prompt_ids) - Counter(rows)).elements())  # saved as drawn
+    size = data.prompts_per_rollout
+    endings = ("wrap", "drop", "short") if case.declared.omits("data.epoch_end") else (data.epoch_end,)
+    mismatches = []
+    for ending in endings:
+        batch_size = size or (len(batches[0].groups) if ending == "drop" else None)
+        epochs = _Epochs(rows, replace(data, epoch_end=ending, prompts_per_rollout=batch_size), batches)
+        try:
+            for batch in batches:
+                epochs.consume(batch)
+            break
+        except Failed as mismatch:
+            mismatches.append(mismatch)
+    else:  # with no order declared, a loop may draw its prompts with replacement
+        raise case.unless_left_out(mismatches[0], "data.shuffle") if mismatches[0].topic == "order" else mismatches[0]
+    if mismatches:
+        case.infer("data.epoch_end", ending)
+    if data.shuffle is None:
+        case.infer("data.shuffle", epochs.orders[0] != data.prompt_ids[: len(epochs.orders[0])])
+    if size is None:
+        case.infer("data.prompts_per_rollout", len(batches[0].groups))
+    case.cover("prompts in their order", compared=len(drawn))
+    case.measured["epochs"] = max(case.measured.get("epochs", 0), len(epochs.orders))
+    if case.measured["epochs"] == 1:
+        case.did_not_arise("an epoch wrap")
+
+
+class _Epochs:
+    def __init__(self, rows: list[str], data: DeclaredData, batches: list[Batch]) -> None:
+        self.rows, self.data, self.batches = rows, data, batches
+        self.orders: list[list[str]] = [[]]
+        self.left = Counter(rows)
+
+    def consume(self, batch: Batch) -> None:
+        prompts, size = batch.prompt_ids, self.data.prompts_per_rollout
+        if size and self.data.epoch_end == "drop" and self._remaining < size:
+            self._next_epoch()
+        if size and self.data.epoch_end == "short":
+            size = min(size, self._remaining or len(self.rows))
+        if size and len(prompts) != size:
+            raise Failed(batch, self._wrong_size(batch, len(prompts), size), _CURSOR)
+        for prompt in prompts:
+            if not self._remaining:
+                self._next_epoch()
+            self._take(batch, prompt)
+        self._require_shuffled(batch)
+
+    @property
+    def _remaining(self) -> int:
+        return len(self.rows) - len(self.orders[-1])
+
+    def _next_epoch(self) -> None:
+        self.orders.append([])
+        self.left = Counter(self.rows)
+
+    def _take(self, batch: Batch, prompt: str) -> None:
+        epoch, position = len(self.orders), len(self.orders[-1])
+        if prompt not in self.left:
+            raise Failed(batch, f"prompt {prompt} is not among the training rows", "Train on the declared rows only.")
+        if self.data.shuffle is False and prompt != self.rows[position]:
+            row = f"epoch {epoch}, row {position + 1}"
+            cause = f"prompt {prompt} comes where the declared order has {self.rows[position]} ({row})"
+            raise Failed(batch, cause, _CURSOR, "order")
+        if not self.left[prompt]:
+            waiting = some(+self.left)
+            cause = f"prompt {prompt} comes again in epoch {epoch}, before {waiting} came at all"
+            raise Failed(batch, cause, _CURSOR, "order")
+        self.left[prompt] -= 1
+        self.orders[-1].append(prompt)
+
+    def _wrong_size(self, batch: Batch, found: int, size: int) -> str:
+        cause = f"the batch has {found} prompts for the declared {size}"
+        if found > size or not 0 < self._remaining < size:
+            return cause
+        position = len(self.orders[-1])
+        if self.data.shuffle is False:
+            missing = some(self.rows[(position + n) % len(self.rows)] for n in range(found, size))
+        else:  # which they are shows only in what the next epoch then lacks
+            following = [prompt for later in self.batches if later.index > batch.index for prompt in later.prompt_ids]
+            absent = Counter(self.rows) - Counter(following[: len(self.rows) - (size - found)])
+            missing = f"{size - found} of {some(absent)}" if absent.total() > size - found else some(absent)
+        return f"a short batch at the epoch wrap: {cause}; missing: {missing}"
+
+    def _chance_of(self, order: list[str]) -> float:
+        """That a fair shuffle begins so. Equal rows make it likelier."""
+        chance, left = 1.0, Counter(self.rows)
+        for taken, prompt in enumerate(order):
+            chance *= left[prompt] / (len(self.rows) - taken)
+            left[prompt] -= 1
+        return chance
+
+    def _require_shuffled(self, batch: Batch) -> None:
+        if not self.data.shuffle:
+            return
+        for epoch, order in list(enumerate(self.orders, 1))[-2:]:
+            if self._chance_of(order) > _COINCIDENCE:
+                continue
+            earlier = {f"the order of epoch {n}": past for n, past in enumerate(self.orders[: epoch - 1], 1)}
+            for name, other in {"the stored order": self.rows, **earlier}.items():
+                if order == other[: len(order)]:
+                    cause = f"shuffling is declared, but epoch {epoch} replays {name}"
+                    advice = "Shuffle anew in each epoch, from a generator that is checkpointed."
+                    raise Failed(batch, cause, advice, "order")

@@ -1,27 +1,24 @@
-"""The part of logprob-agreement that judges the sampler: its log-probabilities, and its draws."""
+"""The part of logprob-agreement that judges the sampler: against the trainer, against the witness, and by its draws."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats, joined
-from rlqual.evidence.replays import WitnessedRollout, WitnessedSample
-from rlqual.evidence.trajectories import Trajectory
-from rlqual.evidence.views import Batch, Step, Timeline
+from rlqual.evidence import Batch, Floats, Step, Timeline, Trajectory, WitnessedRollout, WitnessedSample, joined
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.replay.allowance import (
-    FEWEST_TOKENS,
-    Allowance,
-    Noise,
-    agrees,
-    dropout_effect,
-    far_closer,
-    with_dropout,
-)
-from rlqual.gates.replay.on_policy import FILTERS, SAME_POLICY, on_policy_pairs
+from rlqual.gates.replay.allowance import FEWEST_TOKENS, WITNESS, Allowance, Noise, dropout_effect, far_closer
 from rlqual.reference.filters import jointly_inside
 from rlqual.reference.tolerances import USELESS_NATS
 
+# Mean absolute gaps, in nats. Single tokens may be far apart in a healthy run, above all with routed experts.
+AGREES = 0.05
+DISAGREES = 0.3
+ROW_DISAGREES = 1.0  # the median over one response
+_SHORTEST_SERIES = 8  # tokens, for a median or a shift to tell anything
+FILTERS = ("sampling.top_k", "sampling.top_p")
+SAME_POLICY = "Check that sampler and trainer run the same weights, tokens, positions and temperature."
 UNFAIR_DRAWS = 6.0  # standard deviations; fair draws go beyond it less than once in ten million runs
 HIDDEN_FILTER = math.log(1e-8)
 
@@ -29,7 +26,100 @@ _DEFAULTS = (
     "Look for a default of the library or of the model's generation_config that overrides the declared sampling."
 )
 
-Pairs = list[tuple[Trajectory, WitnessedSample]]
+
+class _Pair(NamedTuple):
+    """One response's log-probabilities, on the tokens that the loss keeps."""
+
+    sample: int
+    sampler: Floats
+    trainer: Floats
+
+    def gaps(self, case: Case) -> Floats:
+        """Less what a filter explains: it raises the sampler's values, within a bound."""
+        gaps, sampling = joined([self.sampler]) - self.trainer, case.declared.sampling
+        if not sampling.filtered or case.declared.objective.score_centering:
+            return gaps
+        return gaps - np.clip(gaps, 0, np.inf if sampling.top_k else -np.log(sampling.top_p))
+
+
+def _on_policy_pairs(timeline: Timeline, step: Step) -> Iterator[_Pair]:
+    fresh = {batch.index for batch in timeline.batches_of(step) if batch.shares[0].policy_version == step.index - 1}
+    for segment in step.trained_rows:
+        sample = timeline.sample_of(segment)
+        if segment.rollout not in fresh or sample is None or sample.logprobs is None or segment.logprobs is None:
+            continue
+        if (offsets := segment.offsets_in(sample)) is not None:
+            yield _Pair(sample.id, sample.logprobs[offsets], segment.logprobs)
+
+
+def within_fixed_limits(case: Case) -> None:
+    """For a run without a witness, whose measured noise would set tighter ones."""
+    if WITNESS.met(case):
+        return
+    compared = False
+    for timeline, step in case.all_steps():
+        # Zeros stand in where an engine returned nothing.
+        if pairs := [pair for pair in _on_policy_pairs(timeline, step) if pair.sampler.any()]:
+            compared = True
+            with case.check("on-policy"):
+                _require_logprobs(step, pairs)
+                _check_step(case, step, pairs)
+    if not compared:
+        raise case.lacks("logprobs", WITNESS.lack, WITNESS.keyword)
+    if not case.blind_spots:
+        case.held_in_part()
+
+
+def _require_logprobs(step: Step, pairs: list[_Pair]) -> None:
+    for pair in pairs:
+        for whose, values in (("sampler", pair.sampler), ("trainer", pair.trainer)):
+            if len(bad := values[~np.isfinite(values) | (values > 1e-2)]):
+                cause = f"the {whose} gives a kept token of sample {pair.sample} the log-probability {bad[0]:g}"
+                raise Failed(step, cause, "Look for an overflow, or for logits stored in place of log-probabilities.")
+
+
+def _check_step(case: Case, step: Step, pairs: list[_Pair]) -> None:
+    declared = case.declared
+    tolerance, limit = declared.logprob_tolerance or AGREES, declared.logprob_tolerance or DISAGREES
+    by_row = [abs(pair.gaps(case)) for pair in pairs]
+    gaps = np.concatenate(by_row)
+    case.count("tokens", len(gaps))
+    case.largest("largest_gap", gaps.max())
+    agree = case.within("mean_gap", gaps.mean(), "mean_gap_tolerance", tolerance)
+    _require_aligned(step, pairs, tolerance)
+
+    problem = f"sampler and trainer differ by {gaps.mean():.2g} nats a token on average (tolerance {tolerance:g})"
+    certain = gaps.mean() > limit
+    for pair, own in zip(pairs, by_row, strict=True):
+        if not certain and len(own) >= _SHORTEST_SERIES and np.median(own) > max(ROW_DISAGREES, limit):
+            problem = f"sampler and trainer differ by {np.median(own):.2g} nats or more on half of sample {pair.sample}"
+            certain = True
+    if agree and not certain:
+        return
+    if step.index in getattr(case.arm, step.phase).drifting:
+        excuse = "earlier steps on the same rollout"
+    elif declared.model.dropout or declared.sampling.other_filters:
+        excuse = "dropout or the sampler's penalties"
+    elif certain:
+        raise case.unless_left_out(Failed(step, problem, SAME_POLICY), *FILTERS)
+    else:
+        excuse = "a filter or stale weights"
+    remedy = declared.unsaved.get("noise", "A replay would measure this stack's usual gap")
+    reason = f"in update {step.index} {problem}, which a fault may cause, or rounding with {excuse}. {remedy}"
+    raise Unmeasured(reason, WITNESS.keyword)
+
+
+def _require_aligned(step: Step, pairs: list[_Pair], tolerance: float) -> None:
+    for way, (here, there) in {"late": (np.s_[:-1], np.s_[1:]), "early": (np.s_[1:], np.s_[:-1])}.items():
+        straight = np.concatenate([abs(sampler[there] - trainer[there]) for _, sampler, trainer in pairs])
+        shifted = np.concatenate([abs(sampler[here] - trainer[there]) for _, sampler, trainer in pairs])
+        if len(shifted) >= _SHORTEST_SERIES and straight.mean() > max(tolerance, 5 * shifted.mean()):
+            raise Failed(
+                step,
+                f"the trainer's log-probabilities are the sampler's, one position {way} (mean gap "
+                f"{straight.mean():.2g} nats, and {shifted.mean():.2g} once shifted)",
+                "Check the shift between logits and targets.",
+            )
 
 
 def witnesses_of(case: Case, batch: Batch) -> list[WitnessedRollout]:
@@ -60,7 +150,7 @@ def check_sampler(case: Case, noise: Noise) -> None:
                 _check_on_policy(case, timeline, step, noise, drawn)
 
 
-def _as_sampled(case: Case, batch: Batch) -> Pairs:
+def _as_sampled(case: Case, batch: Batch) -> list[tuple[Trajectory, WitnessedSample]]:
     """The samples that the witness scored, under the very weights that they claim to be drawn with."""
     witnesses = witnesses_of(case, batch)
     if len(witnesses) < len(batch.shares) and (witnesses or batch.index == case.continuous.batches[0].index):
@@ -74,7 +164,9 @@ def _as_sampled(case: Case, batch: Batch) -> Pairs:
     return pairs
 
 
-def _check_batch(case: Case, batch: Batch, pairs: Pairs, allowance: Allowance) -> None:
+def _check_batch(
+    case: Case, batch: Batch, pairs: list[tuple[Trajectory, WitnessedSample]], allowance: Allowance
+) -> None:
     sampling = case.declared.sampling
     for sample, seen in pairs:
         if not seen.in_support.all():
@@ -92,11 +184,10 @@ def _check_batch(case: Case, batch: Batch, pairs: Pairs, allowance: Allowance) -
     recorded = joined(sample.logprobs for sample, _ in pairs)
     low, high = joined(seen.filtered_low for seen in samples), joined(seen.filtered_high for seen in samples)
     gaps = recorded - np.clip(recorded, low, high)
-    allowance = with_dropout(case, allowance, gaps, samples)
+    allowance = allowance.with_dropout(case, gaps, samples)
     case.cover("sampled tokens", compared=len(gaps))
-    if agrees(case, "sampler", gaps, allowance) and (
-        sampling.filtered or not _has_rival(case, batch, samples, recorded)
-    ):
+    within = allowance.admits(case, "sampler", gaps)
+    if within and (sampling.filtered or not _has_rival(case, batch, samples, recorded)):
         return
     cause, advice, *keys = _explain(case, batch, samples, recorded, allowance)
     off = f"the sampler's log-probabilities are {allowance.describe(gaps)} from a plain forward pass"
@@ -184,10 +275,10 @@ def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
 def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, drawn: list[WitnessedSample]) -> None:
     """Where the witness did not attend, sampler and trainer must still agree with each other."""
     declared = case.declared
-    gaps = joined(pair.gaps(case) for pair in on_policy_pairs(timeline, step))
+    gaps = joined(pair.gaps(case) for pair in _on_policy_pairs(timeline, step))
     if not len(gaps):
         return
-    allowance = with_dropout(case, noise.widest, gaps / 2, drawn).times(2)
+    allowance = noise.widest.with_dropout(case, gaps / 2, drawn).times(2)
     if declared.model.dropout:  # a new adapter's dropout matters more with every update
         last = max(batch.after_update for batch in case.continuous.batches if witnesses_of(case, batch))
         allowance = allowance.times(max(1.0, (step.index - 1) / max(1, last)))

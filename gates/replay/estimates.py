@@ -1,14 +1,12 @@
 """A rollout's advantages under one estimator, and how far a trainer's rounding may move them."""
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective, Floats
 from rlqual.gates.case import Unmeasured
-from rlqual.reference.advantages import centred_and_divisors
+from rlqual.reference.advantages import centred_and_divisors, scored_groups
 from rlqual.reference.formulas import Formula
 from rlqual.reference.tolerances import epsilon, fits_16_bits
 
@@ -62,15 +60,8 @@ class Estimate:
     def __str__(self) -> str:
         return f"baseline `{self.baseline}`, std `{self.std}`"
 
-    def _scored_groups(self) -> list[list[int]]:
-        members = defaultdict(list)
-        for at, (group, reward) in enumerate(zip(self.groups, self.rewards, strict=True)):
-            if reward is not None:
-                members[group].append(at)
-        return list(members.values())
-
     def _flat_groups(self) -> list[list[int]]:
-        return [own for own in self._scored_groups() if len({self.rewards[at] for at in own}) == 1]
+        return [own for own in scored_groups(self.rewards, self.groups) if len({self.rewards[at] for at in own}) == 1]
 
     def _exactly_flat(self) -> list[int]:
         """Where no rounding can arise: 2^n equal rewards of few digits, such as 1 or 0.5, have an exact mean."""
@@ -105,7 +96,7 @@ class NamedEstimate(Estimate):
         response = np.nan_to_num(self._or_nan(nudged))
         gains = np.full(len(rewards), _gain(np.nan_to_num(rewards), values))
         sizes = np.zeros(len(rewards))
-        for own in self._scored_groups():
+        for own in scored_groups(self.rewards, self.groups):
             sizes[own] = abs(rewards[own]).max()
             gains[own] = _gain(rewards[own], values[own]) or gains[own]
         for own in flat:  # no more than a division by the epsilon would give

@@ -4,27 +4,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective, Floats
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch, forward_dtype
-from rlqual.gates.phrases import some
-from rlqual.gates.replay.hypotheses import (
-    Fit,
-    Hypothesis,
-    explain_gradient,
-    explain_slopes,
-    fit_gradient,
-    fit_slopes,
-    normalisers,
-)
-from rlqual.gates.replay.tensors import check_tensors, odd_tensors
+from rlqual.gates.phrases import NO_OLD_LOGPROBS, some
+from rlqual.gates.replay import hypotheses
+from rlqual.gates.replay.hypotheses import Fit, Hypothesis, fit_gradient, fit_slopes, normalisers
 from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
 from rlqual.reference.slopes import tokens_of
 from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon
 
 LARGEST_KL_SHARE = 0.3  # of the slopes, in a job's first updates
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
+TENSOR_MARGIN = 20  # times the whole's tolerance: a tensor has few probes, and some are far noisier than the whole
 
 
 @dataclass
@@ -51,7 +45,11 @@ class _Exercised:
             return
         self.accumulated |= any(segment.micro_batch != 0 for segment in batch.step.segments)
         if _corrects_for_the_sampler(batch.declared.objective):
-            self.sampler_mismatch = max(self.sampler_mismatch, _sampler_mismatch(batch))
+            for segment in (row for row in batch.scored_rows if len(row.trained)):
+                tokens = tokens_of(segment, batch.timeline.sample_of(segment))
+                # Importance weights compare the sampler with the old policy, and centering with the current one.
+                own = tokens.logprobs if batch.declared.objective.score_centering else tokens.old
+                self.sampler_mismatch = max(self.sampler_mismatch, float(abs(own - tokens.sampler).max()))
         for other in normalisers(batch):
             fit, slopes = fit_gradient(batch, other, 0), fit_slopes(batch, other)
             self.residuals[other.name] = max(self.residuals.get(other.name, 0.0), fit.residual)
@@ -62,8 +60,17 @@ class _Exercised:
 def gradient_replay(case: Case) -> None:
     seen = _Exercised()
     for timeline, step in case.all_steps():
-        if step.segments:
-            _check_update(case, TrainedBatch(timeline, step, case.declared), seen)
+        if not step.segments:
+            continue
+        case.cover("updates by their slopes", recorded=1)
+        case.cover("updates by their gradient", recorded=1)
+        with case.check("gradient"):
+            batch = TrainedBatch(timeline, step, case.declared)
+            witnessed = _replay(case, batch)
+            if witnessed and batch.has_signal:
+                seen.replayed.append(step.index)
+            if not (case.mismatches or case.blind_spots):
+                seen.add(batch, witnessed)
     case.measured["updates"] = seen.replayed
     if case.mismatches or case.blind_spots:
         return
@@ -72,17 +79,6 @@ def gradient_replay(case: Case) -> None:
     _require_one_after_a_move(case, seen)
     _note_unexercised(case, seen)
     _note_idle_ratios(case, seen)
-
-
-def _check_update(case: Case, batch: TrainedBatch, seen: _Exercised) -> None:
-    case.cover("updates by their slopes", recorded=1)
-    case.cover("updates by their gradient", recorded=1)
-    with case.check("gradient"):
-        witnessed = _replay(case, batch)
-        if witnessed and batch.has_signal:
-            seen.replayed.append(batch.step.index)
-        if not (case.mismatches or case.blind_spots):
-            seen.add(batch, witnessed)
 
 
 def _replay(case: Case, batch: TrainedBatch) -> bool:
@@ -114,7 +110,7 @@ def _replay(case: Case, batch: TrainedBatch) -> bool:
 
 
 def _check_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:
-    if batch.recorded_slopes is None and batch.trained_rows:
+    if batch.recorded_slopes is None and batch.step.trained_rows:
         case.could_not_look("the loss's slopes were not recorded; that needs the very tensor that it is computed from")
         return
     fit = fit_slopes(batch, declared)
@@ -122,9 +118,9 @@ def _check_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None
         case.could_not_look("the advantages are so small that the KL term's rounding hides their slopes")
         return
     case.cover("updates by their slopes", compared=1)
-    if fit is None or (
-        case.within("slope_residual", fit.scaled_residual, "slope_tolerance", fit.tolerance) and fit.scale > 0
-    ):
+    if fit is None:
+        return
+    if case.within("slope_residual", fit.scaled_residual, "slope_tolerance", fit.tolerance) and fit.scale > 0:
         return
     if not batch.has_signal and fit.proportional and fit.scale == 0:
         return  # no slope was due, and there is none
@@ -141,14 +137,11 @@ def _wrong_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis, fit: Fi
             f"in update {step.index} the gradient is the declared one, but the slopes by the recorded "
             "log-probabilities are not, so the loss also reaches the model by another way"
         )
-    cause, advice, known = explain_slopes(batch, declared, fit)
-    batches = filter(
-        None, map(batch.timeline.batch, {segment.rollout for segment in step.segments if segment.old_logprobs is None})
-    )
+    cause, advice, known = hypotheses.explain_slopes(batch, declared, fit)
+    without_old = {segment.rollout for segment in step.segments if segment.old_logprobs is None}
+    batches = filter(None, map(batch.timeline.batch, without_old))
     if not known and omits("old_logprobs=") and any(one.after_update < step.index - 1 for one in batches):
-        return Unmeasured(
-            "a rollout serves several updates, and no old log-probabilities were recorded", "old_logprobs="
-        )
+        return Unmeasured(NO_OLD_LOGPROBS, "old_logprobs=")
     # A KL term has no slope until the weights move, and cannot be fitted without its reference.
     unseen_kl = omits("objective.kl_beta") and any(segment.ref_logprobs is None for segment in step.segments)
     if not known and unseen_kl and step.index > 1 and (fit.scaled_residual < LARGEST_KL_SHARE or not batch.has_signal):
@@ -159,9 +152,8 @@ def _wrong_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis, fit: Fi
 
 
 def _undeclared(case: Case, batch: TrainedBatch, settings: dict[str, Any]) -> Failed | Unmeasured:
-    named = ", ".join(
-        f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}" for key, value in settings.items()
-    )
+    shown = {key: f"{value:.3g}" if isinstance(value, float) else value for key, value in settings.items()}
+    named = ", ".join(f"{key} {value}" for key, value in shown.items())
     mismatch = Failed(batch.step, f"the gradient of update {batch.step.index} fits {named}", "")
     return case.unless_left_out(mismatch, *(f"objective.{key}" for key in settings))
 
@@ -176,14 +168,15 @@ def _check_gradient(case: Case, batch: TrainedBatch, declared: Hypothesis, rank:
     if not fit.exact:
         if settings := settings_behind_gradient(batch, declared):
             raise _undeclared(case, batch, settings)
-        raise Failed(batch.step, *explain_gradient(batch, declared, fit, rank, odd_tensors(batch, declared, rank)))
+        _, _, odd = _by_tensor(batch, declared, rank)
+        raise Failed(batch.step, *hypotheses.explain_gradient(batch, declared, fit, rank, odd))
     # In 16 bits one odd row can double the noise, so half the margin will do. In float32 such noise is no rounding.
     narrow = epsilon(forward_dtype(batch.step, case.declared)) > epsilon("float32")
     if not near or fit.tolerance > USELESS_RESIDUAL * (2 if narrow else 1):
         raise Unmeasured(
             f"in update {batch.step.index}, rounding alone moves this model's gradient too far to judge it; try float32"
         )
-    check_tensors(case, batch, declared, rank)
+    _check_tensors(case, batch, declared, rank)
 
 
 def _require_one_after_a_move(case: Case, seen: _Exercised) -> None:
@@ -229,12 +222,42 @@ def _corrects_for_the_sampler(objective: DeclaredObjective) -> bool:
     return objective.score_centering is not None or objective.importance != "none"
 
 
-def _sampler_mismatch(batch: TrainedBatch) -> float:
-    largest = 0.0
-    for segment in batch.scored_rows:
-        if len(segment.trained):
-            tokens = tokens_of(segment, batch.timeline.sample_of(segment))
-            # Importance weights compare the sampler with the old policy, and centering with the current one.
-            own = tokens.logprobs if batch.declared.objective.score_centering else tokens.old
-            largest = max(largest, float(abs(own - tokens.sampler).max()))
-    return largest
+def _check_tensors(case: Case, batch: TrainedBatch, declared: Hypothesis, rank: int) -> None:
+    """Each alone, as a small one weighs nothing in the whole."""
+    errors, tolerance, odd = _by_tensor(batch, declared, rank)
+    near = case.within("tensor_residual", errors.max(), "tensor_tolerance", min(tolerance, USELESS_RESIDUAL))
+    if odd:
+        cause = f"the gradient is right as a whole, but not in {len(odd)} tensors ({some(odd, 3)})"
+        raise Failed(batch.step, cause, "Look for a detach, a hook or a missed reduction that concerns these tensors.")
+    if not near:
+        raise Unmeasured(
+            f"in update {batch.step.index} the gradient of {some(_names(batch, errors > USELESS_RESIDUAL), 3)} "
+            f"is up to {errors.max():.0%} off, which a fault or this dtype's rounding may cause; try float32"
+        )
+
+
+def _by_tensor(batch: TrainedBatch, declared: Hypothesis, rank: int) -> tuple[Floats, float, list[str]]:
+    """Each tensor's relative error, the tolerance for it, and the tensors that are wrong."""
+    witnessed = batch.witnessed
+    if witnessed is None:
+        raise Unmeasured("the update was not witnessed")
+
+    def sums(values: Floats) -> Floats:
+        return np.bincount(witnessed.tensor_of_column, weights=values).astype(float)
+
+    weights = batch.term_weights(declared.weights, declared.objective)
+    expected, observed = witnessed.prediction(weights), witnessed.observed[rank]
+    due, held = np.sqrt(sums(expected**2)), np.sqrt(sums(observed**2))
+    size = np.maximum(due, np.sqrt(sums(witnessed.squares_apart(weights))))
+    floor = 0.01 * np.median(size[size > 0]) if size.any() else 0.0  # some gradients are 0 but for rounding
+    error = np.sqrt(sums((observed - expected) ** 2))
+    errors = np.where(error == 0, 0.0, error / (size + floor))
+    tolerance = TENSOR_MARGIN * fit_gradient(batch, declared, rank).tolerance
+    # No rounding turns a solid gradient to 0, or turns it round at its full size.
+    solid = due > 0.1 * size + floor
+    negated = (np.sqrt(sums((observed + expected) ** 2)) < 0.2 * error) & (sums((expected != 0).astype(float)) >= 8)
+    return errors, tolerance, _names(batch, ~(errors <= tolerance) | (solid & ((held == 0) | negated)))
+
+
+def _names(batch: TrainedBatch, chosen: NDArray[np.bool_]) -> list[str]:
+    return [batch.step.shares[0].tensors[tensor].name for tensor in np.flatnonzero(chosen)]

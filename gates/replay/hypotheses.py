@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective, Floats
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss, tolerances
 from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
@@ -18,6 +17,7 @@ from rlqual.reference.slopes import loss_of
 
 _DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
 _DECLARE = "Follow the setting to the loss, or declare the formula that you mean."
+_OPPOSITE = "the gradient points the opposite way, so updates lower the reward", "Negate the objective exactly once."
 
 
 @dataclass(frozen=True)
@@ -163,10 +163,9 @@ def _partial_sums(batch: TrainedBatch, declared: Hypothesis, rank: int) -> Itera
 def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple[str, str, bool]:
     """For a loss whose slopes are not the declared ones: a cause, advice, and whether a known formula fits."""
     if fit.proportional and fit.scale < 0:
-        return *_opposite(), True
-    numbers = (
-        f"the loss's slopes are {fit.scaled_residual:.2g} from the declared objective's (tolerance {fit.tolerance:.2g})"
-    )
+        return *_OPPOSITE, True
+    numbers = f"the loss's slopes are {fit.scaled_residual:.2g} from the declared objective's"
+    numbers += f" (tolerance {fit.tolerance:.2g})"
     if batch.recorded_slopes is not None and not batch.recorded_slopes.any():
         advice = "Look for a zero factor or an empty mask in the loss."
         return "the loss has no slope by any log-probability", advice, True
@@ -184,12 +183,10 @@ def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple
 def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int, odd: list[str]) -> tuple[str, str]:
     numbers = f"residual {fit.residual:.2g}, tolerance {fit.tolerance:.2g}"
     if batch.witnessed is None or not batch.witnessed.observed[rank].any():
-        return (
-            f"the gradient is zero, and the declared objective's is not ({numbers})",
-            "Look for a detach or an early zero_grad.",
-        )
+        cause = f"the gradient is zero, and the declared objective's is not ({numbers})"
+        return cause, "Look for a detach or an early zero_grad."
     if fit.proportional and fit.scale < 0:
-        return _opposite()
+        return _OPPOSITE
     others = [other for other in normalisers(batch) if batch.recorded_slopes is None or _slopes_fit(batch, other, True)]
     fits = [(other, fit_gradient(batch, other, rank)) for other in [*others, *_partial_sums(batch, declared, rank)]]
     exact = [other for other, found in fits if found.exact]
@@ -209,15 +206,11 @@ def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: 
     tensors = len(set(batch.witnessed.tensor_of_column.tolist()))
     where = f"; it is off in {len(odd)} of {tensors} tensors, from {odd[0]} to {odd[-1]}" if odd else ""
     if batch.witnessed.tolerance < 2**-9 and tolerances.fits_16_bits(batch.witnessed.observed[rank]):
-        cause = (
-            "the gradient was rounded to 16 bits (bfloat16 or float16), which is not the declared precision "
-            f"({numbers})"
-        )
-        return cause, "Accumulate and reduce gradients in float32."
+        cause = "the gradient was rounded to 16 bits (bfloat16 or float16), which is not the declared precision"
+        return f"{cause} ({numbers})", "Accumulate and reduce gradients in float32."
     if fit_slopes(batch, declared) is not None:
-        where += (
-            "; the loss's own slopes are right, so the fault lies in the model's forward or backward pass, or after it"
-        )
+        where += "; the loss's own slopes are right, so the fault lies in the model's forward or backward pass, "
+        where += "or after it"
     return (
         f"the gradient is not the declared objective's ({numbers}), and no known formula reproduces it{where}",
         "Mend any earlier gate first; then look for an undeclared loss term, a detach, or clipping between "
@@ -247,27 +240,23 @@ def _fitted_beta(batch: TrainedBatch, declared: Hypothesis, numbers: str) -> tup
     if abs(factors[0]) * np.linalg.norm(reward) <= 10 * tolerances.SLOPE * np.linalg.norm(observed):
         return f"the gradient is the KL term's alone; {numbers}", "Look for a detach in the policy loss."
     if factors[0] < 0:
-        return _opposite()
+        return _OPPOSITE
     return f"the gradient matches beta = {factors[1] / factors[0]:.3g}, and {beta:g} is declared; {numbers}", _DECLARE
 
 
 def _known_factors(batch: TrainedBatch, fit: Fit) -> list[str]:
-    tokens, workers = float(batch.shape.lengths.sum()), len(batch.step.workers)
+    tokens, whole, workers = float(batch.shape.lengths.sum()), batch.rollout_tokens, len(batch.step.workers)
     micro_batches = max(segment.micro_batch for segment in batch.step.segments) + 1
     factors = {
-        f"dividing by the whole rollout batch's {batch.rollout_tokens} tokens, not this update's {tokens:g}": tokens
-        / max(batch.rollout_tokens, 1),
+        f"dividing by the whole rollout batch's {whole} tokens, not this update's {tokens:g}": tokens / max(whole, 1),
         f"a sum where a mean over the {workers} workers belongs": workers,
         f"a mean where a sum over the {workers} workers belongs": 1 / workers,
         f"dividing once more by the {micro_batches} micro-batches": 1 / micro_batches,
         f"not dividing by the {micro_batches} micro-batches": micro_batches,
         "no denominator at all": tokens,
     }
-    return [
-        name
-        for name, factor in factors.items()
-        if factor not in (0, 1) and abs(fit.scale / factor - 1) <= fit.tolerance
-    ]
+    factors = {name: factor for name, factor in factors.items() if factor not in (0, 1)}
+    return [name for name, factor in factors.items() if abs(fit.scale / factor - 1) <= fit.tolerance]
 
 
 def _holds_previous_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int) -> bool:
@@ -291,7 +280,3 @@ def _names(batch: TrainedBatch, matches: list[Hypothesis]) -> str:
         objective = batch.declared.objective
         text += f"; declared is `{objective.aggregation}` over the whole batch, with beta = {objective.kl_beta:g}"
     return text
-
-
-def _opposite() -> tuple[str, str]:
-    return "the gradient points the opposite way, so updates lower the reward", "Negate the objective exactly once."

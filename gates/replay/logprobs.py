@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats, Integers, joined
+from rlqual.evidence import Floats, Integers, Segment, Step, WitnessedRow, WitnessedSample, joined
 from rlqual.evidence.declaration import LOOP
-from rlqual.evidence.replays import WitnessedRow, WitnessedSample
-from rlqual.evidence.trajectories import Segment
-from rlqual.evidence.views import Step
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import needs
-from rlqual.gates.replay.allowance import WITNESS, Allowance, Noise, agrees, far_closer, with_dropout, worst
+from rlqual.gates.phrases import NO_OLD_LOGPROBS
+from rlqual.gates.replay.allowance import WITNESS, Allowance, Noise, far_closer, worst
 from rlqual.gates.replay.draws import check_sampler, declared_temperature, witnesses_of
 
 _FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."
@@ -43,13 +41,13 @@ def match_a_plain_forward_pass(case: Case) -> None:
                 _check_reference(case, step, noise)
     with case.check("draws"):
         check_sampler(case, noise)
-    if not case.compared("trained tokens") and not case.blind_spots:
+    if not case.measured.get("tokens") and not case.blind_spots:
         raise Unmeasured("no log-probability of the trainer was both recorded and witnessed")
     _note_unexercised(case, noise)
 
 
 def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
-    if any(len(segment.trained) and segment.logprobs is None for segment in step.segments):
+    if any(segment.logprobs is None for segment in step.trained_rows):
         raise Unmeasured("the trainer's log-probabilities were not recorded")
     witnesses = [worker.witnessed_updates.get(step.index) for worker in step.workers]
     if not any(witnesses):
@@ -58,9 +56,7 @@ def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
     for segments, witnessed in zip(step.segments_by_rank, witnesses, strict=True):
         if witnessed is None or len(witnessed.rows) != len(segments):
             raise Unmeasured((witnessed and witnessed.skipped) or f"the witness missed a part of update {step.index}")
-        pairs += [
-            (segment, seen) for segment, seen in zip(segments, witnessed.rows, strict=True) if len(segment.trained)
-        ]
+        pairs += [(row, seen) for row, seen in zip(segments, witnessed.rows, strict=True) if len(row.trained)]
     if not pairs:
         return
     recorded, plain = joined(segment.logprobs for segment, _ in pairs), joined(seen.logprobs for _, seen in pairs)
@@ -70,16 +66,15 @@ def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
     untempered = joined(seen.untempered for _, seen in pairs)
     case.count("tokens", len(recorded))
     case.cover("trained tokens", compared=len(recorded))
-    if agrees(case, "trainer", recorded - plain, allowance) and not far_closer(recorded, untempered, plain):
+    if allowance.admits(case, "trainer", recorded - plain) and not far_closer(recorded, untempered, plain):
         return
 
     fitted = next((witnessed.temperature for witnessed in witnesses if witnessed and witnessed.temperature), None)
     if allowance.covers(recorded - untempered):
         fitted = 1.0
     cause, advice, topic = _explain_trainer(case, step, pairs, allowance, fitted)
-    failure = Failed(
-        step, f"the trainer's log-probabilities are {_off(recorded - plain, allowance)}; {cause}", advice, topic
-    )
+    off = _off(recorded - plain, allowance)
+    failure = Failed(step, f"the trainer's log-probabilities are {off}; {cause}", advice, topic)
     raise case.unless_left_out(failure, "sampling.temperature") if fitted and step.index > 1 else failure
 
 
@@ -109,10 +104,10 @@ def _explain_trainer(
 
 def _seen_rows(case: Case, step: Step) -> list[_Seen]:
     timeline, found = case.continuous, []
-    for batch in filter(None, map(timeline.batch, sorted({segment.rollout for segment in step.segments}))):
+    for batch in timeline.batches_of(step):
         witnessed = {seen.sample: (seen, one.noise) for one in witnesses_of(case, batch) for seen in one.samples}
-        for segment in step.segments:
-            is_seen = segment.rollout == batch.index and segment.sample in witnessed and len(segment.trained)
+        for segment in step.trained_rows:
+            is_seen = segment.rollout == batch.index and segment.sample in witnessed
             if is_seen and (offsets := segment.offsets_in(timeline.sample_of(segment))) is not None:
                 seen, noise = witnessed[segment.sample]
                 found.append(_Seen(segment, seen, offsets, batch.after_update < step.index - 1, noise))
@@ -125,16 +120,13 @@ def _check_old(case: Case, step: Step, noise: Noise) -> None:
         return  # renormalised over a support of their own, and that loss does not read them
     reads_old = objective.name == "grpo" and not objective.score_centering
     reads_old |= objective.importance != "none" or objective.kl_times_ratio
-    rows = [
-        one for one in _seen_rows(case, step) if one.segment.old_logprobs is not None or (one.off_policy and reads_old)
-    ]
+    seen = _seen_rows(case, step)
+    rows = [one for one in seen if one.segment.old_logprobs is not None or (one.off_policy and reads_old)]
     old = [one.segment.logprobs if one.segment.old_logprobs is None else one.segment.old_logprobs for one in rows]
     if any(values is None for values in old):
         raise Unmeasured("the trainer's log-probabilities were not recorded")
     if case.declared.omits("old_logprobs=") and any(one.segment.old_logprobs is None for one in rows):
-        raise Unmeasured(
-            "a rollout serves several updates, and no old log-probabilities were recorded", "old_logprobs="
-        )
+        raise Unmeasured(NO_OLD_LOGPROBS, "old_logprobs=")
     gaps = [one.sample.logprobs[one.offsets] - joined([values]) for one, values in zip(rows, old, strict=True)]
     if found := _disagreement(case, "old", rows, gaps, noise):
         segment, off = found
@@ -150,7 +142,7 @@ def _check_old(case: Case, step: Step, noise: Noise) -> None:
 
 def _check_reference(case: Case, step: Step, noise: Noise) -> None:
     objective = case.declared.objective
-    if objective.kl_beta and any(len(segment.trained) and segment.ref_logprobs is None for segment in step.segments):
+    if objective.kl_beta and any(segment.ref_logprobs is None for segment in step.trained_rows):
         raise Unmeasured("the KL reference's log-probabilities were not recorded", "ref_logprobs=")
     rows = [one for one in _seen_rows(case, step) if one.segment.ref_logprobs is not None]
     if rows and objective.moving_reference:
@@ -160,9 +152,8 @@ def _check_reference(case: Case, step: Step, noise: Noise) -> None:
     gaps = [joined([one.sample.initial])[one.offsets] - joined([one.segment.ref_logprobs]) for one in rows]
     if found := _disagreement(case, "reference", rows, gaps, noise):
         segment, off = found
-        follows = segment.logprobs is not None and noise.allowance([]).covers(
-            joined([segment.ref_logprobs]) - segment.logprobs
-        )
+        reference, allowance = joined([segment.ref_logprobs]), noise.allowance([])
+        follows = segment.logprobs is not None and allowance.covers(reference - segment.logprobs)
         cause = f"the reference's log-probabilities of sample {segment.sample} are {off} under the initial weights"
         raise Failed(step, cause + ("; they follow the policy" if follows else ""), _FROZEN_COPY)
 
@@ -175,9 +166,9 @@ def _disagreement(
         return None
     allowance = noise.allowance(one.noise for one in rows)
     witnessed = [seen for one in {s.segment.rollout for s in rows} for seen in _witnessed_samples(case, one)]
-    allowance = with_dropout(case, allowance, joined(gaps), witnessed)
+    allowance = allowance.with_dropout(case, joined(gaps), witnessed)
     case.count(f"{whose}_tokens", len(joined(gaps)))
-    if agrees(case, whose, joined(gaps), allowance):
+    if allowance.admits(case, whose, joined(gaps)):
         return None
     return rows[int(np.argmax([worst(gap) for gap in gaps]))].segment, _off(joined(gaps), allowance)
 
@@ -201,11 +192,7 @@ def reference_stands_still(case: Case) -> None:
 
 
 def _note_unexercised(case: Case, noise: Noise) -> None:
-    if not any(
-        segment.ref_logprobs is not None and len(segment.trained)
-        for step in case.continuous.steps
-        for segment in step.segments
-    ):
+    if all(segment.ref_logprobs is None for step in case.continuous.steps for segment in step.trained_rows):
         case.did_not_arise("a KL reference")
     if case.declared.sampling.temperature == 1:
         case.did_not_arise("a temperature other than 1")

@@ -2,27 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from rlqual.evidence.trajectories import Trajectory
-from rlqual.evidence.views import Batch, PhaseEvidence
+from rlqual.evidence import Batch, PhaseEvidence, Trajectory
+from rlqual.evidence.replays import Rescored
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.needs import ROLLOUTS
-from rlqual.gates.phrases import number
-from rlqual.gates.waivers import RANDOM_REWARD
+from rlqual.gates.needs import RANDOM_REWARD, ROLLOUTS
 
 TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
 
 Rewards = Sequence[float | None]
-
-
-@dataclass(frozen=True)
-class _Replayed:
-    samples: list[Trajectory]
-    first: Rewards
-    second: Rewards
-    shaped: Rewards
-    with_prompt: Rewards
 
 
 def reward_replay(case: Case) -> None:
@@ -31,8 +19,7 @@ def reward_replay(case: Case) -> None:
         raise Unmeasured("the reward is declared random, so a second score need not equal the first", RANDOM_REWARD)
     if keyword := next(filter(declared.omits, ("reward=", "training.replay")), None):
         raise Unmeasured("the rewards were not scored again", keyword)
-    if not ROLLOUTS.met(case):
-        raise ROLLOUTS.lacking(case)
+    ROLLOUTS.require(case)
     case.measured["tolerance"] = TOLERANCE
     recorded: set[float | None] = set()
     shaped = False
@@ -41,9 +28,10 @@ def reward_replay(case: Case) -> None:
             case.cover("completions", recorded=len(batch.samples))
             with case.check("scores"):
                 replayed = _replayed(phase, batch)
-                recorded |= {sample.reward for sample in replayed.samples if sample.reward is not None}
+                samples = [sample for own in batch.samples_by_rank for sample in own]
+                recorded |= {sample.reward for sample in samples if sample.reward is not None}
                 shaped |= replayed.shaped != replayed.first
-                _check(batch, replayed)
+                _check(batch, samples, replayed)
                 case.count("completions", len(batch.samples))
                 case.cover("completions", compared=len(batch.samples))
     if not all(math.isfinite(reward or 0) for reward in recorded):
@@ -54,22 +42,18 @@ def reward_replay(case: Case) -> None:
         case.did_not_arise("the length shaping: it changed no reward")
 
 
-def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed:
-    found = [
-        r
-        for w in phase.workers
-        if w.witnessed_rewards
-        for r in w.witnessed_rewards.rollouts
-        if r.rollout == batch.index
-    ]
+def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
+    """Over all workers, one after the other."""
+    replays = filter(None, (worker.witnessed_rewards for worker in phase.workers))
+    found = [rescored for replay in replays for rescored in replay.rollouts if rescored.rollout == batch.index]
     if len(found) != len(batch.shares):
         raise Unmeasured(f"the rewards of rollout {batch.index} were not scored again; that needs a phase that ends")
     for rescored in found:
         if rescored.error:
             cause = f"scored again, the reward raises an error that the trainer did not report ({rescored.error[:300]})"
             raise Failed(batch, cause, "Let a reward's errors surface, or return None; never turn them into 0.")
-    return _Replayed(
-        samples=[sample for own in batch.samples_by_rank for sample in own],
+    return Rescored(
+        batch.index,
         first=[reward for rescored in found for reward in rescored.first],
         second=[reward for rescored in found for reward in rescored.second],
         shaped=[reward for rescored in found for reward in rescored.shaped],
@@ -77,65 +61,54 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> _Replayed:
     )
 
 
-def _check(batch: Batch, replayed: _Replayed) -> None:
-    samples = replayed.samples
+def _check(batch: Batch, samples: list[Trajectory], replayed: Rescored) -> None:
     if unstable := _mismatches(replayed.first, replayed.second):
         at = unstable[0]
         raise Failed(
             batch,
             f"the reward is not repeatable: in two calls with the rows reordered, sample {samples[at].id} got "
-            f"{number(replayed.first[at])} and {number(replayed.second[at])}",
+            f"{_number(replayed.first[at])} and {_number(replayed.second[at])}",
             "Make it depend on the completion and its row alone, or declare it random "
             "(scoring.random: true, or `rlqual check --random-reward`).",
             "random",
         )
     recorded = [sample.reward for sample in samples]
-    raw = [sample.reward if sample.raw_reward is None else sample.raw_reward for sample in samples]
     if wrong := _mismatches(recorded, replayed.shaped):
         at = wrong[0]
-        cause, advice = _explain(replayed, recorded, raw, wrong)
-        numbers = (
-            f"{len(wrong)} of {len(samples)} differ; sample {samples[at].id} has {number(recorded[at])} for "
-            f"{number(replayed.shaped[at])}"
-        )
-        raise Failed(batch, f"{cause} ({numbers})", advice)
+        cause, advice = _explain(samples, replayed, wrong)
+        example = f"sample {samples[at].id} has {_number(recorded[at])} for {_number(replayed.shaped[at])}"
+        raise Failed(batch, f"{cause} ({len(wrong)} of {len(samples)} differ; {example})", advice)
 
 
-def _explain(replayed: _Replayed, recorded: Rewards, raw: Rewards, wrong: list[int]) -> tuple[str, str]:
+def _explain(samples: list[Trajectory], replayed: Rescored, wrong: list[int]) -> tuple[str, str]:
+    recorded = [sample.reward for sample in samples]
+    raw = [sample.reward if sample.raw_reward is None else sample.raw_reward for sample in samples]
+
     def holds(values: Rewards, others: Rewards) -> bool:
         return not set(wrong) & set(_mismatches(values, others))
 
     if all(math.isnan(replayed.shaped[at] or 0) for at in wrong):
         return "the reward function returns NaN, which the trainer passes over", "Return None where no score is meant."
     if holds(recorded, replayed.first):
-        return (
-            "the rewards are unshaped: the length shaping was not applied",
-            "Hand the shaping to every worker that scores.",
-        )
-    if len(wrong) > 1 and not _mismatches(_sorted(recorded), _sorted(replayed.shaped)):
-        return (
-            "the rewards are permuted, and belong to other rows",
-            "Reorder the rewards whenever the rows are reordered.",
-        )
-    if holds(raw, replayed.first) and any(sample.raw_reward is not None for sample in replayed.samples):
-        return (
-            "the unshaped rewards are right, but the shaping is not the declared one",
-            "Apply it once, on token counts.",
-        )
-    if holds(raw, replayed.with_prompt):
+        cause = "the rewards are unshaped: the length shaping was not applied"
+        return cause, "Hand the shaping to every worker that scores."
+    ordered = (sorted(side, key=lambda one: -math.inf if one is None else one) for side in (recorded, replayed.shaped))
+    if len(wrong) > 1 and not _mismatches(*ordered):
+        cause = "the rewards are permuted, and belong to other rows"
+        return cause, "Reorder the rewards whenever the rows are reordered."
+    if holds(raw, replayed.first) and any(sample.raw_reward is not None for sample in samples):
+        cause = "the unshaped rewards are right, but the shaping is not the declared one"
+        return cause, "Apply it once, on token counts."
+    if holds(raw, replayed.with_prompt or replayed.first):
         cause = "the recorded reward is that of prompt and completion together, not of the completion alone"
         return cause, "Decode only the generated tokens for the reward."
     if all(recorded[at] == 0 and replayed.shaped[at] is None for at in wrong):
-        return (
-            "an unscored row is counted as reward 0",
-            "Keep None as None, and leave it out of its group's statistics.",
-        )
+        cause = "an unscored row is counted as reward 0"
+        return cause, "Keep None as None, and leave it out of its group's statistics."
     if all(recorded[at] == 0 for at in wrong):
         return "rewards were recorded as 0", "Look for a catch-all that turns the scorer's errors or timeouts into 0."
-    return (
-        "the recorded rewards are not what the reward function gives",
-        "Check which text and row fields it is handed.",
-    )
+    cause = "the recorded rewards are not what the reward function gives"
+    return cause, "Check which text and row fields it is handed."
 
 
 def _mismatches(some: Rewards, others: Rewards) -> list[int]:
@@ -147,5 +120,5 @@ def _mismatches(some: Rewards, others: Rewards) -> list[int]:
     ]
 
 
-def _sorted(rewards: Rewards) -> Rewards:
-    return sorted(rewards, key=lambda reward: -math.inf if reward is None else reward)
+def _number(value: float | None) -> str:
+    return "None" if value is None else f"{value:.7g}"

@@ -1,7 +1,7 @@
 """sampler-weights: the sampler held the policy that it claims, and all replicas agree."""
 
+from rlqual.evidence import Batch, Step, Timeline
 from rlqual.evidence.records import Rollout, SamplerReport
-from rlqual.evidence.views import Batch, Step, Timeline
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.needs import ROLLOUTS, needs
 from rlqual.gates.phrases import some
@@ -56,10 +56,8 @@ def _check_claim(case: Case, batch: Batch, rollout: Rollout) -> None:
     lag, per_rollout = case.declared.sampling.lag, case.declared.data.updates_per_rollout
     due = max(0, batch.index - 1 - lag) * per_rollout if lag else rollout.after_update
     if rollout.policy_version != due:
-        cause = (
-            f"the sampler claims the weights of step {rollout.policy_version}; at a lag of {lag} they must be "
-            f"of step {due}"
-        )
+        cause = f"the sampler claims the weights of step {rollout.policy_version}"
+        cause += f"; at a lag of {lag} they must be of step {due}"
         follows = any(share.policy_version for _, later in case.all_batches() for share in later.shares)
         raise case.unless_left_out(Failed(batch, cause, _SYNC), "sampling.lag", fits=follows)
 
@@ -80,10 +78,8 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
         case.cover("tensors", recorded=len(due), compared=len(comparable))
         if stale := [name for name in due if name in comparable and held[name] != due[name]]:
             like = [step for step, marks in versions.items() if all(held[name] == marks.get(name) for name in stale)]
-            which = (
-                "the weights" if trained <= set(stale) else f"in {len(stale)} tensors ({some(stale, 1)}) the weights"
-            )
-            found = f"{which} of step {like[0]}" if like else f"{which} of no step of this run"
+            where = "" if trained <= set(stale) else f"in {len(stale)} tensors ({some(stale, 1)}) "
+            found = f"{where}the weights of " + (f"step {like[0]}" if like else "no step of this run")
             advice = f"{_SYNC} {_LAG}" if like and case.declared.omits("sampling.lag") else _SYNC
             raise Failed(batch, f"worker {rank}'s sampler holds {found}, and claims those of step {claimed}", advice)
         if unread := [name for name in due if name not in comparable]:

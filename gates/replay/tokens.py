@@ -4,9 +4,8 @@ from itertools import product
 
 import numpy as np
 
-from rlqual.evidence.arrays import Integers
+from rlqual.evidence import Batch, Integers, Step
 from rlqual.evidence.trajectories import Segment, Trajectory, begin_alike
-from rlqual.evidence.views import Batch, Step
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.needs import STOP_TOKENS, TRAINED_ROWS, needs
 from rlqual.gates.objective import is_truncated, trainable_tokens
@@ -37,7 +36,13 @@ def trained_as_sampled(case: Case) -> None:
         for segment in step.segments:
             case.cover("rows", recorded=1)
             with case.check("ids"):
-                _check_row(case, step, segment, timeline.sample_of(segment))
+                if (sample := timeline.sample_of(segment)) is None:
+                    raise Unmeasured("a trained row could not be matched with its sample")
+                _check_tokens(step, segment, sample)
+                with case.check("mask"):
+                    _check_mask(case, step, segment, sample)
+                if sample.second_hand:
+                    raise case.lacks("draws", "the sampler's own tokens were not seen, only the trainer's copy of them")
                 case.count("rows")
                 case.cover("rows", compared=1)
                 tokens += len(segment.trained)
@@ -59,16 +64,6 @@ def responses_end_as_declared(case: Case) -> None:
             with case.check("endings"):
                 if sample.finish != "abort":
                     _check_ending(case, batch, sample)
-
-
-def _check_row(case: Case, step: Step, segment: Segment, sample: Trajectory | None) -> None:
-    if sample is None:
-        raise Unmeasured("a trained row could not be matched with its sample")
-    _check_tokens(step, segment, sample)
-    with case.check("mask"):
-        _check_mask(case, step, segment, sample)
-    if sample.second_hand:
-        raise case.lacks("draws", "the sampler's own tokens were not seen, only the trainer's copy of them")
 
 
 def _check_ending(case: Case, batch: Batch, sample: Trajectory) -> None:
@@ -116,19 +111,13 @@ def _check_tokens(step: Step, segment: Segment, sample: Trajectory) -> None:
             "Tokenize each prompt once, and hand the same ids to the sampler and the trainer.",
         )
     difference = token_difference(tokens[len(prompt) :][: len(completion)], completion)
-    raise Failed(
-        step,
-        f"the trained ids differ from the sampled ids in {which}: {difference}",
-        "Train on the sampled ids themselves; decoding and encoding again need not give them back.",
-    )
+    advice = "Train on the sampled ids themselves; decoding and encoding again need not give them back."
+    raise Failed(step, f"the trained ids differ from the sampled ids in {which}: {difference}", advice)
 
 
 def _check_mask(case: Case, step: Step, segment: Segment, sample: Trajectory) -> None:
-    declared, start, due = (
-        case.declared,
-        sample.prompt_length,
-        sample.sampled[: trainable_tokens(sample, case.declared)],
-    )
+    declared, start = case.declared, sample.prompt_length
+    due = sample.sampled[: trainable_tokens(sample, declared)]
     if np.array_equal(segment.trained, due) and len(segment.tokens) > due.max(initial=-1):
         return
     drawn, expected, trained = sample.sampled.tolist(), due.tolist(), set(segment.trained.tolist())

@@ -1,12 +1,12 @@
 """Terms of a loss that its loop did not declare, and that would explain its gradient."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_gradient, fit_slopes
 from rlqual.reference import token_loss
@@ -26,7 +26,7 @@ def settings_behind_slopes(batch: TrainedBatch, declared: Hypothesis) -> dict[st
     best, residual = _with_fitted_beta(batch, declared, declared.objective)
     for key, values in [*choices.items()] * 2:  # one key at a time, twice over
         for value in values:
-            other, left = _with_fitted_beta(batch, declared, dataclasses.replace(best, **{key: value}))
+            other, left = _with_fitted_beta(batch, declared, replace(best, **{key: value}))
             if left < 0.99 * residual:
                 best, residual = other, left
     changes = {key: value for key, value in vars(best).items() if value != getattr(declared.objective, key)}
@@ -53,7 +53,7 @@ def _entropy(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
         return {}
     excess = witnessed.observed[0] - witnessed.prediction(batch.term_weights(declared.weights, declared.objective))
     coefficient = float(excess @ term / (term @ term))
-    fitted = dataclasses.replace(declared, objective=dataclasses.replace(declared.objective, entropy_coef=coefficient))
+    fitted = replace(declared, objective=replace(declared.objective, entropy_coef=coefficient))
     explains = all(fit_gradient(batch, fitted, rank).exact for rank in range(len(witnessed.observed)))
     return {"entropy_coef": coefficient} if explains else {}
 
@@ -68,12 +68,12 @@ def _with_fitted_beta(
     """And the slopes' residual, in tolerances."""
     try:
         if _omitted(batch, "kl_beta") and batch.has_reference_logprobs and batch.recorded_slopes is not None:
-            reward, kl = batch.slopes_by_term(declared.weights, dataclasses.replace(objective, kl_beta=1.0))
+            reward, kl = batch.slopes_by_term(declared.weights, replace(objective, kl_beta=1.0))
             terms = np.nan_to_num(np.stack([reward, kl], axis=1))
             factors = np.linalg.lstsq(terms, np.nan_to_num(batch.recorded_slopes.sum(axis=0)))[0]
             beta = factors[1] / factors[0] if reward.any() else factors[1]
-            objective = dataclasses.replace(objective, kl_beta=max(0.0, float(f"{beta:.5g}")))
-        fit = fit_slopes(batch, dataclasses.replace(declared, objective=objective))
+            objective = replace(objective, kl_beta=max(0.0, float(f"{beta:.5g}")))
+        fit = fit_slopes(batch, replace(declared, objective=objective))
     except Unmeasured:
         return objective, np.inf
     return objective, fit.scaled_residual / fit.tolerance if fit and fit.scale > 0 else np.inf
@@ -83,7 +83,7 @@ def _clips(batch: TrainedBatch, declared: Hypothesis) -> dict[str, tuple[Any, ..
     """Each bound lies just inside the nearest ratio whose token has lost its slope."""
     if batch.recorded_slopes is None:
         return {}
-    unclipped = dataclasses.replace(declared.objective, clip_low=np.inf, clip_high=np.inf, dual_clip=None, kl_beta=0.0)
+    unclipped = replace(declared.objective, clip_low=np.inf, clip_high=np.inf, dual_clip=None, kl_beta=0.0)
     try:
         whole = batch.expected_slopes(declared.weights, unclipped)[0]
     except Unmeasured:  # a user's loss may have no form without its bounds

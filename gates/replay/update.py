@@ -1,23 +1,65 @@
 """update-replay: weights and moments follow from the gradient by the declared clipping, schedule and AdamW step."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlqual.evidence.records import Update
-from rlqual.evidence.views import Step
+from rlqual.evidence import Floats, Step, Update
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.phrases import some
-from rlqual.gates.probes import ProbedTensor, probed_tensors
-from rlqual.gates.replay.adam_step import WEIGHT_ULPS, Stepped, explain_moments, explain_weights, weight_errors
-from rlqual.gates.rounding import rounding_of
-from rlqual.reference.adamw import AdamSettings, clip_factor, scheduled_rate
-from rlqual.reference.tolerances import epsilon
+from rlqual.gates.probes import ProbedTensor, probed_tensors, rounding_of
+from rlqual.reference.adamw import AdamSettings, adam_moments, adam_weight, clip_factor, scheduled_rate
+from rlqual.reference.tolerances import SMALLEST_NORMAL, epsilon
 
 NORM = 2e-3  # relative; a float32 norm over millions of values
 SWALLOWED = 0.5
 
 _UNTOUCHED = "Let nothing but the optimizer's one step an update change the weights and its state."
+WEIGHT_ULPS = 2.0
+SIGNED_MEAN_ULPS = 0.85  # rounding the decay's factor to float32 alone can shift the mean by about 0.65
+ARITHMETIC = 1e-4  # relative; a kernel may round 1 - beta2 to float32
+
+
+@dataclass(frozen=True)
+class _Stepped:
+    tensor: ProbedTensor
+    settings: AdamSettings
+
+    def expected_weight(self) -> Floats:
+        return adam_weight(self.tensor.before.weight, self.tensor.after.first, self.tensor.after.second, self.settings)
+
+    def errors(self) -> tuple[Floats, Floats]:
+        """In units in the last place, positive away from zero; and what the step's own rounding explains."""
+        tensor, expected = self.tensor, self.expected_weight()
+        own = (ARITHMETIC + 4 * epsilon(tensor.record.dtype)) * abs(expected - tensor.before.weight)
+        away = np.where(tensor.before.weight < 0, -1, 1)
+        return (tensor.after.weight - expected) * away / tensor.ulp, own / tensor.ulp
+
+    def moments_hold(self) -> bool:
+        tensor, settings, before = self.tensor, self.settings, self.tensor.before
+        first, second = adam_moments(before, tensor.clipped, settings)
+        rounding, underflow = epsilon(tensor.record.dtype), SMALLEST_NORMAL.get(tensor.record.dtype, 2.0**-126)
+        relative = ARITHMETIC + 4 * rounding
+        fed = abs(tensor.clipped) + (0 if settings.decoupled else settings.weight_decay * abs(before.weight))
+        first_limit = relative * (abs(before.first) + (1 - settings.betas[0]) * fed) + underflow
+        second_limit = relative * second + rounding * (fed**2 + before.second) + underflow
+        holds = (abs(tensor.after.first - first) <= first_limit) & (abs(tensor.after.second - second) <= second_limit)
+        return bool(holds.all())
+
+
+@dataclass(frozen=True)
+class _WeightErrors:
+    """In units in the last place."""
+
+    worst: float
+    signed_mean: float | None  # None: every step is so large that its own rounding hides a bias
+    mean_allowed: float
+
+    @property
+    def hold(self) -> bool:
+        return self.worst <= WEIGHT_ULPS and abs(self.signed_mean or 0) <= self.mean_allowed
 
 
 def update_replay(case: Case) -> None:
@@ -64,15 +106,15 @@ def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTens
         return
     with case.check("moments"):
         if wrong := next((one for one in stepped if not one.moments_hold()), None):
-            raise Failed(step, *explain_moments(wrong))
-    errors = weight_errors(stepped)
+            raise Failed(step, *_explain_moments(wrong))
+    errors = _weight_errors(stepped)
     case.count("probes", sum(len(one.tensor.index) for one in stepped))
     case.within("largest_error_ulps", errors.worst, "ulps_allowed", WEIGHT_ULPS)
     if errors.signed_mean is not None:
         case.within("signed_mean_ulps", abs(errors.signed_mean), "signed_mean_allowed", errors.mean_allowed)
     with case.check("weights"):
         if not errors.hold:
-            raise Failed(step, *explain_weights(stepped, errors))
+            raise Failed(step, *_explain_weights(stepped, errors))
     with case.check("rounding"):
         _check_not_swallowed(case, step, [one.tensor for one in stepped])
 
@@ -93,7 +135,7 @@ def _check_held(step: Step, update: Update, tensors: list[ProbedTensor]) -> None
             raise Failed(step, f"{tensor.record.name} changed, though the optimizer does not hold it", _UNTOUCHED)
 
 
-def _with_settings(case: Case, step: Step, update: Update, tensor: ProbedTensor) -> Stepped:
+def _with_settings(case: Case, step: Step, update: Update, tensor: ProbedTensor) -> _Stepped:
     """Where a setting is not declared, the step is held to the live one."""
     declared, record = case.declared.optimizer, tensor.record
     name = declared.name or update.optimizer
@@ -117,7 +159,7 @@ def _with_settings(case: Case, step: Step, update: Update, tensor: ProbedTensor)
         step=(record.step_before or 0) + 1,
         decoupled=name == "adamw",
     )
-    return Stepped(tensor, settings)
+    return _Stepped(tensor, settings)
 
 
 def _check_rate(case: Case, step: Step, tensor: str, used: float) -> None:
@@ -136,9 +178,8 @@ def _check_rate(case: Case, step: Step, tensor: str, used: float) -> None:
     keys = []
     if len(in_use := {t.lr for t in step.shares[0].tensors if t.lr is not None}) > 1:
         cause += f" (for {tensor}; others have {some(f'{other:g}' for other in sorted(in_use - {used}))})"
-        keys += (
-            ["optimizer.lr_scale"] if any(rate is None or math.isclose(lr, due, rel_tol=1e-6) for lr in in_use) else []
-        )
+        if any(rate is None or math.isclose(lr, due, rel_tol=1e-6) for lr in in_use):
+            keys.append("optimizer.lr_scale")
     if max(rates, default=0) <= peak:
         keys += ["optimizer.schedule"] if len(set(rates)) > 1 else []
         keys += ["optimizer.warmup_updates"] if rates[1:] and rates[0] < rates[1] else []
@@ -184,9 +225,8 @@ def _check_continuity(
                 raise Failed(step, f"the {what} of {tensor.record.name} changed since the last step", _UNTOUCHED)
         if (tensor.record.step_before or 0) != (before.record.step_after or 0):
             counts = f"from {before.record.step_after} to {tensor.record.step_before}"
-            raise Failed(
-                step, f"Adam's step count for {tensor.record.name} went {counts} between two steps", _UNTOUCHED
-            )
+            cause = f"Adam's step count for {tensor.record.name} went {counts} between two steps"
+            raise Failed(step, cause, _UNTOUCHED)
     if last.state and update.state:
         held_still = last.state.weights.keys() - {tensor.name for tensor in update.tensors}
         if moved := [name for name in sorted(held_still) if update.state.weights.get(name) != last.state.weights[name]]:
@@ -200,3 +240,55 @@ def _check_not_swallowed(case: Case, step: Step, tensors: list[ProbedTensor]) ->
     case.measured.setdefault("share_moved_at_peak_rate", rounding.would_move)
     if rounding.unchanged > SWALLOWED and rounding.would_move < 1 - SWALLOWED:
         raise Failed(step, rounding.cause, rounding.advice, "rounding")
+
+
+def _weight_errors(stepped: list[_Stepped]) -> _WeightErrors:
+    errors, own = (np.concatenate(parts) for parts in zip(*(one.errors() for one in stepped), strict=True))
+    telling = errors[own < 0.25]
+    chance = 2 / np.sqrt(len(telling)) if 0 < len(telling) < 200 else 0.0  # in a mean of few roundings
+    mean = float(telling.mean()) if len(telling) else None
+    return _WeightErrors(float((abs(errors) - own).max(initial=0)), mean, SIGNED_MEAN_ULPS + float(chance))
+
+
+def _explain_moments(one: _Stepped) -> tuple[str, str]:
+    record, cause = one.tensor.record, f"the moments of {one.tensor.record.name} do not follow from its gradient"
+    coupled = replace(one.settings, decoupled=not one.settings.decoupled)
+    if _Stepped(one.tensor, coupled).moments_hold():
+        cause = f"{cause}; they match weight decay {'kept out of' if coupled.decoupled else 'added to'} the gradient"
+        return cause, "Use AdamW."
+    if record.betas and _Stepped(one.tensor, replace(one.settings, betas=record.betas)).moments_hold():
+        cause = f"{cause}; they match the betas {record.betas}, and {one.settings.betas} are declared"
+        return cause, "Pass the betas on."
+    return cause, "Check that the optimizer is plain AdamW, and keeps its moments in the weights' dtype."
+
+
+def _explain_weights(stepped: list[_Stepped], errors: _WeightErrors) -> tuple[str, str]:
+    off = [one for one in stepped if not _weight_errors([one]).hold] or stepped
+    cause = f"the new weights are off by up to {errors.worst:.3g} units in the last place (allowed: {WEIGHT_ULPS:g})"
+    if errors.signed_mean is not None:
+        cause += f" and {errors.signed_mean:+.2g} on average (allowed: {errors.mean_allowed:.2g})"
+    cause += f", in {some((one.tensor.record.name for one in off), 1)}"
+    if all((one.tensor.after.weight == one.tensor.before.weight).all() for one in off):
+        return f"{cause}; they did not move at all", "Check that the optimizer steps the tensors that the model runs."
+    worst_off = max(off, key=lambda one: _weight_errors([one]).worst)
+    others = ((name, settings) for name, settings in _other_settings(worst_off) if settings != worst_off.settings)
+    fits = [name for name, settings in others if _weight_errors([_Stepped(worst_off.tensor, settings)]).hold]
+    found = f"they match {fits[0]}" if fits else "no known formula fits"
+    return f"{cause}; {found}", "Step with plain AdamW, built with the declared settings."
+
+
+def _other_settings(one: _Stepped) -> Iterator[tuple[str, AdamSettings]]:
+    """The plainest explanation first."""
+    tensor, settings = one.tensor, one.settings
+    yield "a step with no weight decay", replace(settings, weight_decay=0.0)
+    yield f"the live epsilon of {tensor.record.eps}", replace(settings, eps=tensor.record.eps or 0.0)
+    yield "a step with no bias correction", replace(settings, bias_correction=False)
+    yield "epsilon inside the square root", replace(settings, eps_inside_root=True)
+    weight, expected = tensor.before.weight, one.expected_weight()
+    if settings.lr and weight.any():
+        decay = settings.weight_decay + (expected - tensor.after.weight) @ weight / (weight @ weight) / settings.lr
+        name = f"a weight decay of {decay:.3g} at this rate, and {settings.weight_decay:g} is declared"
+        yield name, replace(settings, weight_decay=float(decay))
+    if (step := expected - weight).any():
+        lr = float(settings.lr * ((tensor.after.weight - weight) @ step) / (step @ step))
+        yield f"a rate of {lr:.3g}, and {settings.lr:g} is declared", replace(settings, lr=lr)

@@ -81,6 +81,10 @@ class Batch:
             groups[sample.group].append(sample)
         return dict(sorted(groups.items()))
 
+    @property
+    def prompt_ids(self) -> list[str]:
+        return [group[0].prompt_id for group in self.groups.values()]
+
     def sample(self, number: int) -> Trajectory | None:
         if number not in self._places:
             return None
@@ -112,6 +116,14 @@ class Step:
     @property
     def segments(self) -> list[Segment]:
         return list(chain(*self.segments_by_rank))
+
+    @property
+    def trained_rows(self) -> list[Segment]:
+        return [segment for segment in self.segments if len(segment.trained)]
+
+    @property
+    def rollouts(self) -> set[int]:
+        return {segment.rollout for segment in self.segments}
 
     @property
     def gradient_norm(self) -> float | None:
@@ -166,6 +178,9 @@ class Timeline:
     def batch(self, index: int) -> Batch | None:
         return self._batches.get(index)
 
+    def batches_of(self, step: Step) -> list[Batch]:
+        return [self._batches[index] for index in sorted(step.rollouts) if index in self._batches]
+
     def sample_of(self, segment: Segment) -> Trajectory | None:
         batch = self._batches.get(segment.rollout)
         return batch.sample(segment.sample) if batch else None
@@ -185,8 +200,12 @@ class ArmEvidence:
         return [self.continuous, self.split, self.resume]
 
     @property
+    def workers(self) -> list[WorkerEvidence]:
+        return [worker for phase in self.phases for worker in phase.workers]
+
+    @property
     def declared(self) -> Declaration | None:
-        starts = (worker.start for phase in self.phases for worker in phase.workers)
+        starts = (worker.start for worker in self.workers)
         return self.plan.declared or next((start.declared for start in starts if start), None)
 
     @property

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.views import Step
-from rlqual.gates.objective import TrainedBatch, WitnessedGradients
+from rlqual.evidence import Floats, Step
+from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.replay.hypotheses import Fit, Hypothesis, fit_gradient, fit_slopes
 from rlqual.graddiff.members import Member
 from rlqual.reference.aggregation import AGGREGATIONS, row_weights
@@ -84,7 +83,9 @@ def in_effect(member: Member) -> InEffect:
         found = Identification(_verdict(by_slopes_alone), by_slopes_alone, candidates)
     else:
         found = Identification("no_signal" if timeline.steps and not taught else "unmeasured")
-    as_declared = _as_declared(found, declared)
+    as_declared = None
+    if declared in found.candidates:
+        as_declared = declared in found.matches and not _off_scale(found, declared)
     updates = [gradient.update for gradient in gradients] or [step.index for step in steps]
     return InEffect(declared, found, updates, as_declared, _sentence(found, declared, as_declared))
 
@@ -99,32 +100,22 @@ def _fit_updates(member: Member, steps: list[Step], names: list[str]) -> tuple[l
     by_slopes: dict[str, list[Fit]] = {name: [] for name in names}
     for step in steps:
         batch = TrainedBatch(member.timeline, step, member.declared)
-        hypotheses = {name: _hypothesis(batch, name) for name in names}
+        by_row = {name: own for name in names if (own := row_weights(name, batch.shape)) is not None}
+        hypotheses = {name: Hypothesis(name, "", own, batch.declared.objective) for name, own in by_row.items()}
         witnessed = batch.witnessed
         try:
             for name, hypothesis in hypotheses.items():
                 if fit := fit_slopes(batch, hypothesis):
                     by_slopes[name].append(fit)
             if witnessed and witnessed.tolerance < USELESS_RESIDUAL and witnessed.finite:
-                gradients.append(_gradient(batch, witnessed, hypotheses))
+                weights = {name: batch.term_weights(one.weights, one.objective) for name, one in hypotheses.items()}
+                predictions = {name: witnessed.prediction(own) for name, own in weights.items()}
+                apart = witnessed.norm_apart(weights["token_mean"])
+                tolerance = fit_gradient(batch, hypotheses["token_mean"], 0).tolerance
+                gradients.append(_Gradient(step.index, witnessed.observed[0], predictions, apart, tolerance))
         except Unmeasured:
             return gradients, {name: [] for name in names}
     return gradients, by_slopes
-
-
-def _hypothesis(batch: TrainedBatch, name: str) -> Hypothesis:
-    weights = row_weights(name, batch.shape)
-    if weights is None:
-        raise Unmeasured(f"`{name}` needs a number that is not declared")
-    return Hypothesis(name, "", weights, batch.declared.objective)
-
-
-def _gradient(batch: TrainedBatch, witnessed: WitnessedGradients, hypotheses: dict[str, Hypothesis]) -> _Gradient:
-    weights = {name: batch.term_weights(one.weights, one.objective) for name, one in hypotheses.items()}
-    predictions = {name: witnessed.prediction(own) for name, own in weights.items()}
-    apart = witnessed.norm_apart(weights["token_mean"])
-    tolerance = fit_gradient(batch, hypotheses["token_mean"], 0).tolerance
-    return _Gradient(batch.step.index, witnessed.observed[0], predictions, apart, tolerance)
 
 
 def _by_gradient(gradients: list[_Gradient], names: list[str]) -> Identification:
@@ -135,12 +126,6 @@ def _by_gradient(gradients: list[_Gradient], names: list[str]) -> Identification
     cancelling = max(1.0, float(apart / (np.linalg.norm(predictions["token_mean"]) or np.inf)))
     tolerance = max(gradient.tolerance for gradient in gradients)
     return identify(observed, predictions, min(USELESS_RESIDUAL, tolerance * cancelling))
-
-
-def _as_declared(found: Identification, declared: str | None) -> bool | None:
-    if declared not in found.candidates:
-        return None
-    return declared in found.matches and not _off_scale(found, declared)
 
 
 def _off_scale(found: Identification, name: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rlqual.evidence.codec import DamagedEvidence
-from rlqual.gates.divergence.difference import STAGES, Difference, Excuse, token_key
+from rlqual.gates.divergence.difference import STAGES, Difference, Excuse
 from rlqual.gates.divergence.tensors import TensorPair, shared_tensors
 from rlqual.gates.divergence.walk import Setups, Walk
 from rlqual.gates.phrases import short, some
@@ -153,10 +153,9 @@ def _pinned_prompts(one: Member, other: Member) -> tuple[bool | None, str]:
         digest = one.inputs.hashes.get(key)
         if digest and digest == other.inputs.hashes.get(key):
             alike = all(np.array_equal(tokens, other_encoded.get(name, tokens)) for name, tokens in encoded.items())
-            return alike, f"both pin the same {key} ({short(digest)})" + (
-                "" if alike else ", but encode it differently"
-            )
-    ours, theirs = (set(map(token_key, side.values())) for side in (encoded, other_encoded))
+            encoding = "" if alike else ", but encode it differently"
+            return alike, f"both pin the same {key} ({short(digest)}){encoding}"
+    ours, theirs = (set(map(tuple, side.values())) for side in (encoded, other_encoded))
     if not (ours and theirs):
         return None, "a side pins none, so only those that were drawn are compared"
     if ours == theirs:
@@ -173,7 +172,7 @@ def _gradients(one: Member, other: Member, parting: Difference | None) -> Gradie
     wanted = parting.update if parting else 1
     for step, twin in sorted(pairs, key=lambda pair: (pair[0].index != wanted, pair[0].index)):
         if step.gradient_norm and twin.gradient_norm and (tensors := shared_tensors(step, twin)):
-            ours, theirs = (sorted(token_key(segment.tokens) for segment in own.segments) for own in (step, twin))
+            ours, theirs = (sorted(segment.tokens.tobytes() for segment in own.segments) for own in (step, twin))
             return Gradients(step.index, ours == theirs, _by_layer(tensors))
     return None
 

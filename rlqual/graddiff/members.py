@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.errors import InputError
-from rlqual.evidence import read_run
+from rlqual.evidence import ArmEvidence, Declaration, Timeline, read_run
 from rlqual.evidence.codec import to_json
-from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.records import Inputs
-from rlqual.evidence.views import ArmEvidence, Timeline
 from rlqual.gates.divergence.walk import start_of
 from rlqual.gates.phrases import short, some
 from rlqual.text import suggest
@@ -49,11 +47,8 @@ class Member:
     def stack(self) -> object:
         """What decides the order of its sums, beside the rows themselves."""
         start = start_of(self.timeline)
-        return (
-            self.declared.trainer,
-            start and (start.device, start.process.host),
-            self.settings().get("training.layout"),
-        )
+        machine = start and (start.device, start.process.host)
+        return self.declared.trainer, machine, self.settings().get("training.layout")
 
     @property
     def seed(self) -> object:

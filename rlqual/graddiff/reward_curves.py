@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlqual.errors import InputError
-from rlqual.evidence.trajectories import Trajectory
-from rlqual.gates.divergence.difference import token_key
+from rlqual.evidence import Trajectory
 from rlqual.graddiff.members import SEED, Member, Side, differing_settings
 from rlqual.reference.paired import CONFIDENCE
 
@@ -66,7 +65,7 @@ def _independent(side: Side, left_out: list[str]) -> list[Member]:
     """A repeat of a seed would narrow the interval with no new information."""
     kept: dict[object, Member] = {}
     for member in side:
-        drawn = tuple(token_key(sample.completion) for batch in member.timeline.batches[:1] for sample in batch.samples)
+        drawn = tuple(sample.completion.tobytes() for batch in member.timeline.batches[:1] for sample in batch.samples)
         key = drawn if member.seed is None else repr(member.seed)
         if member.arm.damage or not (member.arm.continuous.finished and member.timeline.steps):
             left_out.append(f"{member.label}, which broke off or is damaged")
@@ -90,10 +89,9 @@ def _measures(member: Member, updates: int, window: int) -> dict[str, float]:
 def _samples(member: Member, start: int, end: int) -> list[Trajectory]:
     """Whole rollouts, as a trainer may keep flat groups from its loss."""
     steps = member.timeline.steps[start:end]
-    used = {segment.rollout for step in steps for segment in step.segments}
-    used |= {
-        b.index for b in member.timeline.batches for s in steps if not s.segments and b.after_update == s.index - 1
-    }
+    used = {rollout for step in steps for rollout in step.rollouts}
+    rowless = {step.index for step in steps if not step.segments}
+    used |= {batch.index for batch in member.timeline.batches if batch.after_update + 1 in rowless}
     return [sample for batch in member.timeline.batches if batch.index in used for sample in batch.samples]
 
 

@@ -39,15 +39,13 @@ def _pair(pair: Pair, with_layers: bool) -> Iterator[str]:
     if first and rounding and rounding.update < first.update:
         parting.append("the weights had drifted by rounding before, which can grow into this")
     alike = f"nowhere in {pair.updates_alike} updates" + ("" if rounding else ", bit for bit")
+    aggregations = zip(pair.arms, pair.aggregations, strict=True)
     facts = {
         "settings": settings or ["the same"],
         "prompts": [pair.prompts],
         "they part": parting or [alike],
         "rounding": [f"{rounding.stage}, update {rounding.update}: {rounding.detail}"] if rounding else [],
-        "aggregation": [
-            f"{arm}: {own.sentence} [{own.found.verdict}]"
-            for arm, own in zip(pair.arms, pair.aggregations, strict=True)
-        ],
+        "aggregation": [f"{arm}: {own.sentence} [{own.found.verdict}]" for arm, own in aggregations],
         "problems": pair.problems,
         "notes": pair.notes,
     }

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence import Declaration, Floats
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats, Integers
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective, Floats, Integers
 from rlqual.reference.formulas import estimator
 
 
@@ -45,18 +44,24 @@ def group_relative(rewards: Floats, groups: Integers, objective: DeclaredObjecti
     return centred / divisors
 
 
+def scored_groups(rewards: Sequence[float | None], groups: Sequence[int] | Integers) -> list[list[int]]:
+    """The places of each group's scored samples."""
+    members: dict[int, list[int]] = {}
+    for at, reward in enumerate(rewards):
+        if reward is not None:
+            members.setdefault(groups[at], []).append(at)
+    return list(members.values())
+
+
 def centred_and_divisors(
     rewards: Sequence[float | None], groups: Sequence[int] | Integers, baseline: str, std: str, eps: float
 ) -> tuple[Floats, Floats]:
     """An unscored sample (None) joins no statistic, and is centred to 0, as is a group of one."""
-    scored = [at for at, reward in enumerate(rewards) if reward is not None]
-    members_of: dict[int, list[int]] = {}
-    for at in scored:
-        members_of.setdefault(groups[at], []).append(at)
+    scored = [reward for reward in rewards if reward is not None]
     values = np.array(rewards, float)
-    batch_spread = float(values[scored].std(ddof=1)) if len(scored) > 1 else 0.0
+    batch_spread = float(np.array(scored, float).std(ddof=1)) if len(scored) > 1 else 0.0
     centred, divisors = np.zeros(len(values)), np.ones(len(values))
-    for members in members_of.values():
+    for members in scored_groups(rewards, groups):
         group = values[members]
         if len(group) > 1:
             divisors[members] = DEVIATIONS[std](group, batch_spread, eps)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats, Integers
+from rlqual.evidence import Floats, Integers
 
 AGGREGATIONS = ("token_mean", "sample_mean", "prompt_mean", "constant", "microbatch_token_mean", "rollout_token_mean")
 

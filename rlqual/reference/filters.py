@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence import Floats
 
 COMMON_TOP_K = (1, 10, 20, 40, 50, 64, 100)
 COMMON_TOP_P = (0.8, 0.9, 0.95)

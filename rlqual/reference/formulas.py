@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats, Integers
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective, Floats, Integers
 
 LOSS, ESTIMATOR = "objective", "estimator"
 Changes = Mapping[str, Any]  # other values for keys of the objective

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence import Floats
 
 CONFIDENCE = 0.95
 FEWEST_PAIRS = 6  # with fewer, even differences that all agree in sign are within chance

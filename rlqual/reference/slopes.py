@@ -9,10 +9,7 @@ from functools import partial
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.declaration import DeclaredObjective
-from rlqual.evidence.replays import WitnessedRow
-from rlqual.evidence.trajectories import Segment, Trajectory
+from rlqual.evidence import DeclaredObjective, Floats, Segment, Trajectory, WitnessedRow
 from rlqual.reference import token_loss
 from rlqual.reference.formulas import LOSS, Formula, Tokens
 from rlqual.reference.registry import IN_FORCE

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats
-from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.evidence import DeclaredObjective, Floats
 from rlqual.reference.formulas import Changes, Tokens, loss
 
 IMPORTANCE_MODES = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence.arrays import Floats
+from rlqual.evidence import Floats
 
 # The gap between 1 and the next number.
 EPSILON = {"float64": 2.0**-23, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}  # probes are float32
