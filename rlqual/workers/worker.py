@@ -50,8 +50,6 @@ def preload(*extra: str) -> None:
     for module in (*PRELOADED, *extra):
         with suppress(Exception):  # the phase that needs it reports the error
             importlib.import_module(module)
-    with suppress(Exception):  # the first model to load would compile a thousand patterns for this table
-        importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
     gc.freeze()  # later collections pass over them, and so copy no pages of a fork
     gc.enable()
 

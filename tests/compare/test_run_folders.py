@@ -48,6 +48,6 @@ def test_a_run_is_compared_with_another_frameworks_by_meaning(tmp_path):
 
 def test_the_digest_covers_the_evidence(tmp_path):
     run = write_run(tmp_path / "run", {"a": Arm()})
-    files = sorted(str(path.relative_to(run)) for path in run.rglob("*.json"))
+    files = sorted(str(path.relative_to(run)) for path in run.rglob("*.*"))
     sums = "".join(f"{hashlib.sha256((run / name).read_bytes()).hexdigest()}  {name}\n" for name in files)
     assert logs.report([run])["logs"][0]["sha256"] == hashlib.sha256(sums.encode()).hexdigest()

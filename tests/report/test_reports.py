@@ -270,7 +270,7 @@ def test_plots_show_the_recorded_values_and_mark_those_that_are_not_finite(tmp_p
     phase = run.arms[0].continuous
     norm = phase.steps[0].gradient_norm
     change_update(phase, 2, tensors=[replace(t, gradient_norm=math.nan) for t in phase.steps[1].shares[0].tensors])
-    change_samples(run, reward=lambda s: (math.inf, -math.inf, None, 1e308)[s.id % 4], advantage=math.nan)
+    edit_samples(phase, lambda s: {"reward": (math.inf, -math.inf, None, 1e308)[s.id % 4], "advantage": math.nan})
     page = reports(tmp_path, run, judge(run))[0]
 
     assert f"continuous, update 1: {norm:.6g}" in [title["text"] for title in page.find("title")]
