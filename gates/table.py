@@ -13,6 +13,7 @@ from rlqual.gates.replay.draws import within_fixed_limits
 @dataclass(frozen=True)
 class Gate:
     name: str
+    claim: str  # what a pass means
     checks: Sequence[Check]
     stage: int  # of an update; among failures in one update, the earliest stage is the likely root
     chain: bool = False  # its failure blocks the chain's later links
@@ -25,6 +26,7 @@ class Gate:
 _TABLE = (
     Gate(
         "input-audit",
+        "Every worker ran the pinned packet, weights, reward and source.",
         [inputs.pins_hold, inputs.workers_hold_the_inputs],
         stage=1,
         chain=True,
@@ -32,6 +34,7 @@ _TABLE = (
     ),
     Gate(
         "mixed-reward-groups",
+        "Some group's rewards differ, so there is something to learn from.",
         [signal.mixed_reward_groups],
         stage=7,
         chain=True,
@@ -39,6 +42,7 @@ _TABLE = (
     ),
     Gate(
         "nonzero-masked-advantages",
+        "A nonzero advantage falls on a token that the loss mask keeps.",
         [signal.nonzero_masked_advantages],
         stage=9,
         chain=True,
@@ -46,6 +50,7 @@ _TABLE = (
     ),
     Gate(
         "finite-gradients",
+        "Gradients are finite, and the reward term gives one.",
         [signal.all_is_finite, signal.reward_makes_a_gradient],
         stage=11,
         chain=True,
@@ -53,15 +58,30 @@ _TABLE = (
     ),
     Gate(
         "adam-state-change",
+        "Adam's moments and the weights moved because of the gradient.",
         [adam.checkpoints_change, adam.steps_change_the_state],
         stage=13,
         chain=True,
         explains=["update-replay", "convergence"],
     ),
-    Gate("resume-recovery", [needs(RESTART)(resume.resume_recovery)], stage=15, chain=True, explains_phase="resume"),
-    Gate("heldout-equality", [heldout.never_trained_on, heldout.models_agree], stage=16, chain=True),
+    Gate(
+        "resume-recovery",
+        "New processes held exactly what was saved, and went on as the continuous run did.",
+        [needs(RESTART)(resume.resume_recovery)],
+        stage=15,
+        chain=True,
+        explains_phase="resume",
+    ),
+    Gate(
+        "heldout-equality",
+        "The continuous, resumed and exported models agree on the held-out prompts.",
+        [heldout.never_trained_on, heldout.models_agree],
+        stage=16,
+        chain=True,
+    ),
     Gate(
         "effective-config",
+        "The live model, sampler, loss and optimizer hold the declared settings.",
         [config.effective_config],
         stage=2,
         explains_by_topic={
@@ -73,37 +93,68 @@ _TABLE = (
             "optimizer": ["adam-state-change", "update-replay"],
         },
     ),
-    Gate("data-ledger", [data.data_ledger], stage=3, explains=["advantage-replay", "token-ledger", "resume-recovery"]),
+    Gate(
+        "data-ledger",
+        "Prompts came in the declared order, and each sample was trained on under its own.",
+        [data.data_ledger],
+        stage=3,
+        explains=["advantage-replay", "token-ledger", "resume-recovery"],
+    ),
     Gate(
         "token-ledger",
+        "The tokens trained on are the tokens sampled, and the mask covers the completion alone.",
         [tokens.lengths_fit, tokens.trained_as_sampled, tokens.responses_end_as_declared],
         stage=5,
         explains=["nonzero-masked-advantages", "logprob-agreement", "gradient-replay"],
     ),
     Gate(
         "reward-replay",
+        "Scoring again gives the recorded rewards, shaped once.",
         [rewards.reward_replay],
         stage=6,
         explains=["mixed-reward-groups", "finite-gradients", "resume-recovery"],
     ),
     Gate(
-        "sampler-weights", [sampler.replicas_agree, sampler.holds_the_policy], stage=4, explains=["logprob-agreement"]
+        "sampler-weights",
+        "The sampler ran the policy version that it claims, and all replicas agree.",
+        [sampler.replicas_agree, sampler.holds_the_policy],
+        stage=4,
+        explains=["logprob-agreement"],
     ),
     Gate(
         "logprob-agreement",
+        "The sampler's and the trainer's log-probabilities equal a plain forward pass's.",
         [within_fixed_limits, logprobs.match_a_plain_forward_pass, logprobs.reference_stands_still],
         stage=10,
         explains=["gradient-replay"],
     ),
     Gate(
         "advantage-replay",
+        "Advantages follow from the rewards by the declared estimator.",
         [advantages.follow_from_the_rewards, advantages.reach_the_loss],
         stage=8,
         explains=["nonzero-masked-advantages"],
     ),
-    Gate("gradient-replay", [gradient.gradient_replay], stage=12, explains=["sampler-weights", "convergence"]),
-    Gate("update-replay", [update.update_replay], stage=14),
-    Gate("convergence", [convergence.convergence], stage=17, optional=True),
+    Gate(
+        "gradient-replay",
+        "The gradient is that of the declared objective.",
+        [gradient.gradient_replay],
+        stage=12,
+        explains=["sampler-weights", "convergence"],
+    ),
+    Gate(
+        "update-replay",
+        "Weights and moments follow from the gradient by the declared clipping, schedule and step.",
+        [update.update_replay],
+        stage=14,
+    ),
+    Gate(
+        "convergence",
+        "Sampled held-out reward rose by more than chance.",
+        [convergence.convergence],
+        stage=17,
+        optional=True,
+    ),
 )
 GATES = {gate.name: gate for gate in _TABLE}
 GATE_NAMES = tuple(GATES)

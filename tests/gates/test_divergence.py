@@ -9,8 +9,8 @@ from tests.gates.editing import edit_record, edit_samples
 
 
 def reverse_rows(phase):
-    updates = phase.workers[0].updates
-    edit_record(updates, 3, rows=updates[3].rows[::-1])
+    segments = phase.workers[0].segments
+    segments[3] = segments[3][::-1]
 
 
 def move_rewards_by_one_bit(phase):
