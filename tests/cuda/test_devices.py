@@ -21,7 +21,7 @@ from rlqual.trainer.sampler import NextToken, SamplerSettings
 from rlqual.witness.plain import PlainModel
 from rlqual.workers.resources import given_gpu
 from tests.cuda.pretend import DeviceMistake, pretended_gpus
-from tests.trainer.support import assert_resumed_exactly, evidence_of, tiny_arm, train
+from tests.trainer.support import assert_resumed_exactly, evidence_of, shallow_arm, train
 
 SHORT = {"replay": True, "updates": 2, "split_after": 1, "prompts_per_update": 1}
 RECIPES = {
@@ -43,7 +43,7 @@ def train_on_a_gpu(folder, name="grpo", phases=("continuous", "split", "resume")
     sections = RECIPES[name] | {"training": SHORT | RECIPES[name].get("training", {})}
     sections["sampling"] = {"max_new_tokens": 4} | sections.get("sampling", {})
     with pretended_gpus():
-        return train(folder, tiny_arm(**sections), phases, device="cuda:1")
+        return train(folder, shallow_arm(**sections), phases, device="cuda:1")
 
 
 @pytest.mark.parametrize("name", RECIPES)

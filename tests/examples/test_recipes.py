@@ -8,10 +8,10 @@ from rlqual.graddiff.comparison import compare_runs
 from rlqual.pipelines.qualify import qualify
 from rlqual.recipe.loading import load_recipe
 from tests.support.runs import shared_key, shared_launcher
+from tests.support.shallow import shallow_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = (
-    "model.name=tiny",
     "reward=letter-share",
     "optimizer.lr=1e-3",
     "sampling.samples_per_prompt=5",
@@ -24,6 +24,8 @@ on_both_models = pytest.mark.parametrize(
 
 
 def qualified(name, out, overrides):
+    if overrides:
+        overrides = (f"model.name={shallow_model()}", *overrides)
     recipe = load_recipe(str(EXAMPLES / f"{name}.yaml"), overrides)
     folder, judgement = qualify(recipe, out, launcher=shared_launcher(), key=shared_key())
     assert judgement.verdict == "qualified", [r.cause for r in judgement.results if r.required and r.cause]

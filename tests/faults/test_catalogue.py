@@ -84,10 +84,12 @@ QUICK = {
 
 
 @pytest.mark.parametrize(
-    "fault", [fault if fault in QUICK else pytest.param(fault, marks=pytest.mark.long) for fault in FAULTS]
+    ("fault", "size"),
+    [(fault, "small") for fault in sorted(QUICK)]
+    + [pytest.param(fault, "shipped", marks=pytest.mark.long) for fault in FAULTS],
 )
-def test_a_fault_is_caught_and_named(trial, fault):
-    tried = trial(fault)
+def test_a_fault_is_caught_and_named(trial, fault, size):
+    tried = trial(fault, size)
     assert tried.twin.problems == []
     assert tried.changed_the_outcome
     assert tried.finding is Finding.CAUGHT, tried.run.problems

@@ -15,6 +15,7 @@ from rlqual.faults.trials import Finding, Trial, results
 from rlqual.gates.result import Breakage
 from rlqual.gates.table import GATE_NAMES
 from tests.support.runs import shared_launcher
+from tests.support.shallow import shallow_model
 
 
 def invoke(*arguments):
@@ -34,7 +35,7 @@ def given(monkeypatch):
 
 def test_a_fault_and_a_healthy_case_as_json(tmp_path, monkeypatch):
     monkeypatch.setattr("rlqual.workers.ForkLauncher", lambda: nullcontext(shared_launcher()))
-    monkeypatch.setitem(RECIPES, "plain", {"training.prompts_per_update": 1})
+    monkeypatch.setitem(RECIPES, "plain", {"model.name": shallow_model(), "training.prompts_per_update": 1})
     result = invoke(
         "faults", "--only", "ratio-always-one", "--only", "KL-detached", "--json", "--out", tmp_path / "out"
     )

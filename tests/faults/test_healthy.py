@@ -9,10 +9,10 @@ from rlqual.faults.catalogue import catalogue
 from rlqual.faults.trials import Finding
 
 
-@pytest.fixture
+@pytest.fixture(params=["small", pytest.param("shipped", marks=pytest.mark.long)])
 def run(trial, request):
     """The continuous phase of the case that the test is named after."""
-    tried = trial(request.node.name.removeprefix("test_").replace("_", "-"))
+    tried = trial(request.node.originalname.removeprefix("test_").replace("_", "-"), request.param)
     assert tried.finding is Finding.PASSED, tried.run.problems
     return read_run(tried.run.folder).arms[0].continuous
 
@@ -133,6 +133,6 @@ def test_tied_weights_one_name(run):
     assert sampler["lm_head.weight"] == trainer["model.embed_tokens.weight"]
 
 
-def test_rotary_column(run):
+def test_rotary_left_padding(run):
     assert max(row.column for row in run.steps[0].segments) > 5
     assert 0 < sampler_gap(run) < 1e-4

@@ -12,6 +12,7 @@ from rlqual.recipe.schema import Arm, Model, Objective, Optimizer, Sampling, Tra
 from rlqual.trainer.job import Job
 from rlqual.trainer.phases import run_phase
 from rlqual.trainer.plan import locate_model, plan_arm
+from tests.support.shallow import shallow_model
 
 TINY = Arm(
     model=Model(name="tiny"),
@@ -30,6 +31,15 @@ def tiny_arm(**sections):
         section = getattr(TINY, name)
         changed[name] = dataclasses.replace(section, **value) if dataclasses.is_dataclass(section) else value
     return dataclasses.replace(TINY, **changed)
+
+
+def shallow_arm(**sections):
+    """As `tiny_arm`, with fewer layers unless the model is named. A loop has one layer before it and one after."""
+    model = sections.get("model", {})
+    if "name" in model:
+        return tiny_arm(**sections)
+    shallow = {"name": shallow_model(3), "loop_layers": (1, 1)} if "loops" in model else {"name": shallow_model()}
+    return tiny_arm(**sections | {"model": shallow | model})
 
 
 def plan_of(arm):

@@ -17,7 +17,7 @@ from rlqual.recipe.schema import Lora
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.phases import run_phase
 from rlqual.trainer.sampler_service import SamplerService
-from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, tiny_arm, train
+from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, shallow_arm, train
 
 ONE_TOKEN = {"samples_per_prompt": 1, "max_new_tokens": 1}
 LAGGED = {
@@ -38,7 +38,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_resumed_run_equals_an_unbroken_one_and_its_export_reloads(tmp_path, name):
-    evidence = train(tmp_path, tiny_arm(**RECIPES[name]))
+    evidence = train(tmp_path, shallow_arm(**RECIPES[name]))
     assert_resumed_exactly(evidence)
     worker = evidence.resume.workers[0]
     assert worker.start.inputs == evidence.plan.inputs
@@ -64,8 +64,8 @@ class Deferred:
 
 
 def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_path):
-    local = train(tmp_path / "local", tiny_arm(**LAGGED), PHASES[:1]).continuous
-    for job in jobs_of(tmp_path / "remote", tiny_arm(**LAGGED)).values():
+    local = train(tmp_path / "local", shallow_arm(**LAGGED), PHASES[:1]).continuous
+    for job in jobs_of(tmp_path / "remote", shallow_arm(**LAGGED)).values():
         run_phase(job, remote_sampler=Deferred(job))
     remote = evidence_of(tmp_path / "remote")
     assert_resumed_exactly(remote)
@@ -80,7 +80,7 @@ def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_prompts_wrap_into_the_next_epoch(tmp_path, shuffle):
-    arm = tiny_arm(training={"prompts_per_update": 8, "shuffle": shuffle}, sampling=ONE_TOKEN)
+    arm = shallow_arm(training={"prompts_per_update": 8, "shuffle": shuffle}, sampling=ONE_TOKEN)
     evidence = train(tmp_path, arm, PHASES[:1])
     samples = [sample for batch in evidence.continuous.batches for sample in batch.samples]
     drawn, stored = [sample.prompt_id for sample in samples], evidence.declared.data.prompt_ids
@@ -94,7 +94,7 @@ def test_prompts_wrap_into_the_next_epoch(tmp_path, shuffle):
     [("constant", [0, 0.5, 1, 1, 1]), ("linear", [0, 0.5, 1, 2 / 3, 1 / 3]), ("cosine", [0, 0.5, 1, 0.75, 0.25])],
 )
 def test_schedules(tmp_path, schedule, factors):
-    arm = tiny_arm(
+    arm = shallow_arm(
         training={"updates": 5, "prompts_per_update": 1},
         sampling={"samples_per_prompt": 2, "max_new_tokens": 2},
         optimizer={"schedule": schedule, "warmup_updates": 2},
@@ -106,7 +106,7 @@ def test_schedules(tmp_path, schedule, factors):
 def test_evaluation_has_streams_of_its_own_and_sees_the_model_learn(tmp_path):
     def run(name, **sections):
         sections = {"require": ("convergence",), "evaluation": {"samples_per_prompt": 8}} | sections
-        return train(tmp_path / name, tiny_arm(**sections), PHASES[:1]).continuous.workers[0]
+        return train(tmp_path / name, shallow_arm(**sections), PHASES[:1]).continuous.workers[0]
 
     still = run("still", optimizer={"lr": 0})
     assert still.before == still.after
@@ -121,7 +121,7 @@ def coin_tosses():
 
 
 def test_evaluation_leaves_a_random_rewards_generator_where_the_split_phase_has_it(tmp_path):
-    arm = tiny_arm(require=("convergence",), evaluation={"samples_per_prompt": 1})
+    arm = shallow_arm(require=("convergence",), evaluation={"samples_per_prompt": 1})
     assert_resumed_exactly(train(tmp_path, arm, parts="tests.trainer.test_phases:coin_tosses"))
 
 
@@ -131,14 +131,14 @@ def rewards_of(value):
 
 def test_training_stops_once_the_weights_are_not_finite_and_leaves_the_evidence(tmp_path):
     with pytest.raises(RlqualError, match=r"update 1 left .* not finite"):
-        train(tmp_path, tiny_arm(), parts="tests.trainer.test_phases:rewards_of:nan")
+        train(tmp_path, shallow_arm(), parts="tests.trainer.test_phases:rewards_of:nan")
     assert math.isnan(evidence_of(tmp_path, ()).continuous.steps[0].gradient_norm)
 
 
 @pytest.fixture(scope="module")
 def resumable(tmp_path_factory):
     """The job that would resume from a saved checkpoint."""
-    jobs = jobs_of(tmp_path_factory.mktemp("split"), tiny_arm(training={"split_after": 1}))
+    jobs = jobs_of(tmp_path_factory.mktemp("split"), shallow_arm(training={"split_after": 1}))
     run_phase(jobs["split"])
     return jobs["resume"]
 
@@ -169,7 +169,7 @@ def test_a_checkpoint_that_cannot_be_written_leaves_nothing(tmp_path, monkeypatc
     def disk_full(*_):
         raise OSError(28, "No space left on device")
 
-    job = jobs_of(tmp_path, tiny_arm(training={"split_after": 1}))["split"]
+    job = jobs_of(tmp_path, shallow_arm(training={"split_after": 1}))["split"]
     monkeypatch.setattr("rlqual.trainer.checkpoints.save_file", disk_full)
     with pytest.raises(RlqualError, match="cannot write the checkpoint"):
         run_phase(job)
@@ -185,7 +185,7 @@ def out_of_memory():
 
 def test_running_out_of_memory_names_what_to_lower(tmp_path):
     with pytest.raises(RlqualError, match=r"ran out of memory. Lower training.micro_batch"):
-        train(tmp_path, tiny_arm(), parts="tests.trainer.test_phases:out_of_memory")
+        train(tmp_path, shallow_arm(), parts="tests.trainer.test_phases:out_of_memory")
 
 
 def test_the_trainer_runs_on_a_host_with_only_torch_and_transformers(tmp_path):
@@ -193,7 +193,7 @@ def test_the_trainer_runs_on_a_host_with_only_torch_and_transformers(tmp_path):
     code = (
         f"import pathlib, sys; sys.modules.update(dict.fromkeys({absent})); sys.path[:0] = {sys.path}\n"
         "import rlqual.gates.judgement; from tests.trainer.support import *\n"
-        "arm = tiny_arm(training={'replay': True, 'updates': 2, 'split_after': 1})\n"
+        "arm = shallow_arm(training={'replay': True, 'updates': 2, 'split_after': 1})\n"
         f"assert_resumed_exactly(train(pathlib.Path({str(tmp_path)!r}), arm))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)

@@ -8,7 +8,7 @@ import pytest
 from rlqual.evidence.records import PHASES
 from rlqual.recipe.schema import Lora, Workers
 from tests.support.runs import shared_launcher
-from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, tiny_arm, train
+from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, shallow_arm, train
 
 UNEVEN = {"sampling": {"samples_per_prompt": 5}, "training": {"prompts_per_update": 1, "micro_batch": 2}}
 ONE_IDLE = {"sampling": {"samples_per_prompt": 2}, "training": {"prompts_per_update": 1}}
@@ -33,7 +33,7 @@ long = pytest.mark.long
     ],
 )
 def test_workers_sample_and_learn_what_one_does_and_resume_exactly(tmp_path, sections, workers):
-    arm = tiny_arm(**sections)
+    arm = shallow_arm(**sections)
     alone = train(tmp_path / "alone", arm, PHASES[:1]).continuous
     for job in jobs_of(tmp_path / "team", dataclasses.replace(arm, workers=workers)).values():
         outcome = shared_launcher().run_phase(job, lambda line: None)
