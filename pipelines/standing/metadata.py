@@ -11,6 +11,7 @@ from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.metrics import step_metrics
 from rlqual.evidence.reader import read_run
 from rlqual.gates.result import GateResult, Judgement, Status, Verdict
+from rlqual.gates.table import GATES
 from rlqual.report.markdown import escape, summary
 from rlqual.report.outline import figure, outline, telling_results
 from rlqual.report.phrases import line, listed, shown
@@ -19,7 +20,6 @@ Metadata = dict[str, Any]
 
 _WORST_FIRST = (Status.FAIL, Status.BLOCKED, Status.UNMEASURED, Status.PASS)
 _CURVES = ("reward", "grad_norm", "response_length", "truncated")
-# What each gate's check says of itself in the UI.
 
 
 def check_spec(asset: dg.AssetKey, gate: str, partitions: dg.StaticPartitionsDefinition) -> dg.AssetCheckSpec:

@@ -20,7 +20,8 @@ def source_of(folder: WorkerFolder, name: str) -> tuple[str, Callable[[Document]
         "segments": ("update", _each("rows", _segment)),
         "witness-gradients": ("witness-update", None),
     }
-    return (name, None) if folder.indices("trajectories") else sources.get(name, (name, None))
+    is_today = folder.indices("trajectories") or folder.indices("segments")  # a resume may draw no rollout of its own
+    return (name, None) if is_today else sources.get(name, (name, None))
 
 
 def trajectory(sample: Document) -> Document:

@@ -5,7 +5,7 @@ import pytest
 from rlqual.gates.divergence.difference import Excuse
 from rlqual.gates.divergence.walk import Walk
 from rlqual.gates.judgement import judge_gate
-from tests.gates.editing import edit_record, edit_samples
+from tests.gates.editing import edit_samples
 
 
 def reverse_rows(phase):

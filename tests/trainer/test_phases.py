@@ -13,11 +13,12 @@ import torch
 
 from rlqual.errors import RlqualError
 from rlqual.evidence.records import PHASES
+from rlqual.files import sha256_file
 from rlqual.recipe.schema import Lora
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.phases import run_phase
 from rlqual.trainer.sampler_service import SamplerService
-from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, shallow_arm, train
+from tests.trainer.support import assert_resumed_exactly, evidence_of, jobs_of, shallow_arm, tiny_arm, train
 
 ONE_TOKEN = {"samples_per_prompt": 1, "max_new_tokens": 1}
 LAGGED = {
@@ -64,8 +65,8 @@ class Deferred:
 
 
 def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_path):
-    local = train(tmp_path / "local", shallow_arm(**LAGGED), PHASES[:1]).continuous
-    for job in jobs_of(tmp_path / "remote", shallow_arm(**LAGGED)).values():
+    local = train(tmp_path / "local", tiny_arm(**LAGGED), PHASES[:1]).continuous
+    for job in jobs_of(tmp_path / "remote", tiny_arm(**LAGGED)).values():
         run_phase(job, remote_sampler=Deferred(job))
     remote = evidence_of(tmp_path / "remote")
     assert_resumed_exactly(remote)
@@ -147,6 +148,30 @@ def edit_manifest(**changes):
     return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def as_version_1(sample):
+    tokens, start = sample["tokens"], sample["prompt_length"]
+    old = {key: value for key, value in sample.items() if key not in ("prompt_length", "sampled")}
+    ids = [[token for token in head if token >= 0] for head in sample["candidate_ids"]]
+    logprobs = [own[: len(head)] for own, head in zip(sample["candidate_logprobs"], ids, strict=True)]
+    heads = {"candidate_ids": ids, "candidate_logprobs": logprobs}
+    return old | {"prompt_tokens": tokens[:start], "tokens": tokens[start:]} | heads
+
+
+def test_a_checkpoint_of_version_1_brings_its_waiting_samples_back(tmp_path):
+    jobs = jobs_of(tmp_path, shallow_arm(**LAGGED))
+    for phase in PHASES[:2]:
+        run_phase(jobs[phase])
+    folder = jobs["split"].checkpoint_folder / "update-3"
+    progress = json.loads((folder / "rank-0.json").read_text())
+    for holder in (progress["pending"]["batch"], progress["pending"]["orders"][0]["reply"]):
+        holder["samples"] = list(map(as_version_1, holder["samples"]))
+    (folder / "rank-0.json").write_text(json.dumps(progress))
+    files = {path.name: sha256_file(path) for path in folder.iterdir() if path.name != "manifest.json"}
+    edit_manifest(version=1, files=files)(folder / "manifest.json")
+    run_phase(jobs["resume"])
+    assert_resumed_exactly(evidence_of(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
@@ -154,7 +179,7 @@ def edit_manifest(**changes):
         ("rank-0.json", lambda path: path.unlink(), "rank-0.json: the checkpoint is damaged"),
         ("manifest.json", lambda path: path.write_text("[1"), "not a checkpoint's manifest"),
         ("manifest.json", lambda path: path.unlink(), "there is no checkpoint"),
-        ("manifest.json", edit_manifest(version=2), "this release reads rlqual.checkpoint 1"),
+        ("manifest.json", edit_manifest(version=3), "this release reads rlqual.checkpoint 2"),
         ("manifest.json", edit_manifest(workers=2), "is of 2 workers"),
     ],
 )
