@@ -1,6 +1,8 @@
 # Each target but test-cuda first installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_PYTHON ?= python3.10
+GUEST ?= .venv-guest
 RECIPE ?= smoke
 DEVICE ?= cuda
 OUT ?= runs/$(shell date -u +%Y%m%d-%H%M%S)-$(basename $(notdir $(RECIPE)))
@@ -12,7 +14,7 @@ INSTALLED := $(VENV)/.rlqual-installed
 # The public half of the key that `rlqual run` makes and signs with.
 PUB ?= $(shell $(BIN)/python -c 'import platformdirs; print(platformdirs.user_config_path("rlqual") / "rlqual.pub")')
 
-.PHONY: run test test-long test-cuda lint install
+.PHONY: run test test-long test-guest test-cuda lint install install-guest
 
 ## Qualify RECIPE, then verify its receipt. ARGS go to `rlqual run`.
 ## A qualified run has no more use for its checkpoints, which take gigabytes; the receipt holds their digests.
@@ -28,6 +30,10 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/python -m pytest -m long $(ARGS)
 
+## Tests in environments that have no rlqual: the oldest Python and packages that we support, and a bare GPU host's.
+test-guest: $(INSTALLED) install-guest
+	RLQUAL_GUEST_PYTHON="$(abspath $(GUEST))/bin/python" $(BIN)/python -m pytest -n 2 --dist worksteal -m guest tests/guest tests/cuda $(ARGS)
+
 ## Offline, with whatever $(PYTHON) has; it installs nothing. DEVICE=cpu rehearses it at a small size.
 test-cuda:
 	PYTHONPATH="$(CURDIR)" HF_HUB_OFFLINE=1 $(PYTHON) -m tests.cuda.suite --device $(DEVICE) --out "$(OUT)" $(ARGS)
@@ -39,6 +45,13 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+install-guest: $(GUEST)/.installed
+
+$(GUEST)/.installed: tests/guest/oldest.txt
+	$(OLDEST_PYTHON) -m venv $(GUEST)
+	$(GUEST)/bin/pip install --quiet --requirement $<
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -19,8 +19,8 @@ GROUP = 8
 
 
 def audit(trajectories: int, tokens: int, updates: int) -> dict[str, float]:
-    """One launch, whose first two updates are witnessed at 8,010 probes, as a real model's are."""
-    size = Size(trajectories // GROUP, GROUP, tokens, 89, updates, 1, stops=False, restarts=False, witnessed=2)
+    """One launch, whose first two updates are replayed at 8,010 probes, as a real model's are."""
+    size = Size(trajectories // GROUP, GROUP, tokens, 89, updates, 1, stops=False, restarts=False, replayed=2)
     with tempfile.TemporaryDirectory() as folder:
         with ProcessPoolExecutor(1) as elsewhere:  # a child's peak memory starts at its parent's
             elsewhere.submit(write_run, Path(folder), size).result()
@@ -30,7 +30,7 @@ def audit(trajectories: int, tokens: int, updates: int) -> dict[str, float]:
         seconds = time.perf_counter() - started
         if status:
             sys.exit(f"The run of {trajectories} trajectories did not qualify.")
-        files = [file for file in Path(folder).rglob("*.*") if not file.name.startswith("witness-gradients")]
+        files = [file for file in Path(folder).rglob("*.*") if not file.name.startswith(("row-gradients", "passes"))]
         stored = sum(file.stat().st_size for file in files) / (trajectories * tokens * updates)
     return {"seconds": round(seconds, 1), "peak_gb": round(usage.ru_maxrss / 1e6, 2), "bytes_a_token": round(stored, 1)}
 

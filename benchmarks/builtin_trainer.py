@@ -1,4 +1,4 @@
-"""The built-in trainer on SmolLM2 in this process, with no Ray and no witness, for the benchmarks to time."""
+"""The built-in trainer on SmolLM2 in this process, with no Ray and no replay, for the benchmarks to time."""
 
 import resource
 import sys

@@ -55,6 +55,7 @@ class Case:
     blind_spots: dict[str, Unmeasured] = field(default_factory=dict)  # the first of each check
     not_exercised: list[str] = field(default_factory=list)
     warnings: list[Suspicion] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # why a pass says less than usual, for the headline
 
     @cached_property
     def continuous(self) -> Timeline:

@@ -82,6 +82,7 @@ def _judge_gate(arm: ArmEvidence, gate: Gate, complete: Callable[[], Declaration
         measured=case.measured,
         not_exercised=case.not_exercised,
         warnings=case.warnings,
+        caveats=list(dict.fromkeys(case.caveats)),
     )
     mismatches = sorted(case.mismatches.values(), key=lambda mismatch: mismatch.place.time)
     if arm.damage:  # a lost file must not read as a lost update
@@ -170,13 +171,9 @@ def _breakages(arm: ArmEvidence) -> list[Breakage]:
 def _notes(arm: ArmEvidence) -> list[str]:
     if arm.declared is None:
         return []
-    nondeterministic = (
-        f"Arm {arm.name} is declared nondeterministic: its resume is judged on exact restoration, data order and "
-        "schedule, and its held-out check on the live model against its export."
-    )
-    if arm.declared.deterministic or not any(worker.start for worker in arm.continuous.workers):
-        return arm.declared.notes
-    return [*arm.declared.notes, nondeterministic]
+    on_the_live_model = any(worker.replayed_updates for worker in arm.continuous.workers) and not arm.continuous.replay
+    older = f"Arm {arm.name} is of format version 1, whose replay ran on the trainer's live model."
+    return [*arm.declared.notes, *([older] if on_the_live_model else [])]
 
 
 def _sentence(text: str) -> str:

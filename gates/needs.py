@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rlqual.evidence import Declaration
+from rlqual.evidence import Declaration, PhaseEvidence
 from rlqual.evidence.records import Plan
 from rlqual.gates.case import Case, Unmeasured
 
@@ -57,6 +57,14 @@ STOP_TOKENS = Need(
 RESTART = Need(
     "restart", lambda case: not case.arm.plan.waivers.quick, "--quick launches once, so nothing was restarted", QUICK
 )
+
+
+def why_not_replayed(phase: PhaseEvidence) -> str:
+    ended, order = phase.replay_outcome, phase.order
+    if order is None or phase.replay:
+        return "the model was not replayed"
+    reason = f"the replay did not finish: {ended.reason.rstrip('.')}" if ended else "the replay has not run"
+    return reason if order.own_model else f"{reason}. `rlqual replay DIR` finishes it, here or on another machine"
 
 
 def waiver_of(gate: str, blind_spots: Iterable[Unmeasured], plan: Plan, declared: Declaration) -> str:

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlqual.evidence import Floats, Integers, Segment, Step, Timeline, Trajectory, joined
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
+from rlqual.gates.accumulation import Accumulation
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, row_weights
 from rlqual.reference.slopes import RowSlopes, row_slopes, with_logprobs
@@ -28,18 +30,20 @@ def trainable_tokens(sample: Trajectory, declared: Declaration) -> int:
 
 
 @dataclass(frozen=True)
-class WitnessedGradients:
+class ReplayedGradients:
     """The rows' own gradients stay in float32 where they lie, and are summed in float64.
 
-    `weights` are [term, row], over the reward, KL and entropy terms and the rows of all workers.
+    `weights` are [term, row], over the reward, KL and entropy terms and the rows of all workers, replayed or not.
     """
 
     terms: list[tuple[Floats, Floats, Floats]]  # by rank, each [row, column]
-    observed: Floats  # [rank, column]
+    observed: Floats  # [rank, column]; within a budget, the share of it that these rows' passes gave
     columns: Integers  # into the update's probes
     tensor_of_column: Integers
     noise: float
     tolerance: float
+    rows: NDArray[np.bool_]  # [row], whether it was replayed
+    is_routed: bool
 
     @cached_property
     def _products(self) -> Floats:  # [term, term, row]
@@ -61,7 +65,7 @@ class WitnessedGradients:
 
     def norm_apart(self, weights: Floats) -> float:
         """Of the rows side by side. In their sum they may cancel, and their rounding errors do not."""
-        return float(np.sqrt(abs(np.einsum("sr,tr,str->", weights, weights, self._products))))
+        return float(np.sqrt(abs(np.einsum("sr,tr,str->", *[weights[:, self.rows]] * 2, self._products))))
 
     def squares_apart(self, weights: Floats) -> Floats:  # [column]
         """The square of `norm_apart`, column by column."""
@@ -74,7 +78,7 @@ class WitnessedGradients:
     def _weighted_by_rank(self, weights: Floats) -> Iterator[list[tuple[int, Floats, Floats]]]:
         """Each term that weighs anything, with its weights and its rows."""
         ends = np.cumsum([len(terms[0]) for terms in self.terms])
-        for terms, own in zip(self.terms, np.split(weights, ends[:-1], axis=1), strict=True):
+        for terms, own in zip(self.terms, np.split(weights[:, self.rows], ends[:-1], axis=1), strict=True):
             yield [(term, own[term], rows) for term, rows in enumerate(terms) if own[term].any()]
 
 
@@ -90,11 +94,13 @@ class TrainedBatch:
 
     @cached_property
     def scored_rows(self) -> list[Segment]:
-        witnessed = (worker.witnessed_updates.get(self.step.index) for worker in self.step.workers)
-        segments, seen = self.step.segments, [own for update in witnessed if update for own in update.rows]
-        return list(map(with_logprobs, segments, seen)) if len(seen) == len(segments) else segments
+        replayed = (worker.replayed_updates.get(self.step.index) for worker in self.step.workers)
+        segments, seen = self.step.segments, [own for update in replayed if update for own in update.rows]
+        if len(seen) != len(segments):
+            return segments
+        return [with_logprobs(one, own) if own else one for one, own in zip(segments, seen, strict=True)]
 
-    def per_token(self, by_row: Floats) -> Floats:
+    def per_token(self, by_row: NDArray[Any]) -> NDArray[Any]:
         return np.repeat(by_row, [len(segment.trained) for segment in self.step.segments])
 
     @cached_property
@@ -196,24 +202,38 @@ class TrainedBatch:
         return float(16 * self.loss_epsilon * np.sqrt(kl**2 @ self.shape.lengths))
 
     @cached_property
-    def witnessed(self) -> WitnessedGradients | None:
+    def accumulation(self) -> Accumulation | None:
+        return Accumulation.of(self.step)
+
+    @cached_property
+    def replayed(self) -> ReplayedGradients | None:
         index, workers = self.step.index, self.step.workers
-        if not all(index in w.row_gradients and index in w.probes and index in w.witnessed_updates for w in workers):
+        if not all(index in w.row_gradients and index in w.probes and index in w.replayed_updates for w in workers):
             return None
-        if any(len(w.witnessed_updates[index].rows) != len(w.segments[index]) for w in workers):
+        if any(len(w.replayed_updates[index].rows) != len(w.segments[index]) for w in workers):
             return None
         shares = [worker.row_gradients[index] for worker in workers]
         columns = shares[0].columns
         if not all(np.array_equal(share.columns, columns) for share in shares) or not len(columns):
             return None
-        noise = float(np.max([worker.witnessed_updates[index].gradient_noise for worker in workers]))
-        return WitnessedGradients(
+        updates, sums = [worker.replayed_updates[index] for worker in workers], self.accumulation
+        noise = float(np.max([update.gradient_noise for update in updates]))
+        rows = np.array([row is not None for update in updates for row in update.rows], dtype=bool)
+        observed = np.array([worker.probes[index].gradient[columns] for worker in workers], dtype=float)
+        if not rows.all():
+            if sums is None or not sums.seen.all() or self.recorded_slopes is None:
+                return None
+            passes = np.isin(np.arange(len(sums.passes)), sums.of_row[rows])
+            observed = np.tile(sums.factor * sums.passes[passes].sum(axis=0), (len(workers), 1))
+        return ReplayedGradients(
             terms=[(share.reward, share.kl, share.entropy) for share in shares],
-            observed=np.array([worker.probes[index].gradient[columns] for worker in workers], dtype=float),
+            observed=observed,
             columns=columns,
             tensor_of_column=workers[0].probes[index].tensor[columns],
             noise=noise,
             tolerance=tolerances.gradient_tolerance(forward_dtype(self.step, self.declared), noise),
+            rows=rows,
+            is_routed=any(update.mean_noise is not None for update in updates),
         )
 
 

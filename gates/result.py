@@ -45,6 +45,7 @@ class GateResult:
     waiver: str = ""  # the user's word by which it may stay unmeasured
     accepted: str = ""  # the user's reason to launch although it fails
     warnings: list[Suspicion] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     own_error: bool = False  # the gate itself crashed
 
     @property
@@ -110,6 +111,10 @@ class Judgement:
     def warnings(self) -> list[Suspicion]:
         return list(dict.fromkeys(warning for result in self.results for warning in result.warnings))
 
+    @property
+    def caveats(self) -> list[str]:
+        return list(dict.fromkeys(caveat for result in self.results for caveat in result.caveats))
+
     def to_json(self) -> dict[str, Any]:
         root = self.failures[0] if self.failures else None
         unseen = [result for result in self.results if result.status in (Status.UNMEASURED, Status.BLOCKED)]
@@ -119,6 +124,7 @@ class Judgement:
             "waived": list(self.waived),
             "accepted": self.accepted,
             "warnings": [asdict(warning) for warning in self.warnings],
+            "caveats": self.caveats,
             "gates": [result.to_json() for result in self.results],
             "not_measured": [{"arm": result.arm, "gate": result.gate} for result in unseen],
             "broke_off": self.broke_off,

@@ -6,12 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.codec import read_record, write_record
-from rlqual.evidence.layout import RunFolder
+from rlqual.evidence.layout import FIRST_RESUME, REPLAY, RunFolder, WorkerFolder
 from rlqual.evidence.reader import read_arm
-from rlqual.evidence.records import PHASES, Outcome, Plan
+from rlqual.evidence.records import PHASES, Outcome, Plan, ReplayOrder
 from rlqual.evidence.views import PhaseEvidence
+from rlqual.gates.case import Case
+from rlqual.gates.chain import resume
 from rlqual.gates.judgement import judge_gate
 from rlqual.gates.table import CHAIN
 from rlqual.pipelines import folders
@@ -20,6 +24,8 @@ from rlqual.redaction import redact
 from rlqual.report.files import REPORTS
 from rlqual.workers.worker import DISK_FULL, explain, kind_of
 
+Launch = Callable[[bool], Outcome]  # runs a phase, and its replay if asked to
+
 _NEARLY_FULL_BYTES = 2**20
 
 
@@ -27,7 +33,7 @@ class DiskFull(RlqualError):
     """A phase has filled the disk, so no other is tried."""
 
 
-def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Outcome]) -> Outcome:
+def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Launch) -> Outcome:
     """Calls `run`, unless the phase has finished already or cannot tell anything. A breakage is saved, not raised.
 
     What an earlier attempt left is moved under attempts/, and so is a receipt for it.
@@ -46,13 +52,43 @@ def attempt_phase(folder: RunFolder, arm: str, phase: str, run: Callable[[], Out
             return save_outcome(folder, arm, phase, Outcome("skipped", reason))
         try:
             folders.mark_unfinished(folder)
-            outcome = run()
+            outcome = _launch(folder, arm, phase, run)
         except Exception as error:
             outcome = broken_by(error, time.monotonic() - started)
         except KeyboardInterrupt as interrupt:
             save_outcome(folder, arm, phase, broken_by(interrupt, time.monotonic() - started))
             raise
         return save_outcome(folder, arm, phase, outcome)
+
+
+def _launch(folder: RunFolder, arm: str, phase: str, run: Launch) -> Outcome:
+    """A resume that equals the continuous phase bit for bit needs no replay of its own."""
+    if phase != "resume":
+        return run(phase == "continuous")
+    outcome = run(_asks(folder, arm, resume.needs_replay_after_restart))
+    if outcome.status != "finished":
+        return outcome
+    save_outcome(folder, arm, phase, outcome)
+    if not _asks(folder, arm, resume.needs_second_resume):
+        return outcome
+    folder.phase(arm, phase).rename(folder.phase(arm, FIRST_RESUME))
+    return run(True)
+
+
+def _asks(folder: RunFolder, arm: str, question: Callable[[Case], bool]) -> bool:
+    evidence = read_arm(folder, arm)
+    with np.errstate(all="ignore"):
+        return bool(evidence.declared and not evidence.damage and question(Case(evidence, evidence.declared)))
+
+
+def replay_after(folder: RunFolder, arm: str, phase: str, ended: Outcome, replay: Callable[[], Outcome]) -> None:
+    """Calls `replay` if the phase left work for a clean process. One that fails leaves its gates unmeasured."""
+    record = WorkerFolder.of(folder.phase(arm, phase), 0).record("replay-order")
+    order = folders.read_or_none(record, ReplayOrder)
+    if order and not order.own_model and ended.kind != "full disk":
+        write_record(folder.phase(arm, phase) / REPLAY / "outcome.json", replay())
+    else:
+        shutil.rmtree(folder.snapshots(arm, phase), ignore_errors=True)
 
 
 def broken_by(error: BaseException, seconds: float = 0.0) -> Outcome:
@@ -113,7 +149,9 @@ def _why_skip(folder: RunFolder, arm: str, phase: str) -> str:
 
 
 def _set_aside(folder: RunFolder, arm: str, phase: str) -> None:
-    if folder.phase(arm, phase).exists():
-        folder.phase(arm, phase).rename(folders.unused(folder.path / folders.ATTEMPTS / arm, phase))
+    for name in (phase, FIRST_RESUME):
+        if folder.phase(arm, name).exists():
+            folder.phase(arm, name).rename(folders.unused(folder.path / folders.ATTEMPTS / arm, name))
+    shutil.rmtree(folder.snapshots(arm, phase), ignore_errors=True)
     if phase == "split" and folder.checkpoints(arm).exists():
         folder.checkpoints(arm).rename(folders.unused(folder.checkpoints(f".{folders.ATTEMPTS}"), arm))

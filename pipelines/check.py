@@ -5,12 +5,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rlqual.adapters.script.command import check_command
 from rlqual.adapters.script.launch import run_command
+from rlqual.adapters.script.replay import Interpreter, run_replay
 from rlqual.capture.session import Options, Session
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
@@ -19,7 +20,7 @@ from rlqual.gates.result import Judgement
 from rlqual.guard.stalls import STALL_SECONDS
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines import folders
-from rlqual.pipelines.attempts import attempt_phase
+from rlqual.pipelines.attempts import attempt_phase, replay_after
 from rlqual.pipelines.pins import journal_of
 from rlqual.pipelines.qualify import Ended, conduct
 from rlqual.pipelines.script_pins import ARM, write_pins
@@ -66,7 +67,7 @@ def check(
     folder = prepare_check(wanted, out, next(scripts, ARM))
 
     def run_phase(arm: str, phase: str, tell: Progress) -> Outcome:
-        return attempt_phase(folder, arm, phase, lambda: launch_phase(wanted, folder, phase, tell))
+        return attempt_phase(folder, arm, phase, lambda replays: launch_phase(wanted, folder, phase, tell, replays))
 
     return folder, conduct(folder, run_phase, key, progress, ended, wanted.reference or BUILT_IN)
 
@@ -78,19 +79,26 @@ def prepare_check(wanted: Check, out: Path | None, name: str) -> RunFolder:
     return folder
 
 
-def launch_phase(wanted: Check, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
+def launch_phase(wanted: Check, folder: RunFolder, phase: str, progress: Progress, replays: bool) -> Outcome:
     """Runs the command once, in the current directory."""
     folder = RunFolder(folder.path.absolute())
     scratch = Path(tempfile.mkdtemp(prefix=f"{phase}-", dir=folders.driver_home(folder)))
     places = str(folder.plan(ARM).parent), str(folder.checkpoints(ARM)), str(scratch)
     guarded = str(folder.path), str(journal_of(folder, ARM).folder)
-    own = wanted.reference
-    reference = (str(own.path), own.file.sha256) if own and own.file else None
+    reference, snapshots = (wanted.reference or BUILT_IN).source, folder.snapshots(ARM, phase)
     session = Session(phase, *places, os.uname().nodename, os.getpid(), wanted.options, *guarded, reference)
+    session = replace(session, snapshots=str(snapshots) if replays else None)
     try:
         outcome = run_command(wanted.command, session, wanted.timeout, wanted.stall_seconds, progress)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     progress("hashing what the script read")
     write_pins(folder, wanted.command)
+
+    def replay() -> Outcome:
+        progress("replaying on the stock model, in a clean process")
+        interpreter = Interpreter.of_the_job(session.folder(), snapshots)
+        return run_replay(session.folder(), snapshots, interpreter, reference, wanted.stall_seconds)
+
+    replay_after(folder, ARM, phase, outcome, replay)
     return outcome

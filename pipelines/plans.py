@@ -24,7 +24,7 @@ _FLOAT = 4
 _PROCESS_BYTES = 0.5e9  # Python, torch and transformers
 _EVIDENCE_BYTES_PER_TOKEN = 250
 _EVIDENCE_BYTES_PER_TENSOR = 256 * 48  # its probes in one update
-_EVIDENCE_BYTES_PER_SAMPLE = 8000 * 3 * _FLOAT  # its own gradients, at the probes that the witness takes
+_EVIDENCE_BYTES_PER_SAMPLE = 8000 * 3 * _FLOAT  # its own gradients, at the probes that the replay takes
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def describe(plan: dict[str, Any]) -> str:
             f"  memory      {_size(arm['memory_bytes'])} for each worker, of which {_size(arm['activation_bytes'])} "
             "grows with training.micro_batch",
             f"  disk        {_size(arm['checkpoint_bytes'])} checkpoint, {_size(arm['evidence_bytes'])} evidence, "
-            f"{_size(arm['export_bytes'])} export (not kept)",
+            f"{_size(arm['export_bytes'])} export and {_size(arm['snapshot_bytes'])} snapshots (neither kept)",
             f"  pins        model.sha256: {arm['digests']['weight_files']}",
             f"              training.source_sha256: {arm['digests']['source']}",
         ]
@@ -139,7 +139,7 @@ def _estimate_arm(arm: Arm, planned: PlannedArm) -> dict[str, Any]:
     moments = 2 * trained if arm.optimizer.name == "adamw" else 0
     reference = trained if arm.objective.kl_beta else 0
     state = (parameters + trained + moments + reference) / (workers.count if workers.sharding == "fsdp2" else 1)
-    copies = parameters * (1 + (sampling.own_weights or sampling.lag > 0))  # the witness's or the export; a sampler's
+    copies = parameters * (1 + (sampling.own_weights or sampling.lag > 0))  # the export; a sampler's
     activations = _activation_bytes(arm, planned, declared.model.loops, length)
     per_update = samples * length * _EVIDENCE_BYTES_PER_TOKEN + workers.count * len(sizes) * _EVIDENCE_BYTES_PER_TENSOR
     heldout, last, split = len(planned.packet.heldout), training.updates, training.split_after
@@ -157,6 +157,7 @@ def _estimate_arm(arm: Arm, planned: PlannedArm) -> dict[str, Any]:
         "memory_bytes": int(_PROCESS_BYTES + _FLOAT * (state + copies) + activations),
         "activation_bytes": activations,
         "checkpoint_bytes": _FLOAT * (trained + moments),
+        "snapshot_bytes": 2 * _FLOAT * trained * training.replay,
         "export_bytes": _FLOAT * parameters,
         "evidence_bytes": 2 * last * per_update + 2 * samples * _EVIDENCE_BYTES_PER_SAMPLE * training.replay,
         "digests": planned.plan.inputs.hashes,

@@ -5,22 +5,18 @@ import platform
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from rlqual import __version__
 from rlqual.evidence.codec import to_json
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
-from rlqual.files import sha256_file
+from rlqual.files import package_versions, sha256_file
 from rlqual.gates.result import Judgement
 from rlqual.pipelines import folders
 from rlqual.pipelines.plans import ModelFiles
-
-_PACKAGES = "torch transformers tokenizers safetensors peft numpy ray dagster trl accelerate math-verify"
 
 
 def build_predicate(folder: RunFolder, run: RunEvidence, judgement: Judgement) -> dict[str, Any]:
@@ -36,17 +32,15 @@ def build_predicate(folder: RunFolder, run: RunEvidence, judgement: Judgement) -
         "model_files": {arm: _model_files(folder, arm) for arm in run.header.arms},
         "checkpoints": _checkpoint_digests(folder, run.header.arms),
         "phases": {arm.name: {phase.name: _phase(phase) for phase in arm.phases} for arm in run.arms},
-        "packages": package_versions(),
+        "packages": _packages(run),
         "hardware": _hardware(),
     }
 
 
-def package_versions() -> dict[str, str]:
-    versions = {"rlqual": __version__, "python": platform.python_version()}
-    for name in _PACKAGES.split():
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def _packages(run: RunEvidence) -> dict[str, str]:
+    """Of the Python that trained, which for a script need not be ours."""
+    starts = (worker.start for arm in run.arms for worker in arm.workers if worker.start)
+    return next((start.packages for start in starts if start.packages), None) or package_versions()
 
 
 def _digests(arm: ArmEvidence) -> dict[str, str]:
@@ -70,11 +64,19 @@ def _checkpoint_digests(folder: RunFolder, arms: list[str]) -> dict[str, str]:
 def _phase(phase: PhaseEvidence) -> dict[str, Any]:
     outcome = to_json(phase.outcome) if phase.outcome else {"status": "missing"}
     outcome.pop("kind", None)
+    if phase.order:
+        snapshots = {name: digest for own in phase.workers if own.order for name, digest in own.order.files.items()}
+        packages = phase.replay.packages if phase.replay else None
+        outcome["replay"] = {"own_model": bool(phase.order.own_model), "packages": packages, "snapshots": snapshots}
     return {**outcome, "workers": [_worker(worker) for worker in phase.workers]}
 
 
 def _worker(worker: WorkerEvidence) -> dict[str, Any]:
-    place = {**to_json(worker.start.process), "device": worker.start.device} if worker.start else {}
+    place = (
+        {**to_json(worker.start.process), "device": worker.start.device, "python": worker.start.python}
+        if worker.start
+        else {}
+    )
     return {"rank": worker.rank, **place, "usage": worker.done.usage if worker.done else {}}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlqual.evidence.codec import to_json, write_record
 from rlqual.evidence.layout import RunFolder
-from rlqual.files import source_sha256
+from rlqual.files import package_versions, source_sha256
 from rlqual.guard.journal import stamp
 from rlqual.packets import load_packet, locate_packet
 from rlqual.pipelines.differences import Differences, compare, compare_versions
@@ -16,7 +16,6 @@ from rlqual.pipelines.digests import cached_sha256
 from rlqual.pipelines.folders import read_or_none
 from rlqual.pipelines.pins import Pins, collect, journal_of, pins_record, read_journal
 from rlqual.pipelines.plans import model_files, model_folder
-from rlqual.pipelines.predicate import package_versions
 from rlqual.recipe.schema import Arm
 from rlqual.redaction import without_secrets
 from rlqual.rewards import load_reward

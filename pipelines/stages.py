@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlqual.errors import InputError
@@ -15,7 +15,7 @@ from rlqual.files import write_atomically
 from rlqual.gates.result import Judgement
 from rlqual.packets.packet import MANIFEST, SPLITS
 from rlqual.pipelines import folders
-from rlqual.pipelines.attempts import attempt_phase
+from rlqual.pipelines.attempts import attempt_phase, replay_after
 from rlqual.pipelines.audit import audit
 from rlqual.pipelines.plans import ModelFiles, model_files, model_folder, plan_recipe
 from rlqual.pipelines.predicate import build_predicate
@@ -71,10 +71,13 @@ def run_phase(
 ) -> Outcome:
     """Runs one phase of the built-in trainer. It is safe to call again: see `attempt_phase`."""
 
-    def launch() -> Outcome:
+    def launch(replays: bool) -> Outcome:
         job = job_for(folder, arm, phase, parts)
+        if replays and job.arm.training.replay:
+            job = replace(job, snapshots=folder.snapshots(arm, phase).absolute())
         outcome = launcher.run_phase(job, progress)
         write_reward_pins(folder, arm, job.arm)
+        replay_after(folder, arm, phase, outcome, lambda: launcher.run_phase(job.for_replay(), progress))
         return outcome
 
     return attempt_phase(folder, arm, phase, launch)

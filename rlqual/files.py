@@ -1,19 +1,26 @@
-"""Hashing and writing files."""
+"""Hashing and writing files, and naming what is installed."""
 
 import hashlib
 import math
 import os
+import platform
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import rlqual
 
+_PACKAGES = "torch transformers tokenizers safetensors peft numpy ray dagster trl accelerate math-verify"
+
 
 def sha256_file(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def listing_digest(digests: Mapping[str, str]) -> str:
@@ -29,6 +36,16 @@ def source_sha256() -> str:
         for file in filter(Path.is_file, (Path(folder, name) for name in names if name.endswith(".py"))):
             digests[f"rlqual{folder.removeprefix(root)}/{file.name}"] = sha256_file(file)
     return listing_digest(digests)
+
+
+def package_versions() -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {"rlqual": rlqual.__version__, "python": platform.python_version()}
+    for name in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -20,7 +20,7 @@ KINDS = {
     "two-ranks": ([], "qualified", set()),
     "bfloat16": ([], "qualified", set()),
     "trl-lora-dropout": ([], "inconclusive", {"logprob-agreement"}),
-    "nondeterministic": ([], "qualified", {"resume-recovery", "heldout-equality", *NO_SAMPLER_LOGPROBS}),
+    "nondeterministic": ([], "qualified", {"heldout-equality", *NO_SAMPLER_LOGPROBS}),
     "bare-loop": (
         [],
         "qualified",

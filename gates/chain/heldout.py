@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from rlqual.evidence import PhaseEvidence
 from rlqual.evidence.records import Decode, Export
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.chain.resume import nondeterminism
+from rlqual.gates.chain.repeatability import Launches, decodes_of, must_repeat
 from rlqual.gates.needs import NONDETERMINISTIC, RESTART, needs
 from rlqual.gates.phrases import token_difference
 from rlqual.reference.tolerances import HELDOUT_ATOL, HELDOUT_RTOL, USELESS_NATS, logprob_tolerance
@@ -15,7 +14,7 @@ _SAME_DECODING = "Check that both decode greedily, in eval mode, with the same b
 
 @needs(RESTART)
 def models_agree(case: Case) -> None:
-    continuous, resumed = _decodes(case.arm.continuous), _decodes(case.arm.resume)
+    continuous, resumed = decodes_of(case.arm.continuous), decodes_of(case.arm.resume)
     if not (continuous and resumed):
         raise Unmeasured("held-out prompts were not decoded in both the continuous and the resume phase")
     tokens = sum(len(decode.tokens) for decode in continuous.values())
@@ -30,32 +29,34 @@ def models_agree(case: Case) -> None:
         case.did_not_arise("the script's own final save")
     if export := case.arm.resume.workers[0].export:
         _require_faithful(case, place, export)
-    elif case.declared.omits("export=") and case.declared.deterministic:
+    elif case.declared.omits("export="):
         case.did_not_arise("an export: the loop names none")
     else:
         raise Unmeasured("no export was reloaded, to compare with the live model", "export=")
 
 
 def _compare_runs(case: Case, place: Place, continuous: dict[str, Decode], resumed: dict[str, Decode]) -> None:
-    reason = "the stack is nondeterministic, so two runs need not decode alike; see resume-recovery"
-    if nondeterminism(case):
-        raise Unmeasured(reason, NONDETERMINISTIC)
-    try:
+    runs = Launches(case)
+    if runs.exact and (case.declared.deterministic or continuous == resumed):
         _require_equal(case, place, continuous, resumed)
-    except Failed:
-        if case.declared.deterministic:
-            raise
-        raise Unmeasured(reason, NONDETERMINISTIC) from None
-    case.cover("held-out prompts", compared=len(continuous))
-
-
-def _decodes(phase: PhaseEvidence) -> dict[str, Decode]:
-    return {decode.prompt_id: decode for worker in phase.workers if worker.heldout for decode in worker.heldout.decodes}
+        case.cover("held-out prompts", compared=len(continuous))
+        return
+    saved, restored = (phase.workers[0].scores for phase in (case.arm.split, case.arm.resume))
+    if must_repeat(case) or not (saved and restored and any(saved.logprobs)):
+        reason = "the stack is nondeterministic, so two runs need not decode alike; see resume-recovery"
+        raise Unmeasured(reason, NONDETERMINISTIC)
+    # The two runs have parted, but the saved and the restored model hold the same weights.
+    tolerance = logprob_tolerance(saved.dtype, max(saved.noise, restored.noise))
+    gap = _gap(saved.logprobs, restored.logprobs)
+    if not case.within("restored_gap", gap, "restored_tolerance", min(tolerance, USELESS_NATS)):
+        cause = f"the restored model scores them {gap:.2g} nats from the saved one (tolerance {tolerance:.2g})"
+        raise Failed(place, cause, "Something that the model reads is not in the checkpoint; save and restore it.")
+    case.cover("held-out prompts", compared=len(saved.logprobs))
 
 
 @needs(RESTART)
 def never_trained_on(case: Case) -> None:
-    heldout = _decodes(case.arm.continuous) | _decodes(case.arm.resume)
+    heldout = decodes_of(case.arm.continuous) | decodes_of(case.arm.resume)
     by_tokens = {tuple(decode.prompt_tokens): prompt for prompt, decode in heldout.items()}
     for _, batch in case.all_batches():
         for sample in batch.samples:
@@ -100,10 +101,12 @@ def _require_faithful(case: Case, place: Place, export: Export) -> None:
             cause += "; a gap of this size may come from rounding the weights to 16 bits on the way"
         advice = "Export the trained weights, with any adapter merged or saved beside them."
         raise Failed(place, cause, advice, "export")
-    if tolerance > USELESS_NATS:
+    if (gap if export.same_weights else tolerance) > USELESS_NATS:
         raise Unmeasured(f"rounding to {export.dtype} alone moves the export too far to judge it; export in float32")
     if moved <= logprob_tolerance("float32", 0):
         case.did_not_arise("telling the export from the initial model: training moved it less than the tolerance")
+        return
+    if export.same_weights:
         return
     # An export's own dtype sets its tolerance, so it must also lie much nearer to the live model than training began.
     on_prompts = [scores[: len(first)] for scores, first in zip(export.reloaded, export.initial, strict=False)]

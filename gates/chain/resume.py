@@ -4,18 +4,19 @@ The files that a trainer saves by itself show no processes, no restored state an
 """
 
 from dataclasses import replace
-from itertools import takewhile
 
 from rlqual.evidence import State
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.chain.repeatability import ORDER_AND_SCHEDULE, Launches, decodes_of, may_be_idle, must_repeat
 from rlqual.gates.divergence.difference import Difference, Excuse
 from rlqual.gates.divergence.state import paired_checkpoints, state_differences, update_of
-from rlqual.gates.divergence.walk import Walk
-from rlqual.gates.needs import NONDETERMINISTIC
+from rlqual.gates.needs import NONDETERMINISTIC, why_not_replayed
 from rlqual.gates.phrases import some
 
-_GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
-_ORDER_AND_SCHEDULE = ("prompts", "resampling", "schedule", "scheduler", "cursor")
+_WEAKER = (
+    "The stack does not repeat itself bit for bit, so its resume was judged by exact restoration, data order, schedule "
+    "and a replay from the restored weights."
+)
 _ADVICE = {
     "weights": "Save every trained tensor, in the dtype that it is trained in, and load it before training.",
     "optimizer": "Save the optimizer's state, and load it after the optimizer is built.",
@@ -28,64 +29,34 @@ _ADVICE = {
     "pending": "Save the samples that wait to be trained on, with their old log-probabilities.",
     "scheduler": "Save the scheduler's state, and keep the schedule's length as it was.",
     "schedule": "Save the scheduler's state, and keep the schedule's length as it was.",
+    "rollouts": "Save and restore every generator that the sampler draws from.",
     "rewards": "The reward keeps state of its own; save it with the checkpoint.",
 }
 _OTHER_ADVICE = "Something that this stage reads is not in the checkpoint; save and restore it."
 
 
-class _Runs:
-    """The continuous run beside the restarted one."""
+def needs_replay_after_restart(case: Case) -> bool:
+    """Before the resume: whether its updates will not be comparable bit for bit."""
+    return not case.declared.deterministic or case.declared.reward.random or Launches(case).proof is not None
 
-    def __init__(self, case: Case) -> None:
-        declared, walk = case.declared, Walk(case.continuous, case.restarted)
-        self.partial, self.compared = walk.partial, list(walk)
-        self.restart: int | None = declared.split_after + 1  # the first update after it
-        ours, theirs = ([b.index for b in way.batches] + [s.index for s in way.steps] for way in case.arm.timelines)
-        self._start = min(theirs, default=None)
-        if self.partial:
-            self.restart = declared.resumed_at
-            if self.restart is None and ours and theirs and min(theirs) > min(ours):
-                self.restart = min(theirs)
-            differing = (item.differences for item in self.compared if item.differences)
-            self.differences = [min(found, key=lambda own: own.excuse is not Excuse.NONE) for found in differing]
-        else:
-            done = {item.update for item in self.compared if item.is_step and item.update <= declared.updates}
-            found = (own for item in self.compared if item.update in done for own in item.differences)
-            self.differences = [own for own in found if own.topic != "sampler"]  # logprob-agreement judges those
-        self.after = [item for item in self.compared if item.update >= (self.restart or 0)]
-        self.first = next((own for own in self.differences if not _may_be_idle(own.topic)), None)
-        self.unlike = {own.topic for own in self.differences if self.precedes(own.update)}
-        self.exact = self.first is None or self._repeats(case, self.first)
 
-    def precedes(self, update: int) -> bool:
-        """A run's very first update lies before its restart, wherever that is."""
-        if self.restart is not None:
-            return update < self.restart
-        return update == self._start and update <= 1 and self.compared[0].update < self.compared[-1].update
-
-    def _repeats(self, case: Case, first: Difference) -> bool:
-        if first.update < (self.restart or 0) or (first.topic == "rewards" and case.declared.reward.random):
+def needs_second_resume(case: Case) -> bool:
+    """Whether the resume parted from the continuous run in a way that only another launch can put down to either."""
+    runs = Launches(case)
+    if not runs.exact or not case.declared.deterministic:
+        return False
+    try:
+        if not all(map(may_be_idle, _restoration(case))):
             return False
-        if "deterministic" not in case.declared.assumed:
-            return case.declared.deterministic
-        # Two equal updates show that the stack repeats itself, its training included.
-        alike = list(takewhile(lambda item: not item.differences, self.compared))
-        updates = {item.update for item in alike if item.update < first.update}
-        return len(updates) > 1 or any(item.what == "checkpoints" for item in alike)
-
-    def label(self, difference: Difference) -> str:
-        labels = (item.label for item in self.compared if self.partial and difference in item.differences)
-        return next(labels, f"update {difference.update}")
-
-
-def nondeterminism(case: Case) -> Difference | None:
-    """Where the two runs first differ, if no checkpoint is to blame: before it, or as the user declared they might."""
-    runs = _Runs(case)
-    return None if runs.exact else runs.first
+    except Unmeasured:
+        return False
+    if parted := _continuation(case, runs) or _ending(case, exact=True):
+        return parted.topic not in ORDER_AND_SCHEDULE
+    return decodes_of(case.arm.continuous) != decodes_of(case.arm.resume)
 
 
 def resume_recovery(case: Case) -> None:
-    arm, split_after, runs = case.arm, case.declared.split_after, _Runs(case)
+    arm, split_after, runs = case.arm, case.declared.split_after, Launches(case)
     if not arm.resume.workers or not (runs.partial or arm.split.workers):
         raise Unmeasured("the split and resume phases did not both run")
     with case.check("processes"):
@@ -101,8 +72,11 @@ def resume_recovery(case: Case) -> None:
         parted = parted or _ending(case, runs.exact)
 
     # What may be idle counts once the run shows that it matters.
-    for topic in [topic for topic in lost if _may_be_idle(topic) and runs.exact and not parted]:
+    for topic in [topic for topic in lost if may_be_idle(topic) and runs.exact and not parted]:
         case.did_not_arise(f"{topic}: it was not restored, but the resumed updates do not depend on it")
+        del lost[topic]
+    for topic in [topic for topic in lost if may_be_idle(topic) and runs.proof and _is_unseeded(case, topic)]:
+        case.did_not_arise(f"{topic}: it was not restored, but no launch seeds it")
         del lost[topic]
     if lost:
         topic = next(iter(lost))
@@ -112,17 +86,21 @@ def resume_recovery(case: Case) -> None:
     if parted:
         place = Place("resume", parted.update if runs.partial else split_after, runs.label(parted))
         cause = f"the resumed run parts from the continuous one: {parted.detail}"
+        if arm.first_resume and not arm.resume.finished:
+            raise Unmeasured(f"{cause}, and a second launch, which would tell whether by chance, broke off")
+        if arm.first_resume:
+            cause += "; a second launch of the resume shows that this is no rounding"
         raise Failed(place, cause, _advice(parted.topic), parted.topic)
     if runs.partial:
         _require_shown(case, runs)
     else:
-        _require_judgeable(case, None if runs.exact else runs.first)
+        _require_judgeable(case, runs)
         _note_unexercised(case)
 
 
-def _require_recorded(case: Case, runs: _Runs) -> None:
+def _require_recorded(case: Case, runs: Launches) -> None:
     """What is missing on one side does not differ from the other, and is not equal to it either."""
-    if unsteady := sorted(runs.unlike.intersection(_ORDER_AND_SCHEDULE)):
+    if unsteady := sorted(runs.unlike.intersection(ORDER_AND_SCHEDULE)):
         case.could_not_look(
             f"two launches differ in their {some(unsteady)} before any checkpoint, so it cannot be told whether a "
             "resume keeps to the order and the schedule; seed the shuffle"
@@ -164,18 +142,18 @@ def _restoration(case: Case) -> dict[str, str]:
         if saved.updates != held.updates:
             lost.setdefault("updates", f"it counts {held.updates} updates done for {saved.updates}")
         for found in state_differences(saved, held):
-            if not _may_be_idle(found.topic) or _advances(saver.start.state, saved, found.topic):
+            if not may_be_idle(found.topic) or _advances(saver.start.state, saved, found.topic):
                 lost.setdefault(found.topic, found.detail)
     return lost
 
 
-def _continuation(case: Case, runs: _Runs) -> Difference | None:
+def _continuation(case: Case, runs: Launches) -> Difference | None:
     """The first difference that the restart is to blame for."""
     for found in runs.differences:
-        on_any_stack = found.excuse is Excuse.NONE if runs.partial else found.topic in _ORDER_AND_SCHEDULE
+        on_any_stack = found.excuse is Excuse.NONE if runs.partial else found.topic in ORDER_AND_SCHEDULE
         if found.topic in runs.unlike or not (runs.exact or on_any_stack):
             continue
-        if not _may_be_idle(found.topic) or _in_use_after_split(case, found.topic):
+        if not may_be_idle(found.topic) or _in_use_after_split(case, found.topic):
             return found
     return None
 
@@ -190,12 +168,12 @@ def _ending(case: Case, exact: bool) -> Difference | None:
     for worker, twin in zip(arm.continuous.workers, arm.resume.workers, strict=False):
         if exact and worker.done and twin.done and worker.done.state and twin.done.state:
             for found in state_differences(worker.done.state, twin.done.state):
-                if not _may_be_idle(found.topic):
+                if not may_be_idle(found.topic):
                     return replace(found, detail=f"at the end {found.detail}", update=declared.updates)
     return None
 
 
-def _require_shown(case: Case, runs: _Runs) -> None:
+def _require_shown(case: Case, runs: Launches) -> None:
     """What a trainer's own files leave open. Most engines do not repeat themselves, so a difference needs a control."""
     if runs.first:
         seen = f"in {runs.label(runs.first)} of the resumed run {runs.first.detail}"
@@ -231,23 +209,16 @@ def _last_update(case: Case) -> int:
     return max((max(own) for own, other in zip(ours, theirs, strict=True) if own and other), default=0)
 
 
-def _require_judgeable(case: Case, unstable: Difference | None) -> None:
-    if unstable and case.declared.deterministic:
-        when = f"before any checkpoint, in update {unstable.update} of the split phase"
-        if unstable.update > case.declared.split_after:
-            when = f"the reward is declared random, and in update {unstable.update}"
+def _require_judgeable(case: Case, runs: Launches) -> None:
+    if runs.proof and must_repeat(case):
         raise Unmeasured(
             "restoration is exact, but continuation cannot be judged, as the stack is nondeterministic: "
-            f"{when}, {unstable.detail}. Seed every generator, use torch.use_deterministic_algorithms(True), set "
-            "CUBLAS_WORKSPACE_CONFIG=:4096:8 and keep the thread count fixed; or declare the stack nondeterministic "
-            "(training.deterministic: false, or `rlqual check --nondeterministic`)"
+            f"{runs.proof.detail}. Seed every generator, use torch.use_deterministic_algorithms(True) (in TRL, "
+            "`full_determinism=True`), set CUBLAS_WORKSPACE_CONFIG=:4096:8 and keep the thread count fixed; or have it "
+            "judged in the weaker form (`training.deterministic: false`, or `rlqual check` without --deterministic)"
         )
-    if unstable:
-        case.could_not_look(
-            "restoration, data order and schedule are exact, but the resumed updates cannot be compared bit for bit: "
-            f"in update {unstable.update} of the second launch, {unstable.detail}",
-            NONDETERMINISTIC,
-        )
+    if not runs.exact:
+        _weaker_form(case, runs)
     if not (all(phase.finished for phase in case.arm.phases) and case.arm.resume.steps):
         raise Unmeasured("restoration is exact, but the phases did not all run to their end")
     saver = case.arm.split.workers[0]
@@ -263,6 +234,20 @@ def _require_judgeable(case: Case, unstable: Difference | None) -> None:
         case.did_not_arise("restoring Adam's moments: they were still zero")
 
 
+def _weaker_form(case: Case, runs: Launches) -> None:
+    """logprob-agreement and gradient-replay judge what the replay of the resume found."""
+    held = "restoration, data order and schedule are exact, but"
+    if runs.proof is None and runs.first:
+        unproven = f"{held} in update {runs.first.update} of the resume, {runs.first.detail}"
+        case.could_not_look(unproven, NONDETERMINISTIC)
+    elif not any(seen.rows for worker in case.arm.resume.workers for seen in worker.replayed_updates.values()):
+        needs = "training.replay" if case.declared.deterministic or case.arm.resume.order else NONDETERMINISTIC
+        case.could_not_look(f"{held} two launches differ, and {why_not_replayed(case.arm.resume)}", needs)
+    elif runs.proof:
+        case.measured["launches_differ"] = runs.proof.detail
+        case.caveats.append(_WEAKER)
+
+
 def _note_unexercised(case: Case) -> None:
     declared = case.declared
     if len(case.arm.resume.workers) == 1:
@@ -274,9 +259,14 @@ def _note_unexercised(case: Case) -> None:
         case.did_not_arise("a checkpoint inside a rollout batch")
 
 
-def _may_be_idle(part: str) -> bool:
-    """A global generator may serve only a logger, and a buffer outside the state dict may be a cache."""
-    return part in _GLOBAL_GENERATORS or part.startswith("unsaved buffer ")
+def _is_unseeded(case: Case, generator: str) -> bool:
+    """Then a resume that starts it afresh repeats no draw."""
+    ours, theirs = (
+        [worker.start.state if worker.start else None, *(step.shares[0].state for step in phase.steps[:1])]
+        for phase in (case.arm.continuous, case.arm.split)
+        for worker in phase.workers[:1]
+    )
+    return generator.startswith("rng.") and any(map(_advances, ours, theirs, [generator] * 2))
 
 
 def _in_use_after_split(case: Case, generator: str) -> bool:

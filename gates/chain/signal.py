@@ -135,7 +135,7 @@ def all_is_finite(case: Case) -> None:
                 raise min(problems, key=lambda problem: problem.place.update or 0)
     for _, step in case.all_steps():
         case.cover("updates", recorded=1, compared=all(share.tensors for share in step.shares))
-    replays = (worker.witnessed_rewards for worker in case.arm.continuous.workers)
+    replays = (worker.replayed_rewards for worker in case.arm.continuous.workers)
     for rescored in (rescored for replay in replays if replay for rescored in replay.rollouts):
         batch = case.continuous.batch(rescored.rollout)
         if batch and (count := sum(not math.isfinite(reward or 0) for reward in rescored.first)):
@@ -275,14 +275,14 @@ def reward_term_pulls(timeline: Timeline, step: Step, declared: Declaration) -> 
         return None
     if objective.kl_beta == 0 and not objective.entropy_coef:
         return True
-    if batch.witnessed is None or batch.weights is None:
+    if batch.replayed is None or batch.weights is None:
         return None
-    terms = batch.witnessed.by_term(np.tile(batch.weights, (3, 1)))
-    observed = batch.witnessed.observed[0]
+    terms = batch.replayed.by_term(np.tile(batch.weights, (3, 1)))
+    observed = batch.replayed.observed[0]
     if not (np.isfinite(terms).all() and np.isfinite(observed).all()):
         return None
     without_reward = terms[1:].T @ np.linalg.lstsq(terms[1:].T, observed)[0]
-    return bool(np.linalg.norm(observed - without_reward) > batch.witnessed.tolerance * np.linalg.norm(observed))
+    return bool(np.linalg.norm(observed - without_reward) > batch.replayed.tolerance * np.linalg.norm(observed))
 
 
 def _kl_explains(batch: TrainedBatch, slopes: Floats) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlqual.evidence import State
 from rlqual.evidence.checkpoints import CheckpointSummary
+from rlqual.evidence.records import ADDITIVE
 from rlqual.gates.divergence.difference import Difference, Excuse
 from rlqual.gates.phrases import short, some
 
@@ -18,6 +19,11 @@ _DIGEST = re.compile("[0-9a-f]{64}")
 
 def changed(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:
     return [name for name in {**one, **other} if one.get(name) != other.get(name)]
+
+
+def are_comparable(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    """Not a fingerprint that adds up with one of version 1, or with a SHA-256."""
+    return {ADDITIVE in mark for mark in one.values()} == {ADDITIVE in mark for mark in other.values()}
 
 
 def state_differences(one: State, other: State) -> Iterator[Difference]:

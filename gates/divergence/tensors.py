@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlqual.evidence import Floats, State, Step, TensorStep, Update, joined
+from rlqual.evidence import Floats, Start, Step, TensorStep, Update, joined
 from rlqual.gates.divergence.difference import Difference, Excuse, absolute_gaps, relative_gap, rounding_if, value_key
-from rlqual.gates.divergence.state import BEYOND_KERNELS, changed, state_differences
+from rlqual.gates.divergence.state import BEYOND_KERNELS, are_comparable, changed, state_differences
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
 from rlqual.gates.probes import ProbedTensor, probed_tensors
@@ -35,9 +35,10 @@ def shared_tensors(one: Step, other: Step) -> dict[str, TensorPair]:
     return pairs
 
 
-def weight_differences(one: State, other: State) -> Iterator[Difference]:
+def weight_differences(one: Start, other: Start) -> Iterator[Difference]:
     """By digest and not by name, which a wrapper changes."""
-    ours, theirs = one.weights, other.weights
+    pairs = (one.state.weights, other.state.weights), (one.fingerprints, other.fingerprints)
+    ours, theirs = next((pair for pair in pairs if are_comparable(*pair)), ({}, {}))
     shared = set(ours.values()) & set(theirs.values())
     if odd := {name for side in (ours, theirs) for name, digest in side.items() if digest not in shared}:
         detail = f"{len(odd)} of {len(ours | theirs)} initial tensors differ ({some(sorted(odd), 2)})"
@@ -113,6 +114,7 @@ def update_differences(
     for rank, (share, twin) in enumerate(shares):
         if share.state and twin.state:
             comparable = rank == 0 and share.state.weights.keys() == twin.state.weights.keys()
+            comparable &= are_comparable(share.state.weights, twin.state.weights)
             for found in state_differences(share.state, twin.state):
                 if found.topic == "weights" and comparable:
                     yield replace(found, stage="update", excuse=rounding_if(tolerance > 0))

@@ -54,7 +54,7 @@ class Walk:
     def __iter__(self) -> Iterator[Compared]:
         one, other, self._drifted = self.one, self.other, 0
         if (start := start_of(one)) and (again := start_of(other)):
-            yield self._compared(1, "weights", "the start", tensors.weight_differences(start.state, again.state))
+            yield self._compared(1, "weights", "the start", tensors.weight_differences(start, again))
         checkpoints = state.paired_checkpoints(one.phases[-1].checkpoints, other.phases[-1].checkpoints)
         drawn = {batch.after_update + 1 for batch in (*one.batches, *other.batches)}
         updates = sorted(drawn | {step.index for step in other.steps} | checkpoints.keys())

@@ -78,17 +78,17 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
     rewards, objective = [sample.reward for sample in batch.samples], case.declared.objective
     if not all(math.isfinite(reward or 0) for reward in rewards):
         raise Unmeasured(f"a reward of rollout {batch.index} is not finite")
-    if any(sample.advantage is None for sample in batch.samples):
+    if any(sample.advantage is None and len(sample.sampled) for sample in batch.samples):
         raise case.lacks("advantages", f"rollout {batch.index} has no advantage for each sample", "advantages=")
     if any(sample.token_advantages is not None for sample in batch.samples):
         raise Unmeasured("there is no reference for advantages that vary along a response")
     groups = [sample.group for sample in batch.samples]
-    recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
     declared = Estimate(rewards, groups, str(objective.baseline), str(objective.std), objective.std_eps)
     if not _is_built_in(case):
         formula = IN_FORCE.get().find(ESTIMATOR, objective.estimator)
         declared = NamedEstimate(**vars(declared), formula=formula, objective=objective)
         declared.of(np.array(rewards, float))  # says why, if it gives no advantages
+    recorded = _recorded(batch, declared)
     declared = _by_episode(declared, batch, recorded)
     open_keys = set(case.declared.left_out) - set(case.declared.inferred)
     if declared.gives(recorded):
@@ -102,6 +102,14 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
                 case.measured["inferred"] = settings
                 return other
     return declared
+
+
+def _recorded(batch: Batch, declared: Estimate) -> Floats:
+    """Given by token, the advantage of a sample that has none to train on is nowhere. Its reward still counts."""
+    recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
+    return np.where(
+        [sample.advantage is None for sample in batch.samples], declared.values_and_tolerances()[0], recorded
+    )
 
 
 def _by_episode(estimate: Estimate, batch: Batch, recorded: Floats) -> Estimate:
@@ -203,7 +211,7 @@ def _check_batch(case: Case, batch: Batch, declared: Estimate) -> None:
         if len(prompts := {sample.prompt_id for sample in group}) > 1:
             cause = f"the baseline of group {number} spans several prompts ({some(sorted(prompts))})"
             raise Failed(batch, cause, _GROUPING)
-    recorded = np.array([sample.advantage for sample in batch.samples], dtype=float)
+    recorded = _recorded(batch, declared)
     values, tolerances = declared.values_and_tolerances()
     gaps = abs(recorded - values)
     case.count("samples", len(recorded))

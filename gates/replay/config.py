@@ -10,6 +10,7 @@ from rlqual.evidence.codec import to_json
 from rlqual.evidence.declaration import LOOP, NONE_MEANS_OFF, Declaration, settings_of
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.phrases import some
+from rlqual.gates.replay.tokens import has_turns
 
 _HOLDERS = {
     "model": "the model has",
@@ -51,6 +52,8 @@ def _compare(case: Case, place: Place, key: str, live: Any, expected: Any) -> No
         raise Unmeasured(f"{key} is declared, but could not be read back")
     if _same(key, live, expected) or (key == "optimizer.name" and _same_without_decay(case, live, expected)):
         return
+    if key == "sampling.max_new_tokens" and live < expected and has_turns(case):
+        return  # a turn's share of the whole completion
     holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
     advice = "Follow the setting from the configuration to this object: a default or a stored value overrides it."
     raise Failed(place, f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}", advice, key)

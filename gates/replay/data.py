@@ -51,10 +51,10 @@ def _check_generators(case: Case) -> None:
         case.did_not_arise("several workers")
     if len(workers) == 1 or True in seeded:
         return
-    in_use = list(map(_generators_in_use, workers))
-    if not all(in_use):
+    in_use = {own.rank: _generators_in_use(own) for own in workers if any(own.trajectories.values())}
+    if len(in_use) > 1 and not all(in_use.values()):
         raise Unmeasured("the workers' random streams were not recorded, so they may share one", "state=")
-    for (rank, one), (other_rank, other) in combinations(enumerate(in_use), 2):
+    for (rank, one), (other_rank, other) in combinations(in_use.items(), 2):
         if one == other:
             shared = f"Workers {rank} and {other_rank} start from the same random state, so their draws are correlated."
             case.warn("sampling", f"{shared} {_OWN_STREAMS}")
@@ -159,7 +159,8 @@ def _check_use(case: Case, timeline: Timeline) -> None:
         if len(own) < data.updates_per_rollout and not passed_over:
             continue
         groups = [group for group in batch.groups.values() if is_mixed(group) or not data.drops_flat_groups]
-        due = (sample for group in groups for sample in group if trainable_tokens(sample, case.declared))
+        due = (sample for group in groups for sample in group if sample.finish != "abort")
+        due = (sample for sample in due if trainable_tokens(sample, case.declared))
         if unused := [sample.id for sample in due if uses[batch.index, sample.id] < data.passes]:
             share = f"{len(unused)} of its {len(batch.samples)} samples"
             cause = f"{share} are trained on less often than declared ({some(unused)})"

@@ -1,4 +1,4 @@
-"""The part of logprob-agreement that judges the sampler: against the trainer, against the witness, and by its draws."""
+"""The part of logprob-agreement that judges the sampler: against the trainer, against the replay, and by its draws."""
 
 import math
 from collections.abc import Iterator
@@ -6,9 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence import Batch, Floats, Step, Timeline, Trajectory, WitnessedRollout, WitnessedSample, joined
+from rlqual.evidence import Batch, Floats, ReplayedRollout, ReplayedSample, Step, Timeline, Trajectory, joined
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.replay.allowance import FEWEST_TOKENS, WITNESS, Allowance, Noise, dropout_effect, far_closer
+from rlqual.gates.replay.allowance import (
+    FEWEST_TOKENS,
+    Allowance,
+    Noise,
+    dropout_effect,
+    far_closer,
+    lacking_replay,
+    suspects,
+    was_replayed,
+)
 from rlqual.reference.filters import jointly_inside
 from rlqual.reference.tolerances import USELESS_NATS
 
@@ -53,8 +62,8 @@ def _on_policy_pairs(timeline: Timeline, step: Step) -> Iterator[_Pair]:
 
 
 def within_fixed_limits(case: Case) -> None:
-    """For a run without a witness, whose measured noise would set tighter ones."""
-    if WITNESS.met(case):
+    """For a run without a replay, whose measured noise would set tighter ones."""
+    if was_replayed(case):
         return
     compared = False
     for timeline, step in case.all_steps():
@@ -65,7 +74,7 @@ def within_fixed_limits(case: Case) -> None:
                 _require_logprobs(step, pairs)
                 _check_step(case, step, pairs)
     if not compared:
-        raise case.lacks("logprobs", WITNESS.lack, WITNESS.keyword)
+        raise lacking_replay(case, "logprobs")
     if not case.blind_spots:
         case.held_in_part()
 
@@ -106,7 +115,7 @@ def _check_step(case: Case, step: Step, pairs: list[_Pair]) -> None:
         excuse = "a filter or stale weights"
     remedy = declared.unsaved.get("noise", "A replay would measure this stack's usual gap")
     reason = f"in update {step.index} {problem}, which a fault may cause, or rounding with {excuse}. {remedy}"
-    raise Unmeasured(reason, WITNESS.keyword)
+    raise Unmeasured(reason, "training.replay")
 
 
 def _require_aligned(step: Step, pairs: list[_Pair], tolerance: float) -> None:
@@ -122,9 +131,9 @@ def _require_aligned(step: Step, pairs: list[_Pair], tolerance: float) -> None:
             )
 
 
-def witnesses_of(case: Case, batch: Batch) -> list[WitnessedRollout]:
+def replays_of(case: Case, batch: Batch) -> list[ReplayedRollout]:
     workers = case.arm.continuous.workers if batch.phase == "continuous" else []
-    return [worker.witnessed_rollouts[batch.index] for worker in workers if batch.index in worker.witnessed_rollouts]
+    return [worker.replayed_rollouts[batch.index] for worker in workers if batch.index in worker.replayed_rollouts]
 
 
 def check_sampler(case: Case, noise: Noise) -> None:
@@ -134,30 +143,30 @@ def check_sampler(case: Case, noise: Noise) -> None:
             case.could_not_look("the sampler's log-probabilities were not recorded", "logprobs=")
     if filters := case.declared.sampling.other_filters:
         raise Unmeasured(f"there is no reference for a sampler with {' and '.join(filters)}")
-    drawn: list[WitnessedSample] = []
+    drawn: list[ReplayedSample] = []
     earlier = len(case.mismatches)
     for batch in case.continuous.batches:
         with case.check("sampler"):
             pairs = _as_sampled(case, batch)
             drawn += [seen for _, seen in pairs]
-            _check_batch(case, batch, pairs, noise.of_sampler(witnesses_of(case, batch)))
+            _check_batch(case, batch, pairs, noise.of_sampler(replays_of(case, batch)))
     filtered = any(spot.needs in FILTERS for spot in case.blind_spots.values())
     if len(case.mismatches) == earlier and not filtered:  # other probabilities make other draws
         _check_draws(case, drawn)
     for timeline, step in case.all_steps():
         with case.check("on-policy"):
-            if not case.mismatches:  # a side that differs from the witness differs from the other side too
+            if not case.mismatches:  # a side that differs from the replay differs from the other side too
                 _check_on_policy(case, timeline, step, noise, drawn)
 
 
-def _as_sampled(case: Case, batch: Batch) -> list[tuple[Trajectory, WitnessedSample]]:
-    """The samples that the witness scored, under the very weights that they claim to be drawn with."""
-    witnesses = witnesses_of(case, batch)
-    if len(witnesses) < len(batch.shares) and (witnesses or batch.index == case.continuous.batches[0].index):
-        raise Unmeasured(f"the witness missed rollout {batch.index}")
+def _as_sampled(case: Case, batch: Batch) -> list[tuple[Trajectory, ReplayedSample]]:
+    """The samples that the replay scored, under the very weights that they claim to be drawn with."""
+    replays = replays_of(case, batch)
+    if len(replays) < len(batch.shares) and (replays or batch.index == case.continuous.batches[0].index):
+        raise Unmeasured(f"the replay missed rollout {batch.index}")
     samples, pairs = {sample.id: sample for sample in batch.samples}, []
-    for share, witnessed in zip(batch.shares, witnesses, strict=False):
-        found = witnessed.samples if share.policy_version == share.after_update else witnessed.lagged
+    for share, replayed in zip(batch.shares, replays, strict=False):
+        found = replayed.samples if share.policy_version == share.after_update else replayed.lagged
         if found is None:
             raise Unmeasured(f"the older weights that drew rollout {batch.index} were not kept", "sampling.lag")
         pairs += [(samples[seen.sample], seen) for seen in found]
@@ -165,7 +174,7 @@ def _as_sampled(case: Case, batch: Batch) -> list[tuple[Trajectory, WitnessedSam
 
 
 def _check_batch(
-    case: Case, batch: Batch, pairs: list[tuple[Trajectory, WitnessedSample]], allowance: Allowance
+    case: Case, batch: Batch, pairs: list[tuple[Trajectory, ReplayedSample]], allowance: Allowance
 ) -> None:
     sampling = case.declared.sampling
     for sample, seen in pairs:
@@ -194,9 +203,9 @@ def _check_batch(
     raise case.unless_left_out(Failed(batch, f"{off}; {cause}", advice), *keys)
 
 
-def _has_rival(case: Case, batch: Batch, samples: list[WitnessedSample], recorded: Floats) -> bool:
+def _has_rival(case: Case, batch: Batch, samples: list[ReplayedSample], recorded: Floats) -> bool:
     """Whether a known fault fits far better than the declaration, though a wide allowance covers both."""
-    if len(recorded) >= FEWEST_TOKENS and any(witnessed.temperature for witnessed in witnesses_of(case, batch)):
+    if len(recorded) >= FEWEST_TOKENS and any(replayed.temperature for replayed in replays_of(case, batch)):
         return True
     rivals = joined(seen.untempered for seen in samples), joined(seen.initial for seen in samples)
     declared = joined(seen.logprobs for seen in samples)
@@ -204,14 +213,14 @@ def _has_rival(case: Case, batch: Batch, samples: list[WitnessedSample], recorde
 
 
 def _explain(
-    case: Case, batch: Batch, samples: list[WitnessedSample], recorded: Floats, allowance: Allowance
+    case: Case, batch: Batch, samples: list[ReplayedSample], recorded: Floats, allowance: Allowance
 ) -> tuple[str, ...]:
     """A cause, advice, and the keys that would make this right."""
     declared, sampling = case.declared, case.declared.sampling
     unfiltered = joined(seen.logprobs for seen in samples)
     calls = [call for share in batch.shares if share.sampler for call in share.sampler.calls]
     used = [call.settings.get("sampling.temperature") for call in calls]
-    used += [witnessed.temperature for witnessed in witnesses_of(case, batch)]
+    used += [replayed.temperature for replayed in replays_of(case, batch)]
     if other := next((value for value in used if isinstance(value, float) and value != sampling.temperature), None):
         cause = f"they match temperature {other:.3g}, and {declared_temperature(case)}"
         advice = "Divide the logits by the temperature before the log-softmax." if other == 1 else _DEFAULTS
@@ -226,12 +235,15 @@ def _explain(
         return "they match temperature 1", "Divide the logits by the temperature before the log-softmax."
     if stale:
         return "they match the initial model", "Check that the sampler gets the trained weights and adapter."
+    if "trainer" in case.mismatches and (patched := suspects(case)):
+        return patched  # the trainer's are off too
     # A filter divides by the mass that it keeps, which is at most 1 and holds the token and all likelier ones.
     own = joined(seen.filtered_low for seen in samples)
     least_kept = np.minimum(joined(seen.ranks for seen in samples) + np.exp(own) / 2, 1)
     if allowance.covers(recorded - np.clip(recorded, own, own - np.log(least_kept))):
         return "all are too high, as under a narrower top-k or top-p filter", _DEFAULTS, *_unread_filters(case)
-    return "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
+    unknown = "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
+    return suspects(case) or unknown
 
 
 def declared_temperature(case: Case) -> str:
@@ -244,7 +256,7 @@ def _unread_filters(case: Case) -> list[str]:
     return [key for key in FILTERS if key not in case.declared.inferred]
 
 
-def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
+def _check_draws(case: Case, samples: list[ReplayedSample]) -> None:
     """Right log-probabilities do not show that the tokens were drawn by them; their ranks do."""
     ranks, place = joined(seen.ranks for seen in samples), Place("continuous", 1)
     if not len(ranks) or not np.isfinite(ranks).all():
@@ -272,15 +284,15 @@ def _check_draws(case: Case, samples: list[WitnessedSample]) -> None:
         raise case.unless_left_out(Failed(place, cause, _DEFAULTS, "draws"), *keys, fits=False)
 
 
-def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, drawn: list[WitnessedSample]) -> None:
-    """Where the witness did not attend, sampler and trainer must still agree with each other."""
+def _check_on_policy(case: Case, timeline: Timeline, step: Step, noise: Noise, drawn: list[ReplayedSample]) -> None:
+    """Where there was no replay, sampler and trainer must still agree with each other."""
     declared = case.declared
     gaps = joined(pair.gaps(case) for pair in _on_policy_pairs(timeline, step))
     if not len(gaps):
         return
     allowance = noise.widest.with_dropout(case, gaps / 2, drawn).times(2)
     if declared.model.dropout:  # a new adapter's dropout matters more with every update
-        last = max(batch.after_update for batch in case.continuous.batches if witnesses_of(case, batch))
+        last = max(batch.after_update for batch in case.continuous.batches if replays_of(case, batch))
         allowance = allowance.times(max(1.0, (step.index - 1) / max(1, last)))
     case.count("on_policy_tokens", len(gaps))
     if not allowance.covers(gaps):

@@ -1,6 +1,10 @@
-"""gradient-replay: the gradient is that of the declared objective over the whole batch, in size and direction."""
+"""gradient-replay: the gradient is that of the declared objective over the whole batch, in size and direction.
 
-from dataclasses import dataclass, field
+Three checks make that up: the loss has the declared slopes, a backward pass gives the gradient of its slopes, and the
+gradient is the sum of all passes. A trainer may scale one and undo it in another, so their factors must multiply to 1.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +14,12 @@ from rlqual.evidence import DeclaredObjective, Floats
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch, forward_dtype
 from rlqual.gates.phrases import NO_OLD_LOGPROBS, some
-from rlqual.gates.replay import hypotheses
+from rlqual.gates.replay import hypotheses, passes
+from rlqual.gates.replay.allowance import lacking_replay, note_trust, suspects, was_replayed
 from rlqual.gates.replay.hypotheses import Fit, Hypothesis, fit_gradient, fit_slopes, normalisers
 from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
 from rlqual.reference.slopes import tokens_of
-from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon
+from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon, scale_tolerance
 
 LARGEST_KL_SHARE = 0.3  # of the slopes, in a job's first updates
 VISIBLE_MISMATCH = 1e-3  # nats between sampler and trainer; below it, a missing correction is lost in rounding
@@ -34,14 +39,14 @@ class _Exercised:
     residuals: dict[str, float] = field(default_factory=dict)
     told_apart: set[str] = field(default_factory=set)
 
-    def add(self, batch: TrainedBatch, witnessed: bool) -> None:
+    def add(self, batch: TrainedBatch, replayed: bool) -> None:
         if not batch.has_signal:
             return
         if batch.step.phase == "continuous":
             self.with_signal.append(batch.step.index)
-        ratios = batch.ratios[batch.credited]  # their slopes were checked, witnessed or not
+        ratios = batch.ratios[batch.credited]  # their slopes were checked, replayed or not
         self.ratios += [float(ratios.min()), float(ratios.max())]
-        if not witnessed:
+        if not replayed:
             return
         self.accumulated |= any(segment.micro_batch != 0 for segment in batch.step.segments)
         if _corrects_for_the_sampler(batch.declared.objective):
@@ -57,56 +62,126 @@ class _Exercised:
                 self.told_apart.add(other.name)
 
 
+@dataclass
+class _Sizes:
+    """The factors of slopes and sums are exact in any precision, where a replay's is not."""
+
+    wrong: Failed | Unmeasured | None = None  # the first update in which they do not multiply to 1
+    undone_in_backward: bool = False  # as a replay showed
+
+
 def gradient_replay(case: Case) -> None:
-    seen = _Exercised()
+    seen, sizes = _Exercised(), _Sizes()
+    note_trust(case)
     for timeline, step in case.all_steps():
         if not step.segments:
             continue
-        case.cover("updates by their slopes", recorded=1)
-        case.cover("updates by their gradient", recorded=1)
+        for how in ("their slopes", "their gradient", "the sum of their passes"):
+            case.cover(f"updates by {how}", recorded=1)
+        case.cover("trained tokens", recorded=sum(len(segment.trained) for segment in step.segments))
         with case.check("gradient"):
             batch = TrainedBatch(timeline, step, case.declared)
-            witnessed = _replay(case, batch)
-            if witnessed and batch.has_signal:
+            replayed = _replay(case, batch, sizes)
+            if replayed and batch.has_signal:
                 seen.replayed.append(step.index)
             if not (case.mismatches or case.blind_spots):
-                seen.add(batch, witnessed)
+                seen.add(batch, replayed)
+    with case.check("gradient"):
+        if sizes.wrong and not sizes.undone_in_backward and (seen.replayed or case.mismatches):
+            raise sizes.wrong
     case.measured["updates"] = seen.replayed
     if case.mismatches or case.blind_spots:
         return
+    if not was_replayed(case):
+        raise lacking_replay(case)
     if not seen.replayed:
-        raise Unmeasured("the witness attended no update with a reward signal", "training.replay")
+        raise Unmeasured("the replay covered no update with a reward signal", "training.replay")
     _require_one_after_a_move(case, seen)
     _note_unexercised(case, seen)
     _note_idle_ratios(case, seen)
 
 
-def _replay(case: Case, batch: TrainedBatch) -> bool:
-    """Whether the gradient was witnessed, too."""
-    step, objective = batch.step, case.declared.objective
+def _replay(case: Case, batch: TrainedBatch, sizes: _Sizes) -> bool:
+    """Whether the gradient was replayed, too."""
+    step, objective, sums = batch.step, case.declared.objective, batch.accumulation
+    if not np.isfinite(step.gradient_norm or 0):
+        raise Unmeasured(f"the gradient of update {step.index} is not finite")
+    if sums is not None:
+        passes.require_every_backward(batch, sums)
+        passes.check_sum(case, batch, sums)
+    elif any(worker.passes or worker.order for worker in case.arm.workers):  # version 1 has none
+        case.could_not_look(f"the backward passes of update {step.index} were not recorded")
+    replays = [seen for worker in step.workers if (seen := worker.replayed_updates.get(step.index))]
+    if any(seen.by_recorded_slopes for seen in replays):
+        _check_by_recorded_slopes(case, batch)
     if batch.weights is None:
         needs = "sampling.max_new_tokens" if objective.aggregation == "constant" else "objective.aggregation"
         if case.declared.omits(needs):
             raise Unmeasured(f"`{needs}` is not declared, so the loss's normaliser is not known", needs)
         raise Unmeasured(f"there is no reference formula for the aggregation `{objective.aggregation}`")
-    if not np.isfinite(step.gradient_norm or 0):
-        raise Unmeasured(f"the gradient of update {step.index} is not finite")
     declared = Hypothesis("", "", batch.weights, objective)
     _check_slopes(case, batch, declared)
-    witnesses = [seen for worker in step.workers if (seen := worker.witnessed_updates.get(step.index))]
-    if not witnesses and not any(step.index in worker.row_gradients for worker in step.workers):
+    size = _exact_size(case, batch, declared, sizes)
+    if not replays and not any(step.index in worker.row_gradients for worker in step.workers):
         return False
-    if batch.witnessed is None:
+    skipped = next((seen.skipped for seen in replays if seen.skipped), "")
+    if skipped or batch.replayed is None:
         batch.expected_slopes(declared.weights, objective)  # names an input that is lacking
-        skipped = next((seen.skipped for seen in witnesses if seen.skipped), "")
-        raise Unmeasured(skipped or f"the witness's gradients of update {step.index} are incomplete")
-    if not (batch.witnessed.finite and np.isfinite(batch.witnessed.noise)):
-        raise Unmeasured(f"the witness's gradient of update {step.index} is not finite")
-    case.largest("noise", batch.witnessed.noise)
+        raise Unmeasured(skipped or f"the replay's gradients of update {step.index} are incomplete")
+    if not (batch.replayed.finite and np.isfinite(batch.replayed.noise)):
+        raise Unmeasured(f"the replay's gradient of update {step.index} is not finite")
+    case.largest("noise", batch.replayed.noise)
     for rank in range(len(step.workers)):
         _check_gradient(case, batch, declared, rank)
+    if size is not None:
+        fit = fit_gradient(batch, declared, 0)
+        sizes.undone_in_backward |= abs(fit.scale / size - 1) > max(_scale_tolerance(batch, fit), abs(size - 1) / 2)
     case.cover("updates by their gradient", compared=1)
+    case.cover("trained tokens", compared=batch.shape.lengths[batch.replayed.rows].sum())
     return True
+
+
+def _exact_size(case: Case, batch: TrainedBatch, declared: Hypothesis, sizes: _Sizes) -> float | None:
+    """Of the gradient, if its backward passes are right."""
+    sums, slopes = batch.accumulation, fit_slopes(batch, declared)
+    if sums is None or slopes is None or not (batch.has_signal and sums.total.any() and slopes.scale > 0):
+        return None
+    size, tolerance = slopes.scale * sums.factor, slopes.tolerance + passes.tolerance_of(batch, sums)
+    tolerance *= max(1.0, float(np.linalg.norm(sums.passes) / np.linalg.norm(sums.total)))
+    if abs(size - 1) > tolerance and sizes.wrong is None:
+        fits = ((other, fit_slopes(batch, other)) for other in normalisers(batch))
+        alike = [o.name for o, f in fits if f and f.proportional and abs(f.scale * sums.factor - 1) <= tolerance]
+        sizes.wrong = Failed(batch.step, *hypotheses.explain_size(batch, Fit(abs(size - 1), size, 0, tolerance), alike))
+        if declared.objective.aggregation == "constant" and case.declared.omits("objective.constant_length"):
+            sizes.wrong = _undeclared(case, batch, {"constant_length": (batch.shape.constant_length or 0) / size})
+    return size
+
+
+def _check_by_recorded_slopes(case: Case, batch: TrainedBatch) -> None:
+    """For a loss with no reference. This can fail the gate, but not pass it."""
+    replayed, weights = batch.replayed, np.outer([1.0, 0.0, 0.0], np.ones(len(batch.step.segments)))
+    if replayed is None or not replayed.finite or not (expected := replayed.prediction(weights)).any():
+        return
+    size = max(float(np.linalg.norm(expected)), replayed.norm_apart(weights))
+    fit = hypotheses.fit_vectors(replayed.observed[0], expected, size, replayed.tolerance)
+    if fit.proportional and fit.scale > 0:
+        return
+    cause = (
+        f"the gradient is not that of the loss's own slopes (residual {fit.scaled_residual:.2g}, tolerance "
+        f"{fit.tolerance:.2g}), so the fault lies in the model's forward or backward pass"
+    )
+    patched = suspects(case)
+    advice = patched[1] if patched else "Look for a detach, a hook, or a term of the loss that reads the logits."
+    failure = Failed(batch.step, f"{cause}; {patched[0]}" if patched else cause, advice)
+    if not case.declared.omits("objective.entropy_coef"):  # which reads the logits, and has no slopes
+        raise failure
+    case.warn("gradient", f"In update {batch.step.index} {failure.cause}, unless the loss has an entropy term.")
+
+
+def _scale_tolerance(batch: TrainedBatch, fit: Fit) -> float:
+    assert batch.replayed is not None
+    noise = max(batch.replayed.noise, fit.scaled_residual)  # a few rows may have met less of it than all did
+    return scale_tolerance(forward_dtype(batch.step, batch.declared), noise) + fit.tolerance - batch.replayed.tolerance
 
 
 def _check_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:
@@ -131,7 +206,7 @@ def _wrong_slopes(case: Case, batch: TrainedBatch, declared: Hypothesis, fit: Fi
     step, omits = batch.step, case.declared.omits
     if settings := settings_behind_slopes(batch, declared):
         return _undeclared(case, batch, settings)
-    fits = [fit_gradient(batch, declared, rank) for rank in range(len(step.workers))] if batch.witnessed else []
+    fits = [fit_gradient(batch, declared, rank) for rank in range(len(step.workers))] if batch.replayed else []
     if fits and all(whole.exact and 3 * whole.tolerance < fit.scaled_residual for whole in fits):
         return Unmeasured(
             f"in update {step.index} the gradient is the declared one, but the slopes by the recorded "
@@ -169,14 +244,26 @@ def _check_gradient(case: Case, batch: TrainedBatch, declared: Hypothesis, rank:
         if settings := settings_behind_gradient(batch, declared):
             raise _undeclared(case, batch, settings)
         _, _, odd = _by_tensor(batch, declared, rank)
-        raise Failed(batch.step, *hypotheses.explain_gradient(batch, declared, fit, rank, odd))
-    # In 16 bits one odd row can double the noise, so half the margin will do. In float32 such noise is no rounding.
+        raise Failed(batch.step, *hypotheses.explain_gradient(batch, fit, rank, odd, suspects(case)))
+    # In float32, a tolerance that wide is no rounding.
     narrow = epsilon(forward_dtype(batch.step, case.declared)) > epsilon("float32")
-    if not near or fit.tolerance > USELESS_RESIDUAL * (2 if narrow else 1):
+    if not near or (fit.tolerance > USELESS_RESIDUAL and not (narrow and _is_bounded(batch, fit))):
         raise Unmeasured(
             f"in update {batch.step.index}, rounding alone moves this model's gradient too far to judge it; try float32"
         )
     _check_tensors(case, batch, declared, rank)
+    if not case.within("size_residual", fit.shortfall, "size_tolerance", tolerance := _scale_tolerance(batch, fit)):
+        raise Failed(
+            batch.step, *hypotheses.explain_size(batch, replace(fit, residual=fit.shortfall, tolerance=tolerance), [])
+        )
+
+
+def _is_bounded(batch: TrainedBatch, fit: Fit) -> bool:
+    """In 16 bits one odd row can double the noise, and other experts can do more. The projection still tells."""
+    assert batch.replayed is not None
+    return fit.tolerance <= 2 * USELESS_RESIDUAL or (
+        batch.replayed.is_routed and batch.replayed.noise <= USELESS_RESIDUAL
+    )
 
 
 def _require_one_after_a_move(case: Case, seen: _Exercised) -> None:
@@ -189,7 +276,7 @@ def _require_one_after_a_move(case: Case, seen: _Exercised) -> None:
     if not due:
         case.did_not_arise("an update after the weights have moved")
     if missed := {first, *due[:1]} - set(seen.replayed):
-        raise Unmeasured(f"the witness missed update {min(missed)}")
+        raise Unmeasured(f"the replay missed update {min(missed)}")
 
 
 def _note_unexercised(case: Case, seen: _Exercised) -> None:
@@ -228,7 +315,9 @@ def _check_tensors(case: Case, batch: TrainedBatch, declared: Hypothesis, rank: 
     near = case.within("tensor_residual", errors.max(), "tensor_tolerance", min(tolerance, USELESS_RESIDUAL))
     if odd:
         cause = f"the gradient is right as a whole, but not in {len(odd)} tensors ({some(odd, 3)})"
-        raise Failed(batch.step, cause, "Look for a detach, a hook or a missed reduction that concerns these tensors.")
+        advice = "Look for a detach, a hook or a missed reduction that concerns these tensors."
+        patched = suspects(case)
+        raise Failed(batch.step, f"{cause}; {patched[0]}" if patched else cause, advice)
     if not near:
         raise Unmeasured(
             f"in update {batch.step.index} the gradient of {some(_names(batch, errors > USELESS_RESIDUAL), 3)} "
@@ -238,17 +327,17 @@ def _check_tensors(case: Case, batch: TrainedBatch, declared: Hypothesis, rank: 
 
 def _by_tensor(batch: TrainedBatch, declared: Hypothesis, rank: int) -> tuple[Floats, float, list[str]]:
     """Each tensor's relative error, the tolerance for it, and the tensors that are wrong."""
-    witnessed = batch.witnessed
-    if witnessed is None:
-        raise Unmeasured("the update was not witnessed")
+    replayed = batch.replayed
+    if replayed is None:
+        raise Unmeasured("the update was not replayed")
 
     def sums(values: Floats) -> Floats:
-        return np.bincount(witnessed.tensor_of_column, weights=values).astype(float)
+        return np.bincount(replayed.tensor_of_column, weights=values).astype(float)
 
     weights = batch.term_weights(declared.weights, declared.objective)
-    expected, observed = witnessed.prediction(weights), witnessed.observed[rank]
+    expected, observed = replayed.prediction(weights), replayed.observed[rank]
     due, held = np.sqrt(sums(expected**2)), np.sqrt(sums(observed**2))
-    size = np.maximum(due, np.sqrt(sums(witnessed.squares_apart(weights))))
+    size = np.maximum(due, np.sqrt(sums(replayed.squares_apart(weights))))
     floor = 0.01 * np.median(size[size > 0]) if size.any() else 0.0  # some gradients are 0 but for rounding
     error = np.sqrt(sums((observed - expected) ** 2))
     errors = np.where(error == 0, 0.0, error / (size + floor))

@@ -15,9 +15,9 @@ from rlqual.reference.formulas import LOSS, Changes
 from rlqual.reference.registry import IN_FORCE
 from rlqual.reference.slopes import loss_of
 
-_DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
+DIVIDE = "Count the denominator over the whole update and all workers, and hand it to every micro-batch."
 _DECLARE = "Follow the setting to the loss, or declare the formula that you mean."
-_OPPOSITE = "the gradient points the opposite way, so updates lower the reward", "Negate the objective exactly once."
+OPPOSITE = "the gradient points the opposite way, so updates lower the reward", "Negate the objective exactly once."
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Fit:
     scale: float  # the factor that brings the prediction nearest
     scaled_residual: float
     tolerance: float
+    shortfall: float = 0.0  # the part of the residual that lies along the prediction
 
     @property
     def exact(self) -> bool:
@@ -46,14 +47,14 @@ class Fit:
 
 
 def fit_gradient(batch: TrainedBatch, hypothesis: Hypothesis, rank: int) -> Fit:
-    if batch.witnessed is None:
-        raise Unmeasured("the update was not witnessed")
+    if batch.replayed is None:
+        raise Unmeasured("the update was not replayed")
     weights = batch.term_weights(hypothesis.weights, hypothesis.objective)
-    expected = batch.witnessed.prediction(weights)
-    size = max(float(np.linalg.norm(expected)), batch.witnessed.norm_apart(weights))
+    expected = batch.replayed.prediction(weights)
+    size = max(float(np.linalg.norm(expected)), batch.replayed.norm_apart(weights))
     slopes = float(np.linalg.norm(batch.expected_slopes(hypothesis.weights, hypothesis.objective)))
     rounding = batch.slope_rounding(hypothesis.weights) / slopes if slopes else 0.0
-    return _fit(batch.witnessed.observed[rank], expected, size, batch.witnessed.tolerance + rounding)
+    return fit_vectors(batch.replayed.observed[rank], expected, size, batch.replayed.tolerance + rounding)
 
 
 def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
@@ -75,7 +76,7 @@ def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
     unsure = _at_a_bound(batch, hypothesis.objective)
     recorded[:, unsure] = expected[:, unsure] = 0.0  # both are copies
     tolerance = max(tolerances.SLOPE, 2 * batch.loss_epsilon) + (rounding / size if size else 0.0)
-    return _fit(recorded.ravel(), expected.ravel(), size, tolerance)
+    return fit_vectors(recorded.ravel(), expected.ravel(), size, tolerance)
 
 
 def _at_a_bound(batch: TrainedBatch, objective: DeclaredObjective) -> NDArray[np.bool_]:  # [token]
@@ -85,14 +86,15 @@ def _at_a_bound(batch: TrainedBatch, objective: DeclaredObjective) -> NDArray[np
     return np.asarray(np.any(near, axis=0) & (batch.ratios != 1))
 
 
-def _fit(observed: Floats, expected: Floats, size: float, tolerance: float) -> Fit:
+def fit_vectors(observed: Floats, expected: Floats, size: float, tolerance: float) -> Fit:
     if not expected.any() or not observed.any():
         residual = float(np.linalg.norm(observed - expected) / size) if size else float(observed.any())
         return Fit(residual, 0.0, 1.0 if observed.any() or expected.any() else 0.0, tolerance)
     scale = float(observed @ expected / (expected @ expected))
     scaled = np.linalg.norm(observed - scale * expected) / max(abs(scale) * size, float(np.linalg.norm(observed)))
     residual = float(np.linalg.norm(observed - expected) / (size or np.linalg.norm(expected)))
-    return Fit(residual, scale, float(scaled), tolerance)
+    along = abs(scale - 1) * float(np.linalg.norm(expected) / (size or np.linalg.norm(expected)))
+    return Fit(residual, scale, float(scaled), tolerance, along)
 
 
 def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
@@ -103,12 +105,12 @@ def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
         if name == objective.aggregation or weights is None:
             continue
         if name == "microbatch_token_mean":
-            yield Hypothesis(f"`{name}` (the loss normalised per micro-batch)", _DIVIDE, weights, objective)
+            yield Hypothesis(f"`{name}` (the loss normalised per micro-batch)", DIVIDE, weights, objective)
         else:
             yield Hypothesis(f"`{name}`", _DECLARE, weights, objective)
     if len(batch.step.workers) > 1:
         per_worker = (shape.lengths > 0) / mean_of_means_divisor(shape.lengths, batch.ranks)
-        yield Hypothesis("a token mean normalised per worker", _DIVIDE, per_worker, objective)
+        yield Hypothesis("a token mean normalised per worker", DIVIDE, per_worker, objective)
     if objective.kl_beta and batch.weights is not None:
         advice = "Compute the KL term from the log-probabilities that carry the gradient."
         without = replace(objective, kl_beta=0.0)
@@ -141,36 +143,17 @@ def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
             yield Hypothesis(name, _DECLARE, declared.weights, changed, names_declared=True)
 
 
-def _partial_sums(batch: TrainedBatch, declared: Hypothesis, rank: int) -> Iterator[Hypothesis]:
-    """The right loss, of which only a part reached the gradient."""
-    numbers = np.array([segment.micro_batch for segment in batch.step.segments])
-    last = np.array([numbers[batch.ranks == own].max(initial=0) for own in range(len(batch.step.workers))])[batch.ranks]
-    clear = "Clear the gradient once an update, before its first micro-batch."
-    parts = [
-        ("the last micro-batch only", clear, numbers == last),
-        ("the first micro-batch only", "Call backward on every micro-batch.", numbers == 0),
-        ("all but the last micro-batch", "Call backward on every micro-batch.", numbers != last),
-    ]
-    differ = "; the replicas differ" if batch.witnessed and np.ptp(batch.witnessed.observed, axis=0).any() else ""
-    for own in dict.fromkeys([rank, *range(len(batch.step.workers))]):
-        advice = "Reduce the gradients over all workers; run the forward pass through the data-parallel wrapper."
-        parts.append((f"one worker's share (worker {own}'s{differ})", advice, batch.ranks == own))
-    for name, advice, kept in parts:
-        if declared.weights[kept].any() and declared.weights[~kept].any():
-            yield Hypothesis(name, advice, declared.weights * kept, declared.objective)
-
-
 def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple[str, str, bool]:
     """For a loss whose slopes are not the declared ones: a cause, advice, and whether a known formula fits."""
     if fit.proportional and fit.scale < 0:
-        return *_OPPOSITE, True
+        return *OPPOSITE, True
     numbers = f"the loss's slopes are {fit.scaled_residual:.2g} from the declared objective's"
     numbers += f" (tolerance {fit.tolerance:.2g})"
     if batch.recorded_slopes is not None and not batch.recorded_slopes.any():
         advice = "Look for a zero factor or an empty mask in the loss."
         return "the loss has no slope by any log-probability", advice, True
     reweightings = [other for other in normalisers(batch) if _slopes_fit(batch, other)]
-    if batch.witnessed is not None:  # slopes have no scale; the gradient has
+    if batch.replayed is not None:  # slopes have no scale; the gradient has
         reweightings = [other for other in reweightings if fit_gradient(batch, other, 0).exact] or reweightings
     matches = reweightings + [other for other in _token_losses(declared) if _slopes_fit(batch, other)]
     if matches:
@@ -180,37 +163,41 @@ def explain_slopes(batch: TrainedBatch, declared: Hypothesis, fit: Fit) -> tuple
     return f"{numbers}, and no known formula reproduces them", _DECLARE, False
 
 
-def explain_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int, odd: list[str]) -> tuple[str, str]:
+def explain_size(batch: TrainedBatch, fit: Fit, formulas: list[str]) -> tuple[str, str]:
+    cause = f"the gradient has the right direction and {fit.scale:.3g} times the size: a wrong denominator"
+    if known := formulas + _known_factors(batch, fit):
+        cause += f" that matches {' or '.join(known)}"
+    return f"{cause} (residual {fit.residual:.2g}, tolerance {fit.tolerance:.2g})", DIVIDE
+
+
+def explain_gradient(
+    batch: TrainedBatch, fit: Fit, rank: int, odd: list[str], suspects: tuple[str, str] | None
+) -> tuple[str, str]:
     numbers = f"residual {fit.residual:.2g}, tolerance {fit.tolerance:.2g}"
-    if batch.witnessed is None or not batch.witnessed.observed[rank].any():
+    if batch.replayed is None or not batch.replayed.observed[rank].any():
         cause = f"the gradient is zero, and the declared objective's is not ({numbers})"
         return cause, "Look for a detach or an early zero_grad."
     if fit.proportional and fit.scale < 0:
-        return _OPPOSITE
+        return OPPOSITE
     others = [other for other in normalisers(batch) if batch.recorded_slopes is None or _slopes_fit(batch, other, True)]
-    fits = [(other, fit_gradient(batch, other, rank)) for other in [*others, *_partial_sums(batch, declared, rank)]]
+    fits = [(other, fit_gradient(batch, other, rank)) for other in others]
     exact = [other for other, found in fits if found.exact]
     if fit.proportional:
-        cause = f"the gradient has the right direction and {fit.scale:.3g} times the size: a wrong denominator"
-        known = [other.name for other in exact] + _known_factors(batch, fit)
-        if known:
-            cause += f" that matches {' or '.join(known)}"
-        return f"{cause} ({numbers})", _DIVIDE
+        return explain_size(batch, fit, [other.name for other in exact])
     if exact:
         return f"{_names(batch, exact)} ({numbers})", exact[0].advice
     if scaled := [(other, found) for other, found in fits if found.proportional and found.scale > 0]:
         matches = [replace(other, name=f"{other.name}, times {found.scale:.3g}") for other, found in scaled]
         return f"{_names(batch, matches)} ({numbers})", matches[0].advice
-    if _holds_previous_gradient(batch, declared, fit, rank):
-        return f"the gradient still holds the previous update's ({numbers})", "Clear the gradient after every step."
-    tensors = len(set(batch.witnessed.tensor_of_column.tolist()))
+    tensors = len(set(batch.replayed.tensor_of_column.tolist()))
     where = f"; it is off in {len(odd)} of {tensors} tensors, from {odd[0]} to {odd[-1]}" if odd else ""
-    if batch.witnessed.tolerance < 2**-9 and tolerances.fits_16_bits(batch.witnessed.observed[rank]):
+    if batch.replayed.tolerance < 2**-9 and tolerances.fits_16_bits(batch.replayed.observed[rank]):
         cause = "the gradient was rounded to 16 bits (bfloat16 or float16), which is not the declared precision"
         return f"{cause} ({numbers})", "Accumulate and reduce gradients in float32."
-    if fit_slopes(batch, declared) is not None:
-        where += "; the loss's own slopes are right, so the fault lies in the model's forward or backward pass, "
-        where += "or after it"
+    if batch.recorded_slopes is not None:
+        where += "; the loss's own slopes are right, so the fault lies in the model's forward or backward pass"
+    if suspects:
+        return f"the gradient is not the stock model's ({numbers}){where}; {suspects[0]}", suspects[1]
     return (
         f"the gradient is not the declared objective's ({numbers}), and no known formula reproduces it{where}",
         "Mend any earlier gate first; then look for an undeclared loss term, a detach, or clipping between "
@@ -240,7 +227,7 @@ def _fitted_beta(batch: TrainedBatch, declared: Hypothesis, numbers: str) -> tup
     if abs(factors[0]) * np.linalg.norm(reward) <= 10 * tolerances.SLOPE * np.linalg.norm(observed):
         return f"the gradient is the KL term's alone; {numbers}", "Look for a detach in the policy loss."
     if factors[0] < 0:
-        return _OPPOSITE
+        return OPPOSITE
     return f"the gradient matches beta = {factors[1] / factors[0]:.3g}, and {beta:g} is declared; {numbers}", _DECLARE
 
 
@@ -257,19 +244,6 @@ def _known_factors(batch: TrainedBatch, fit: Fit) -> list[str]:
     }
     factors = {name: factor for name, factor in factors.items() if factor not in (0, 1)}
     return [name for name, factor in factors.items() if abs(fit.scale / factor - 1) <= fit.tolerance]
-
-
-def _holds_previous_gradient(batch: TrainedBatch, declared: Hypothesis, fit: Fit, rank: int) -> bool:
-    worker, witnessed = batch.step.workers[rank], batch.witnessed
-    earlier, now = worker.probes.get(batch.step.index - 1), worker.probes[batch.step.index]
-    if earlier is None or witnessed is None:
-        return False
-    keys, earlier_keys = ((probes.tensor.astype(np.int64) << 40) + probes.index for probes in (now, earlier))
-    _, here, there = np.intersect1d(keys[witnessed.columns], earlier_keys, return_indices=True)
-    expected = witnessed.prediction(batch.term_weights(declared.weights, declared.objective))
-    excess = (witnessed.observed[rank] - expected)[here]
-    found = _fit(excess, earlier.clipped[there].astype(float), 0.0, fit.tolerance)
-    return bool(excess.any()) and found.scale > 0 and found.scaled_residual < 0.5
 
 
 def _names(batch: TrainedBatch, matches: list[Hypothesis]) -> str:

@@ -5,29 +5,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlqual.evidence import Floats, Integers, Segment, Step, WitnessedRow, WitnessedSample, joined
+from rlqual.evidence import Floats, Integers, ReplayedRow, ReplayedSample, Segment, Step, joined
 from rlqual.evidence.declaration import LOOP
 from rlqual.gates.case import Case, Failed, Unmeasured
-from rlqual.gates.needs import needs
 from rlqual.gates.phrases import NO_OLD_LOGPROBS
-from rlqual.gates.replay.allowance import WITNESS, Allowance, Noise, far_closer, worst
-from rlqual.gates.replay.draws import check_sampler, declared_temperature, witnesses_of
+from rlqual.gates.replay.allowance import (
+    Allowance,
+    Noise,
+    far_closer,
+    lacking_replay,
+    note_trust,
+    suspects,
+    was_replayed,
+    worst,
+)
+from rlqual.gates.replay.draws import check_sampler, declared_temperature, replays_of
 
 _FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."
 
 
 class _Seen(NamedTuple):
-    """A trained row whose sample the witness scored at the start of its rollout."""
+    """A trained row whose sample the replay scored at the start of its rollout."""
 
     segment: Segment
-    sample: WitnessedSample
+    sample: ReplayedSample
     offsets: Integers
     off_policy: bool
     noise: float
 
 
-@needs(WITNESS)
 def match_a_plain_forward_pass(case: Case) -> None:
+    if not was_replayed(case):
+        raise lacking_replay(case)
+    note_trust(case)
     noise = Noise(case)
     for _, step in case.all_steps():
         case.cover("trained tokens", recorded=sum(len(segment.trained) for segment in step.segments))
@@ -42,34 +52,37 @@ def match_a_plain_forward_pass(case: Case) -> None:
     with case.check("draws"):
         check_sampler(case, noise)
     if not case.measured.get("tokens") and not case.blind_spots:
-        raise Unmeasured("no log-probability of the trainer was both recorded and witnessed")
+        raise Unmeasured("no log-probability of the trainer was both recorded and replayed")
     _note_unexercised(case, noise)
 
 
 def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
     if any(segment.logprobs is None for segment in step.trained_rows):
         raise Unmeasured("the trainer's log-probabilities were not recorded")
-    witnesses = [worker.witnessed_updates.get(step.index) for worker in step.workers]
-    if not any(witnesses):
+    replays = [worker.replayed_updates.get(step.index) for worker in step.workers]
+    if not any(replays):
         return
-    pairs: list[tuple[Segment, WitnessedRow]] = []
-    for segments, witnessed in zip(step.segments_by_rank, witnesses, strict=True):
-        if witnessed is None or len(witnessed.rows) != len(segments):
-            raise Unmeasured((witnessed and witnessed.skipped) or f"the witness missed a part of update {step.index}")
-        pairs += [(row, seen) for row, seen in zip(segments, witnessed.rows, strict=True) if len(row.trained)]
+    pairs: list[tuple[Segment, ReplayedRow]] = []
+    for segments, replayed in zip(step.segments_by_rank, replays, strict=True):
+        if replayed is None or len(replayed.rows) != len(segments):
+            raise Unmeasured((replayed and replayed.skipped) or f"the replay missed a part of update {step.index}")
+        pairs += [(row, seen) for row, seen in zip(segments, replayed.rows, strict=True) if seen and len(row.trained)]
     if not pairs:
         return
     recorded, plain = joined(segment.logprobs for segment, _ in pairs), joined(seen.logprobs for _, seen in pairs)
     if not np.isfinite(plain).all():
         raise Unmeasured(f"the model's own log-probabilities are not finite in update {step.index}")
-    allowance = noise.allowance(witnessed.logprob_noise for witnessed in filter(None, witnesses))
+    allowance = noise.allowance(replayed.logprob_noise for replayed in filter(None, replays))
+    if any(replayed.masks_lost for replayed in filter(None, replays)):
+        drawn = [seen for batch in case.continuous.batches for seen in _replayed_samples(case, batch.index)]
+        allowance = allowance.with_dropout(case, recorded - plain, drawn)
     untempered = joined(seen.untempered for _, seen in pairs)
     case.count("tokens", len(recorded))
     case.cover("trained tokens", compared=len(recorded))
     if allowance.admits(case, "trainer", recorded - plain) and not far_closer(recorded, untempered, plain):
         return
 
-    fitted = next((witnessed.temperature for witnessed in witnesses if witnessed and witnessed.temperature), None)
+    fitted = next((replayed.temperature for replayed in replays if replayed and replayed.temperature), None)
     if allowance.covers(recorded - untempered):
         fitted = 1.0
     cause, advice, topic = _explain_trainer(case, step, pairs, allowance, fitted)
@@ -79,7 +92,7 @@ def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
 
 
 def _explain_trainer(
-    case: Case, step: Step, pairs: list[tuple[Segment, WitnessedRow]], allowance: Allowance, fitted: float | None
+    case: Case, step: Step, pairs: list[tuple[Segment, ReplayedRow]], allowance: Allowance, fitted: float | None
 ) -> tuple[str, str, str]:
     if any(share.dropout_active for share in step.shares) and not case.declared.model.dropout:
         return "they are not repeatable, as dropout is active", "Score in eval mode, or set every dropout to 0.", ""
@@ -98,6 +111,8 @@ def _explain_trainer(
     if off and all(segment.column for segment in off) and not all(segment.column for segment, _ in pairs):
         advice = "Pass the attention mask to the training forward, and position ids that skip the left padding."
         return f"the gap is confined to padded rows ({len(off)} of {len(pairs)})", advice, "padding"
+    if patched := suspects(case):
+        return *patched, "model"
     advice = "Check the shift between logits and targets, the attention mask, the positions and the precision."
     return f"{len(off) or len(pairs)} of {len(pairs)} rows are off, and no known fault fits", advice, ""
 
@@ -105,11 +120,11 @@ def _explain_trainer(
 def _seen_rows(case: Case, step: Step) -> list[_Seen]:
     timeline, found = case.continuous, []
     for batch in timeline.batches_of(step):
-        witnessed = {seen.sample: (seen, one.noise) for one in witnesses_of(case, batch) for seen in one.samples}
+        replayed = {seen.sample: (seen, one.noise) for one in replays_of(case, batch) for seen in one.samples}
         for segment in step.trained_rows:
-            is_seen = segment.rollout == batch.index and segment.sample in witnessed
+            is_seen = segment.rollout == batch.index and segment.sample in replayed
             if is_seen and (offsets := segment.offsets_in(timeline.sample_of(segment))) is not None:
-                seen, noise = witnessed[segment.sample]
+                seen, noise = replayed[segment.sample]
                 found.append(_Seen(segment, seen, offsets, batch.after_update < step.index - 1, noise))
     return found
 
@@ -165,17 +180,17 @@ def _disagreement(
     if not rows:
         return None
     allowance = noise.allowance(one.noise for one in rows)
-    witnessed = [seen for one in {s.segment.rollout for s in rows} for seen in _witnessed_samples(case, one)]
-    allowance = allowance.with_dropout(case, joined(gaps), witnessed)
+    replayed = [seen for one in {s.segment.rollout for s in rows} for seen in _replayed_samples(case, one)]
+    allowance = allowance.with_dropout(case, joined(gaps), replayed)
     case.count(f"{whose}_tokens", len(joined(gaps)))
     if allowance.admits(case, whose, joined(gaps)):
         return None
     return rows[int(np.argmax([worst(gap) for gap in gaps]))].segment, _off(joined(gaps), allowance)
 
 
-def _witnessed_samples(case: Case, rollout: int) -> list[WitnessedSample]:
+def _replayed_samples(case: Case, rollout: int) -> list[ReplayedSample]:
     batch = case.continuous.batch(rollout)
-    return [seen for witnessed in (witnesses_of(case, batch) if batch else []) for seen in witnessed.samples]
+    return [seen for replayed in (replays_of(case, batch) if batch else []) for seen in replayed.samples]
 
 
 def reference_stands_still(case: Case) -> None:
@@ -196,7 +211,7 @@ def _note_unexercised(case: Case, noise: Noise) -> None:
         case.did_not_arise("a KL reference")
     if case.declared.sampling.temperature == 1:
         case.did_not_arise("a temperature other than 1")
-    seen = [one for batch in case.continuous.batches for one in _witnessed_samples(case, batch.index)]
+    seen = [one for batch in case.continuous.batches for one in _replayed_samples(case, batch.index)]
     seen = [one for one in seen if one.initial is not None]
     if seen and noise.allowance([]).covers(joined(s.logprobs for s in seen) - joined(s.initial for s in seen)):
         case.did_not_arise("telling stale or initial log-probabilities from current ones: they moved too little")

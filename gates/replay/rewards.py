@@ -44,7 +44,7 @@ def reward_replay(case: Case) -> None:
 
 def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
     """Over all workers, one after the other."""
-    replays = filter(None, (worker.witnessed_rewards for worker in phase.workers))
+    replays = filter(None, (worker.replayed_rewards for worker in phase.workers))
     found = [rescored for replay in replays for rescored in replay.rollouts if rescored.rollout == batch.index]
     if len(found) != len(batch.shares):
         raise Unmeasured(f"the rewards of rollout {batch.index} were not scored again; that needs a phase that ends")

@@ -107,7 +107,11 @@ def _versions(timeline: Timeline, rank: int) -> Versions:
     start = next((worker.start for worker in timeline.phases[0].workers if worker.rank == rank), None)
     states = (share.state for step in timeline.steps for share in step.shares[rank : rank + 1])
     initial = {0: start.fingerprints} if start else {}
-    return initial | {state.updates: state.weights for state in states if state}
+    versions = initial | {state.updates: state.weights for state in states if state}
+    for rollout in (share for batch in timeline.batches for share in batch.shares[rank : rank + 1]):
+        if rollout.cast and rollout.after_update in versions:  # as the sampler's dtype holds them
+            versions[rollout.after_update] = versions[rollout.after_update] | rollout.cast
+    return versions
 
 
 def _dtype(fingerprint: str) -> str:

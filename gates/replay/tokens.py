@@ -21,6 +21,8 @@ def lengths_fit(case: Case) -> None:
             advice = "Give every response token one mask entry and one log-probability, a tool's tokens too."
             raise Failed(Place(phase.name, update, f"update {update}"), problem, advice)
     limit = case.declared.sampling.max_new_tokens
+    if "sampling.max_new_tokens" in case.declared.inferred and has_turns(case):
+        return  # that is the first turn's, and a later one may have another
     for _, batch in case.all_batches():
         for sample in batch.samples:
             longest = max((end - start for start, end in sample.spans), default=0)
@@ -59,14 +61,28 @@ def trained_as_sampled(case: Case) -> None:
 
 @needs(STOP_TOKENS)
 def responses_end_as_declared(case: Case) -> None:
+    longest = None
+    if has_turns(case):
+        longest = np.max([_lengths(sample) for _, batch in case.all_batches() for sample in batch.samples], axis=0)
     for _, batch in case.all_batches():
         for sample in batch.samples:
             with case.check("endings"):
                 if sample.finish != "abort":
-                    _check_ending(case, batch, sample)
+                    _check_ending(case, batch, sample, longest)
 
 
-def _check_ending(case: Case, batch: Batch, sample: Trajectory) -> None:
+def has_turns(case: Case) -> bool:
+    return any(len(sample.spans) > 1 for _, batch in case.all_batches() for sample in batch.samples)
+
+
+def _lengths(sample: Trajectory) -> list[int]:
+    """What a limit may count: the last turn, the sampled tokens, the completion or the whole context."""
+    start, end = sample.spans[-1] if len(sample.sampled) else (0, 0)
+    return [end - start, len(sample.sampled), len(sample.completion), len(sample.tokens)]
+
+
+def _check_ending(case: Case, batch: Batch, sample: Trajectory, longest: Integers | None) -> None:
+    """`longest` are the greatest `_lengths` of a run with several turns, which has limits besides the declared one."""
     sampling, spans, which = case.declared.sampling, sample.spans, f"sample {sample.id}"
     for (start, end), stop in product(spans, sampling.stops or []):
         if len(early := _places_of(stop, sample.tokens[start : end - 1])):
@@ -74,13 +90,23 @@ def _check_ending(case: Case, batch: Batch, sample: Trajectory) -> None:
             position = start + early[0] - sample.prompt_length
             raise Failed(batch, f"{which} goes on after its first {found}, position {position})", _STOPS)
     start, end = spans[-1] if spans else (sample.prompt_length, sample.prompt_length)
-    if end < len(sample.tokens):
-        return  # the policy did not end it
-    limit = sampling.max_new_tokens
-    if sampling.is_stopped(sample.tokens[start:]):
-        if sample.finish != "stop" and len(spans) == 1:  # an episode may run out of turns
+    limit, is_stopped = sampling.max_new_tokens, sampling.is_stopped(sample.tokens[start:end])
+    is_at_a_limit = len(sample.completion) >= (limit or 0)
+    if longest is not None:
+        is_at_a_limit = limit in _lengths(sample)[:3] or bool((longest == _lengths(sample)).any())
+    if end < len(sample.tokens):  # the policy did not end it, unless the mask hides that it did
+        tail = len(sample.tokens) - end
+        hidden = any(
+            tail <= len(stop) and sample.tokens[-len(stop) :].tolist() == stop for stop in sampling.stops or []
+        )
+        was_cut = end - start in (0, limit) or (longest is not None and is_at_a_limit)
+        if hidden and not (is_stopped or was_cut):
+            cause = f"{which} ends on a stop that `sampled_mask` hides, so stopping is never trained"
+            raise Failed(batch, cause, "Build the mask from each turn's length, not by comparing with the pad id.")
+    elif is_stopped:
+        if sample.finish != "stop" and longest is None:  # an episode may run out of turns
             raise Failed(batch, f"{which} ends on the stop token {sample.tokens[-1]}, but is marked truncated", _STOPS)
-    elif sample.finish == "stop" or len(sample.completion) < (limit or 0):
+    elif sample.finish == "stop" or not is_at_a_limit:
         cause = f"{which} has no end token after {end - start} of {limit} tokens, and is marked `{sample.finish}`"
         mismatch = Failed(batch, cause, f"Keep the sampled end token or stop sequence in the completion. {_STOPS}")
         raise case.unless_left_out(mismatch, "sampling.stop_tokens") if sampling.stop_tokens is None else mismatch
@@ -119,6 +145,8 @@ def _check_mask(case: Case, step: Step, segment: Segment, sample: Trajectory) ->
     declared, start = case.declared, sample.prompt_length
     due = sample.sampled[: trainable_tokens(sample, declared)]
     if np.array_equal(segment.trained, due) and len(segment.tokens) > due.max(initial=-1):
+        return
+    if sample.finish == "abort" and not len(segment.trained):
         return
     drawn, expected, trained = sample.sampled.tolist(), due.tolist(), set(segment.trained.tolist())
     if not len(segment.trained) and sample.finish != "stop" and "objective.mask_truncated" in declared.assumed:

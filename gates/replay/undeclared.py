@@ -45,16 +45,16 @@ def settings_behind_gradient(batch: TrainedBatch, declared: Hypothesis) -> dict[
 
 def _entropy(batch: TrainedBatch, declared: Hypothesis) -> dict[str, Any]:
     """An entropy bonus does not pass through the tokens' log-probabilities, so only the gradient shows it."""
-    witnessed = batch.witnessed
-    if witnessed is None or not _omitted(batch, "entropy_coef"):
+    replayed = batch.replayed
+    if replayed is None or not _omitted(batch, "entropy_coef"):
         return {}
-    term = witnessed.prediction(np.outer([0, 0, -1], declared.weights))
+    term = replayed.prediction(np.outer([0, 0, -1], declared.weights))
     if not term.any():
         return {}
-    excess = witnessed.observed[0] - witnessed.prediction(batch.term_weights(declared.weights, declared.objective))
+    excess = replayed.observed[0] - replayed.prediction(batch.term_weights(declared.weights, declared.objective))
     coefficient = float(excess @ term / (term @ term))
     fitted = replace(declared, objective=replace(declared.objective, entropy_coef=coefficient))
-    explains = all(fit_gradient(batch, fitted, rank).exact for rank in range(len(witnessed.observed)))
+    explains = all(fit_gradient(batch, fitted, rank).exact for rank in range(len(replayed.observed)))
     return {"entropy_coef": coefficient} if explains else {}
 
 

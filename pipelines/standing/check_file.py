@@ -36,10 +36,17 @@ def read_check_file(path: Path) -> CheckFile:
     if "command" not in entries:
         raise InputError(f"{path}: a check needs a command, such as `command: python train.py`.")
     given = {key: _READERS[key](entry, key) for key, entry in entries.items()}
-    deterministic = not given.get("nondeterministic")
+    if given.get("deterministic") and given.get("nondeterministic"):
+        raise InputError(f"{entries['deterministic'].where}: `nondeterministic` says the opposite. Remove one.")
+    options = {
+        key: given[key]
+        for key in ("updates", "split_after", "random_reward", "own_model", "replay_tokens")
+        if key in given
+    }
+    deterministic = False if given.get("nondeterministic") else given.get("deterministic") or None
     check = Check(
         given["command"],
-        Options(given.get("updates"), given.get("split_after"), deterministic, given.get("random_reward", False)),
+        Options(deterministic=deterministic, **options),
         given.get("require", []),
         given.get("timeout"),
         Waivers(given.get("allow_unmeasured", []), given.get("accept", {}), given.get("quick", False)),
@@ -129,7 +136,7 @@ _READERS: dict[str, Callable[[Entry, str], Any]] = {
     "accept": _reasons,
     **dict.fromkeys(["require", "allow_unmeasured"], _gates),
     **dict.fromkeys(["heldout", "reference", "version"], _text),
-    **dict.fromkeys(["updates", "split_after"], _count),
+    **dict.fromkeys(["updates", "split_after", "replay_tokens"], _count),
     **dict.fromkeys(["timeout", "stall_seconds"], _seconds),
-    **dict.fromkeys(["nondeterministic", "random_reward", "quick"], _switch),
+    **dict.fromkeys(["deterministic", "nondeterministic", "own_model", "random_reward", "quick"], _switch),
 }

@@ -12,7 +12,7 @@ from rlqual.errors import InputError, RlqualError
 from rlqual.evidence.codec import read_record, to_json, write_record
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import PHASES
-from rlqual.files import source_sha256
+from rlqual.files import package_versions, source_sha256
 from rlqual.guard.places import cache_home
 from rlqual.models.folders import TINY_MODELS, locate, weight_files
 from rlqual.packets.packet import MANIFEST, SPLITS, locate_packet
@@ -21,7 +21,6 @@ from rlqual.pipelines.digests import file_pin
 from rlqual.pipelines.folders import read_header
 from rlqual.pipelines.pins import Pins, pins_record
 from rlqual.pipelines.plans import model_files
-from rlqual.pipelines.predicate import package_versions
 from rlqual.pipelines.standing import ledger
 from rlqual.recipe.schema import Arm, Recipe
 from rlqual.redaction import seal, without_secrets

@@ -83,7 +83,7 @@ class CheckSubject:
         return prepare_check(self._begin(out), out, self.path.stem)
 
     def run_phase(self, folder: RunFolder, arm: str, phase: str, launchers: Launchers, progress: Progress) -> Outcome:
-        outcome = attempt_phase(folder, arm, phase, lambda: self._launch(folder, phase, progress))
+        outcome = attempt_phase(folder, arm, phase, lambda replays: self._launch(folder, phase, progress, replays))
         fingerprints.remember_pins(str(self.path), folder, phase)
         return outcome
 
@@ -103,12 +103,12 @@ class CheckSubject:
             self._begun[out] = replace(file.check, options=options, reference=self.reference())
         return self._begun[out]
 
-    def _launch(self, folder: RunFolder, phase: str, progress: Progress) -> Outcome:
+    def _launch(self, folder: RunFolder, phase: str, progress: Progress, replays: bool) -> Outcome:
         wanted = self._begin(folder.path)
         if redact_command(wanted.command) != read_header(folder).command:
             return Outcome("broken", f"the command in {self.path.name} changed since the run began.")
         with chdir(self.path.parent):
-            return launch_phase(wanted, folder, phase, progress)
+            return launch_phase(wanted, folder, phase, progress, replays)
 
     def _files_under(self, path: Path) -> list[Path]:
         """Hidden files and Python's caches change by themselves, and so do run folders."""

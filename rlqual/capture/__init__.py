@@ -2,3 +2,4 @@
 
 SESSION_VARIABLE = "RLQUAL_SESSION"
 RECORDING_VARIABLE = "RLQUAL_RECORDING"  # set once a process records, so that its children are left alone
+REPLAY_TOKENS = 32_768  # of one update, prompts included, unless the user gives another budget

@@ -5,45 +5,29 @@ import hashlib
 import json
 import random
 from collections import deque
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlqual.capture.tensors import dtype_name, unwrap_model, whole
+from rlqual.capture.wrappers import unwrap_model
 from rlqual.errors import RecorderError
+from rlqual.tensors.fingerprints import fingerprints
+from rlqual.tensors.shards import Shard, dtype_name, is_sharded
 
 _SHOWN_IN_FULL = 120  # characters
+_SLAB = 2**22  # elements that are copied off a GPU at a time
 
 
-def fingerprint(tensor: Tensor) -> str:
-    """A checksum at the speed of memory, taken on the tensor's own device. It tells accidents apart, no more."""
-    flat = whole(tensor).reshape(-1).contiguous()
-    raw = flat.view(torch.uint8)
-    total = raw.sum() if len(raw) % 8 else (raw.clone() if raw.storage_offset() % 8 else raw).view(torch.int64).sum()
-    some = flat[:: max(1, len(flat) // 61)].clone().view(torch.uint8).cpu().numpy().tobytes()
-    digest = hashlib.blake2b(f"{int(total)} {len(flat)}".encode() + some, digest_size=8)
-    return f"{dtype_name(tensor.dtype)}:{digest.hexdigest()}"
-
-
-def fingerprints(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
-    return {name: fingerprint(tensor) for name, tensor in tensors}
-
-
-def sha256s(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
-    threads = torch.get_num_threads()
-    digests: dict[str, Future[str]] = {}
-    running: deque[Future[str]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for name, tensor in tensors:
-            digests[name] = pool.submit(_sha256, whole(tensor).cpu())
-            running.append(digests[name])
-            if len(running) > 4 * threads:  # bounds the copies taken off a GPU
-                running.popleft().result()
-    return {name: digest.result() for name, digest in digests.items()}
+def sha256s(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Only a sum can be taken of shards, so a sharded tensor gets its fingerprint."""
+    sharded = fingerprints({name: tensor for name, tensor in tensors.items() if is_sharded(tensor)})
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        running = {name: pool.submit(_sha256, tensor) for name, tensor in tensors.items() if name not in sharded}
+    return {name: sharded.get(name) or running[name].result() for name in tensors}
 
 
 def combine(digests: Mapping[str, str]) -> str:
@@ -51,7 +35,7 @@ def combine(digests: Mapping[str, str]) -> str:
 
 
 def weights_sha256(model: nn.Module) -> str:
-    return combine(sha256s(unwrap_model(model).named_parameters()))
+    return combine(sha256s(dict(unwrap_model(model).named_parameters())))
 
 
 def describe(value: Any) -> str:
@@ -62,13 +46,15 @@ def describe(value: Any) -> str:
 
 def _sha256(tensor: Tensor) -> str:
     digest = hashlib.sha256(f"{dtype_name(tensor.dtype)} {list(tensor.shape)}".encode())
-    digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    for slab in Shard.of(tensor).slabs(_SLAB):
+        digest.update(slab.local.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.tolist() if value.numel() <= 16 else f"sha256:{_sha256(whole(value).cpu())}"
+        is_short = value.numel() <= 16 and not is_sharded(value)
+        return value.tolist() if is_short else f"sha256:{sha256s({'': value})['']}"
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, torch.Generator):

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from rlqual.capture.tensors import from_every_rank, rank_and_world_size
 from rlqual.evidence.arrays import Integers
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.trajectories import Segment, Trajectory, begin_alike
+from rlqual.tensors.ranks import from_every_rank, rank_and_world_size
 
 Key = tuple[int, int]  # rollout and sample
 Choices = tuple[bool, list[Key]]  # whether they hold the very same tokens; and the keys, the likeliest first
@@ -43,25 +43,37 @@ class Ledger:
         self._read.add((rank, rollout))
         self.last_rollout = max(self.last_rollout, rollout)
 
+    @property
+    def latest(self) -> list[Trajectory]:
+        return [sample for (rollout, _), sample in self.samples.items() if rollout == self.last_rollout]
+
     def sample_of(self, segment: Segment) -> Trajectory | None:
         return self.samples.get((segment.rollout, segment.sample))
 
     def identify(self, segments: Sequence[Segment], packed: bool, mask_truncated: bool) -> list[Segment]:
-        """All ranks call it together, once each has written its rollouts. Packed rows lose their padding."""
-        self._catch_up()
+        """All ranks call it together. Packed rows lose their padding, and batches their filler rows."""
         keys = sorted(self.samples, key=lambda key: (-key[0], key not in self._own, key[1]))
         index = _Index([self.expected.get(key) or as_segment(self.samples[key], *key, mask_truncated) for key in keys])
         pairs = [(segment, index.choices(segment)) for segment in segments]
         pairs = [(one, choices) for one, choices in pairs if not (packed and _is_padding(one, choices))]
-        by_rank = from_every_rank([choices for _, choices in pairs])
-        newest_first = sorted(keys, key=lambda key: (-key[0], key[1]))
-        chosen = _choose(list(chain(*by_rank)), newest_first, self._uses)[sum(map(len, by_rank[: self._rank])) :]
-        return [replace(one, rollout=key[0], sample=key[1]) for (one, _), key in zip(pairs, chosen, strict=False)]
+        by_rank = from_every_rank([(choices, bool(len(one.trained))) for one, choices in pairs])
+        everyone, newest_first = list(chain(*by_rank)), sorted(keys, key=lambda key: (-key[0], key[1]))
+        held = set(_choose([own for own, trains in everyone if trains], newest_first, self._uses.copy()))
+        kept = []
+        for at, ((same, own), trains) in enumerate(everyone):
+            free = [key for key in own if key not in held]
+            if trains or free or not same:
+                kept.append(at)
+                held.update(free[:1] if same and not trains else ())
+        chosen = dict(zip(kept, _choose([everyone[at][0] for at in kept], newest_first, self._uses), strict=True))
+        places = enumerate(pairs, sum(map(len, by_rank[: self._rank])))
+        return [replace(one, rollout=chosen[at][0], sample=chosen[at][1]) for at, (one, _) in places if at in chosen]
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Once every rank has written its rollouts."""
         for rank, folder in [*enumerate(self._earlier), *enumerate(self._folders)]:
             for index in folder.indices("trajectories"):
-                if (rank, index) not in self._read:
+                if index <= self.last_rollout and (rank, index) not in self._read:  # another rank may be ahead
                     self.add(index, read_record(folder.record("trajectories", index), list[Trajectory]), rank)
         while self._earlier:
             folder = self._earlier.pop()
@@ -127,10 +139,11 @@ class _Index:
             found = [at for _, at in self._sorted[max(0, middle - _NEIGHBOURS) : middle + _NEIGHBOURS]]
             found += self._by_targets.get(targets, []) + [at for at in (place,) if at is not None and at < len(known)]
 
-        def unlikeness(at: int) -> tuple[int, ...]:
+        def unlikeness(at: int) -> tuple[float, ...]:
             other = known[at]
             shared = 0 if same else _shared_start(other.tokens, segment.tokens)
-            return _targets(other) != targets, at != place, other.advantage != segment.advantage, -shared, at
+            gap = abs((other.advantage or 0.0) - (segment.advantage or 0.0))
+            return _targets(other) != targets, at != place, gap, -shared, at
 
         return bool(same), [self.keys[at] for at in sorted(set(found), key=unlikeness)]
 

@@ -1,20 +1,31 @@
 """A padded or packed micro-batch, cut into segments, and what its forward and backward pass showed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlqual.capture.tensors import computing_dtype
+from rlqual.capture.wrappers import computing_dtype
 from rlqual.errors import RecorderError
 from rlqual.evidence.arrays import Floats, Integers, integers
+from rlqual.evidence.snapshots import DropoutDraw
 from rlqual.evidence.trajectories import Segment, advantage_fields
-from rlqual.witness.gradients import DropoutDraw
-from rlqual.witness.plain import RandomState, devices_of, read_generators
+from rlqual.tensors.generators import devices_of, generators_sha256, read_generators
 
 UNKNOWN = -1, -1  # a segment's rollout and sample, until its tokens tell them
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A forward pass that built a graph."""
+
+    shape: tuple[int, ...]  # of its token ids
+    generators: list[Tensor]  # before it
+    generators_after: str
+    drew: bool  # dropout was active
 
 
 class MicroBatch:
@@ -38,19 +49,41 @@ class MicroBatch:
         self._attended = torch.ones_like(self._ids) if attention_mask is None else _copy(attention_mask).long()
         self._positions = None if position_ids is None else _copy(position_ids)
         self._starts = [self._starts_in(row) for row in range(len(self._ids))]
-        self._advantages = None if advantages is None else self._by_segment(_copy(advantages).double().numpy())
         self._logprobs = None if logprobs is None else _by_loop(logprobs)[-1]
         self._old, self._ref = (None if given is None else _by_loop(given)[0] for given in (old_logprobs, ref_logprobs))
         self._slopes: Floats | None = None
+        self._advantages: Floats | None = None
+        if advantages is not None:
+            self._advantages = self._by_segment(_copy(advantages).double().numpy())
+        self._slopes_shape: tuple[int, ...] | None = None
+        self.on_slopes: Callable[[], None] = lambda: None
         if logprobs is not None and logprobs.requires_grad:
+            self._slopes_shape = (1, *logprobs.shape)[-3:]
             logprobs.register_hook(self._note_slopes)
+
+    @property
+    def has_slopes(self) -> bool:
+        return self._slopes is not None
+
+    def had_no_backward(self) -> None:
+        if self._slopes is None and self._slopes_shape:
+            self._slopes = np.zeros(self._slopes_shape, np.float32)
 
     @property
     def is_packed(self) -> bool:
         return any(len(starts) > 1 for starts in self._starts)
 
-    def draw(self, rng_state: RandomState) -> DropoutDraw:
-        return DropoutDraw(self._ids, self._attended, self._positions if self.is_packed else None, rng_state)
+    def draw(self, forward: Forward) -> DropoutDraw:
+        rows, width = self._ids.shape
+        width -= forward.shape == (rows, width - 1)  # a loop may leave out the last column, which predicts nothing
+        positions = self._positions if self.is_packed else None
+        return DropoutDraw(
+            integers(self._ids[:, :width].numpy()),
+            integers(self._attended[:, :width].numpy()),
+            None if positions is None else integers(positions[:, :width].numpy()),
+            [integers(state.numpy()) for state in forward.generators],
+            forward.generators_after if forward.shape == (rows, width) else "",
+        )
 
     def segments(self, number: int = 0) -> list[Segment]:
         """After the backward pass they have their slopes."""
@@ -68,6 +101,9 @@ class MicroBatch:
         count = sum(map(len, self._starts))
         if advantages.shape in (self._kept.shape, (count,)):
             return advantages
+        trains = [bool(len(segment.trained)) for segment in self.segments()]
+        if self.is_packed and advantages.shape == (count := sum(trains),):  # the padding has positions of its own
+            return np.bincount(np.flatnonzero(trains), advantages, len(trains)).astype(float)
         raise RecorderError(
             f"`advantages` has the shape {list(advantages.shape)}. Give one for each of the {count} sequences, or "
             f"one for each token, in the shape of `loss_mask` {list(self._kept.shape)}."
@@ -103,6 +139,7 @@ class MicroBatch:
         )
 
     def _note_slopes(self, gradient: Tensor) -> None:
+        self.on_slopes()
         slopes = _by_loop(gradient)
         self._slopes = slopes if self._slopes is None else self._slopes + slopes
 
@@ -112,30 +149,30 @@ class ForwardWatch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._rng_state: RandomState | None = None
+        self._begun: tuple[tuple[int, ...], list[Tensor]] | None = None
         self.dtype: str | None = None
-        self.paused = False
+        self.autocast = False
         embedding = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
         self._hook = None if embedding is None else embedding.register_forward_pre_hook(_Unshared(self._note))
 
-    def take(self) -> tuple[RandomState | None, bool | None]:
-        """The generator's state before the latest forward pass, and whether dropout has drawn from it since."""
-        before, self._rng_state = self._rng_state, None
-        if before is None:
-            return None, None
-        training = any(module.training for module in self._model.modules())
-        now = read_generators(list(before))
-        return before, training and not all(torch.equal(before[device], now[device]) for device in now)
+    def take(self) -> Forward | None:
+        """The first since the last call."""
+        begun, self._begun = self._begun, None
+        if begun is None:
+            return None
+        devices, training = devices_of(self._model), any(module.training for module in self._model.modules())
+        drew = training and not all(map(torch.equal, begun[1], read_generators(devices)))
+        return Forward(*begun, generators_sha256(devices), drew)
 
     def close(self) -> None:
         if self._hook is not None:
             self._hook.remove()
 
-    def _note(self, module: nn.Module) -> None:
-        if self.paused or not torch.is_grad_enabled() or self._rng_state is not None:
-            return
-        self._rng_state = read_generators(devices_of(self._model))
-        self.dtype = computing_dtype(module)
+    def _note(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if torch.is_grad_enabled() and self._begun is None:
+            devices = devices_of(self._model)
+            self._begun = tuple(inputs[0].shape) if inputs else (), read_generators(devices)
+            self.dtype, self.autocast = computing_dtype(module), torch.is_autocast_enabled(devices[0].type)
 
 
 class _Unshared:
@@ -144,9 +181,9 @@ class _Unshared:
     def __init__(self, note: Any = None) -> None:
         self._note = note
 
-    def __call__(self, module: nn.Module, _: Any) -> None:
+    def __call__(self, module: nn.Module, inputs: Any) -> None:
         if self._note is not None:
-            self._note(module)
+            self._note(module, inputs)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Unshared, ()

@@ -1,60 +1,47 @@
-"""Follows some coordinates of every tensor through one optimizer step."""
+"""Follows some coordinates of every tensor through one optimizer step. Each rank reads its own shards."""
 
 import dataclasses
-import functools
-import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rlqual.capture.tensors import dtype_name, stepped_tensors, whole
+from rlqual.capture.wrappers import stepped_tensors
 from rlqual.evidence.arrays import Floats, Integers, Probes
 from rlqual.evidence.records import TensorStep
+from rlqual.tensors.shards import Shard, dtype_name, over_shards
 
-PROBES_PER_TENSOR = 256
-WITNESSED_PROBES = 8000  # over all tensors
-EMBEDDING_ROWS = 32
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_SLAB = 2**22  # elements
+
+
+def probed_weights(weights: Mapping[str, Tensor], optimizer: Any) -> dict[str, Tensor]:
+    stepped = stepped_tensors(weights, optimizer)
+    return {name: weight for name, weight in weights.items() if weight.requires_grad or name in stepped}
 
 
 class StepProbe:
     """Made when the gradient is complete and not yet clipped; `before_step` and `after_step` follow."""
 
-    def __init__(self, model: nn.Module, optimizer: Any, tokens_in_use: Sequence[int]) -> None:
-        self._optimizer = optimizer
-        self._stepped = stepped_tensors(model, optimizer)
-        self._own = {name: w for name, w in model.named_parameters() if w.requires_grad or name in self._stepped}
+    def __init__(self, weights: Mapping[str, Tensor], optimizer: Any, indices: Mapping[str, Integers]) -> None:
+        self._optimizer, self._indices = optimizer, indices
+        self._stepped = stepped_tensors(weights, optimizer)
+        self._own = {name: weights[name] for name in indices}
         self._tensors = {name: self._stepped.get(name, (weight,))[0] for name, weight in self._own.items()}
-        vocabulary = max((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), default=0)
-        self._indices = {
-            name: _coordinates(name, weight.shape, tokens_in_use if weight.shape[:1] == (vocabulary,) else ())
-            for name, weight in self._own.items()
-        }
         gradients = {name: self._tensors[name].grad if w.grad is None else w.grad for name, w in self._own.items()}
-        self._records = {name: self._describe(name, gradient) for name, gradient in gradients.items()}
-        self._gradient = self._gather(list(gradients.values()))
-        self._clipped = self._gradient
+        shards = {name: Shard.of(gradient) for name, gradient in gradients.items() if gradient is not None}
+        sizes = over_shards(self._layout(), {name: _size(shards.get(name)) for name in indices})
+        self._records = {name: self._describe(name, list(filter(None, sizes[name]))) for name in indices}
+        self._gradient = self._clipped = self._read(gradients)
         self._before = self._read_state()
         self.steps = 0
 
-    def witnessed(self) -> tuple[Integers, dict[str, Tensor]]:
-        """The probes that the witness covers: their places among all, and their coordinates by trainable tensor."""
-        each = max(4, WITNESSED_PROBES // max(1, len(self._own)))
-        columns: list[int] = []
-        coordinates, start = {}, 0
-        for name, index in self._indices.items():
-            if self._own[name].requires_grad and len(index):
-                coordinates[name] = index[:each]
-                columns.extend(range(start, start + len(coordinates[name])))
-            start += len(index)
-        return np.array(columns, np.int64), coordinates
-
     def before_step(self) -> None:
         self.steps += 1
-        self._clipped = self._gather([tensor.grad for tensor in self._tensors.values()])
+        self._clipped = self._read({name: tensor.grad for name, tensor in self._tensors.items()})
         for name, (_, group) in self._stepped.items():
             betas = group.get("betas")
             self._records[name] = dataclasses.replace(
@@ -70,35 +57,23 @@ class StepProbe:
             dataclasses.replace(record, step_after=self._adam_step(name), moments_read=self._has_moments(name))
             for name, record in self._records.items()
         ]
-        weight, first, second = self._read_state()
-        probes = Probes(
-            tensor=np.repeat(np.arange(len(records), dtype=np.int32), [len(i) for i in self._indices.values()]),
-            index=np.concatenate([np.zeros(0, np.int64), *(index.numpy() for index in self._indices.values())]),
-            gradient=self._gradient,
-            clipped=self._clipped,
-            weight_before=self._before[0],
-            weight_after=weight,
-            first_before=self._before[1],
-            first_after=first,
-            second_before=self._before[2],
-            second_after=second,
-        )
-        return records, probes
+        moves = (side for pair in zip(self._before, self._read_state(), strict=True) for side in pair)
+        tensor = np.repeat(np.arange(len(records), dtype=np.int32), list(map(len, self._indices.values())))
+        index = np.concatenate([np.zeros(0, np.int64), *self._indices.values()])
+        return records, Probes(tensor, index, *self._joined([self._gradient, self._clipped, *moves]))
 
-    def _describe(self, name: str, gradient: Tensor | None) -> TensorStep:
-        norm, nonfinite = None, 0
-        if gradient is not None:
-            gradient = _dense(gradient)
-            norm = _norm(gradient)
-            nonfinite = 0 if np.isfinite(norm) else int((~gradient.isfinite()).sum())
+    def _layout(self) -> dict[str, Shard]:
+        return {name: Shard.of(weight) for name, weight in self._own.items()}
+
+    def _describe(self, name: str, sizes: list[tuple[float, int]]) -> TensorStep:
         weight = self._own[name]
         return TensorStep(
             name=name,
             size=weight.numel(),
             dtype=dtype_name(self._tensors[name].dtype),
             trainable=weight.requires_grad,
-            gradient_norm=norm,
-            nonfinite=nonfinite,
+            gradient_norm=math.hypot(*(norm for norm, _ in sizes)) if sizes else None,
+            nonfinite=sum(count for _, count in sizes),
             optimized=name in self._stepped,
             step_before=self._adam_step(name),
         )
@@ -116,45 +91,44 @@ class StepProbe:
         readable = all(isinstance(s, Tensor) and s.is_floating_point() and s.numel() == size for s in slots)
         return readable or not self._optimizer.state.get(self._tensors[name])
 
-    def _read_state(self) -> tuple[Floats, Floats, Floats]:
-        first, second = ([self._slot(name, slot) for name in self._own] for slot in _MOMENTS)
-        return self._gather(list(self._tensors.values())), self._gather(first), self._gather(second)
+    def _read_state(self) -> list[dict[str, Floats]]:
+        moments = [{name: self._slot(name, slot) for name in self._own} for slot in _MOMENTS]
+        return list(map(self._read, [self._tensors, *moments]))
 
-    def _gather(self, tensors: Sequence[Tensor | None]) -> Floats:
-        parts = [np.zeros(0, np.float32)]
-        for tensor, own, index in zip(tensors, self._own.values(), self._indices.values(), strict=True):
-            if tensor is None or tensor.numel() != own.numel():
-                parts.append(np.zeros(len(index), np.float32))
-            else:
-                parts.append(_dense(tensor).take(index.to(tensor.device)).float().cpu().numpy())
-        return np.concatenate(parts)
+    def _read(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Floats]:
+        """0 where a tensor is absent, or a probe lies on another rank."""
+        found = {name: np.zeros(len(index), np.float32) for name, index in self._indices.items()}
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.numel() == self._own[name].numel():
+                here, values = Shard.of(tensor).take(self._indices[name])
+                found[name][here] = values.float().cpu().numpy()
+        return dict(found)
 
-
-def _coordinates(name: str, shape: torch.Size, rows_in_use: Sequence[int]) -> Tensor:
-    """Most rows of an embedding get no gradient, so coordinates in the rows in use alternate with the fixed ones."""
-    fixed = _fixed_coordinates(name, shape.numel())
-    if not rows_in_use or len(shape) != 2:
-        return torch.from_numpy(fixed)
-    rows = np.resize([row for row in rows_in_use if row < shape[0]] or [0], len(fixed))
-    mixed = np.stack([rows * shape[1] + fixed % shape[1], fixed], axis=1).ravel()
-    return torch.from_numpy(mixed[np.sort(np.unique(mixed, return_index=True)[1])])
-
-
-@functools.cache
-def _fixed_coordinates(name: str, size: int) -> Integers:
-    generator = np.random.default_rng(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]))
-    return generator.choice(size, min(size, PROBES_PER_TENSOR), replace=False)
+    def _joined(self, readings: list[dict[str, Floats]]) -> Floats:  # [reading, probe]
+        layout, parts = self._layout(), {}
+        for name, index in self._indices.items():
+            here = layout[name].take(index)[0]
+            parts[name] = here, np.stack([reading[name][here] for reading in readings])
+        whole = [np.zeros((len(readings), 0), np.float32)]
+        for name, pieces in over_shards(layout, parts).items():
+            whole.append(np.zeros((len(readings), len(self._indices[name])), np.float32))
+            for here, values in pieces:
+                whole[-1][:, here] = values
+        return np.concatenate(whole, axis=1)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.to_dense() if tensor.is_sparse else whole(tensor)
-
-
-def _norm(gradient: Tensor) -> float:
-    """By rows, as one long float32 sum loses digits; in float64 only where float32 overflows or underflows."""
-    rows = torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.promote_types(gradient.dtype, torch.float32))
+def _size(gradient: Shard | None) -> tuple[float, int] | None:
+    """Its norm, and the count of elements that are not finite."""
+    if gradient is None:
+        return None
+    # By rows, as one long float32 sum loses digits; in float64 only where float32 overflows or underflows.
+    slabs = [slab.local for slab in gradient.slabs(_SLAB)]
+    wide = torch.promote_types(gradient.local.dtype, torch.float32)
+    rows = torch.cat([torch.linalg.vector_norm(slab, dim=-1, dtype=wide).flatten() for slab in slabs])
     norm = float(torch.linalg.vector_norm(rows.double()))
-    return norm if 1e-15 < norm < 1e15 else float(torch.linalg.vector_norm(gradient, dtype=torch.float64))
+    if not 1e-15 < norm < 1e15:
+        norm = math.hypot(*(float(torch.linalg.vector_norm(slab, dtype=torch.float64)) for slab in slabs))
+    return norm, 0 if math.isfinite(norm) else sum(int((~slab.isfinite()).sum()) for slab in slabs)
 
 
 def _number(value: Any) -> float | None:

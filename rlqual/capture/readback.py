@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlqual.capture.tensors import dtype_name, stepped_tensors
+from rlqual.capture.wrappers import stepped_tensors
 from rlqual.evidence.records import Process
-from rlqual.models.forward import loop_count
+from rlqual.models.forward import is_transformers, loop_count
+from rlqual.tensors.shards import TensorSource, dtype_name
 
 _IMPORTED = {os.getpid(): time.time_ns()}
 
@@ -51,15 +52,16 @@ def optimizer_name(optimizer: Any) -> str:
     return f"{name} of {type(optimizer).__module__}" if name in ("adam", "adamw") else name
 
 
-def live_settings(model: nn.Module, optimizer: Any) -> dict[str, Any]:
+def live_settings(source: TensorSource, optimizer: Any) -> dict[str, Any]:
     """Per-tensor hyperparameters are read at every step instead."""
+    model, weights = source.model, source.weights()
     settings: dict[str, Any] = {
         "optimizer.name": optimizer_name(optimizer),
-        "model.trainable_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        "model.trainable_parameters": sum(weight.numel() for weight in weights.values() if weight.requires_grad),
     }
-    if hasattr(model, "config"):
+    if is_transformers(model):
         settings["model.loops"] = loop_count(model)
-    dtypes = [tensor.dtype for tensor, _ in stepped_tensors(model, optimizer).values() if tensor.requires_grad]
+    dtypes = [tensor.dtype for tensor, _ in stepped_tensors(weights, optimizer).values() if tensor.requires_grad]
     if dtypes:
         settings["model.master_dtype"] = dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
     return settings

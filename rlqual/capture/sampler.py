@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from rlqual.capture.digests import fingerprint
-from rlqual.capture.tensors import computing_dtype, unwrap_model
+from rlqual.capture.wrappers import computing_dtype, unwrap_model
 from rlqual.evidence.records import SamplerReport
+from rlqual.tensors.fingerprints import fingerprints
+from rlqual.tensors.shards import is_sharded
 
 
 @contextmanager
@@ -21,19 +22,20 @@ def watch_sampler(model: nn.Module) -> Iterator[SamplerReport]:
     hooks: dict[str, RemovableHandle] = {}
 
     def read_weights() -> None:
-        by_identity = {id(weight): fingerprint(weight) for weight in model.parameters()}
+        weights = dict(model.named_parameters())
+        by_identity = {id(weights[name]): mark for name, mark in fingerprints(weights).items()}
         named = model.named_parameters(remove_duplicate=False)  # a tied weight, under each of its names
         report.fingerprints.update({name: by_identity[id(weight)] for name, weight in named})
 
     def note_first_call(prefix: str, module: nn.Module, _: Any) -> None:
         if not report.fingerprints:
             read_weights()
-            report.settings["sampling.dtype"] = computing_dtype(module)
+        report.settings.setdefault("sampling.dtype", computing_dtype(module))
         report.ran.extend(name for name, _ in module.named_parameters(prefix, recurse=False))
         hooks.pop(prefix).remove()
 
-    if any(hasattr(weight, "full_tensor") for weight in model.parameters()):
-        read_weights()  # shards are gathered by all ranks together, also those with nothing to sample
+    if any(map(is_sharded, model.parameters())):
+        read_weights()  # shards are added up by all ranks together, also those with nothing to sample
     for prefix, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is not None:
             hooks[prefix] = module.register_forward_pre_hook(partial(note_first_call, prefix))

@@ -14,7 +14,8 @@ from torch import nn
 
 from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.door import Capture
-from rlqual.capture.greedy import decode_greedily
+from rlqual.capture.replay_plan import ReplayRequest
+from rlqual.capture.rewards import Rescore
 from rlqual.capture.session import Session, leave
 from rlqual.evidence import records
 from rlqual.evidence.codec import read_record
@@ -22,7 +23,7 @@ from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.guard import tracer
 from rlqual.redaction import redact_command, without_secrets
-from rlqual.witness.rewards import Rescore
+from rlqual.tensors.ranks import from_every_rank
 
 _ADVICE = {
     "input-audit:weights": (
@@ -60,31 +61,37 @@ class ScriptPhase:
         rescore: Rescore | None,
         export: Callable[[Path], nn.Module | None] | None,
         tokenizer: Any = None,
+        own_model: str = "",  # a reason why no stock model could stand in for this one
     ) -> None:
         os.environ[RECORDING_VARIABLE] = "1"
         self.session, self._data, self._export = session, data, export
         declared = dataclasses.replace(
             declared,
-            deterministic=declared.deterministic and session.options.deterministic,
+            deterministic=session.options.deterministic is not False,
+            assumed=[*declared.assumed, *(["deterministic"] if session.options.deterministic is None else [])],
             reward=dataclasses.replace(declared.reward, random=declared.reward.random or session.options.random_reward),
             advice=_ADVICE | declared.advice,
         )
         self._heldout: dict[str, list[int]] = {}
-        if session.phase == "resume":
+        if session.phase != "continuous":
             decoded = read_record(WorkerFolder.of(session.folder("continuous"), 0).record("heldout"), records.Heldout)
             self._heldout = {decode.prompt_id: decode.prompt_tokens for decode in decoded.decodes}
         tracer.note_imports()
         hashes = {"script": _script_sha256()} | ({"data": data.sha256} if data.sha256 else {})
+        own_model = "--own-model asks for it" if session.options.own_model else own_model
+        tokens = session.options.replay_tokens
         self.capture = Capture(
             session.folder(),
             session.phase,
             declared,
             model,
             inputs=records.Inputs(hashes),
-            heldout=self._heldout if export else None,
+            heldout=self._heldout,
             encode=data.encode if data.encodes_samples else None,
             tokenizer=tokenizer,
+            replay=ReplayRequest(Path(session.snapshots), tokens, own_model) if session.snapshots else None,
             rescore=rescore,
+            say=self._say,
         )
 
     @property
@@ -104,7 +111,7 @@ class ScriptPhase:
         if self.session.phase == "split":
             self.capture.checkpoint_saved()
         else:
-            self.capture.heldout(self._decode_heldout() if self.capture.rank == 0 else [])
+            self.capture.heldout(self._decode_heldout() if self.capture.runs_heldout else [])
         if self.session.phase == "resume" and self._export:
             self._say("exporting and reloading the model")
             self.capture.export(self._export(Path(self.session.scratch, "export")))
@@ -125,7 +132,9 @@ class ScriptPhase:
         if self.session.phase == "continuous":
             with prompts.undisturbed_generators():
                 self._heldout = self._choose_heldout()
-        return decode_greedily(self.capture.model, self._heldout, self.capture.declared.sampling)
+            if self.capture.source.is_sharded:
+                self._heldout = from_every_rank(self._heldout)[0]
+        return self.capture.decode(self._heldout)
 
     def _choose_heldout(self) -> dict[str, list[int]]:
         data = self._data

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlqual.capture import SESSION_VARIABLE
+from rlqual.capture import REPLAY_TOKENS, SESSION_VARIABLE
 from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.records import BreakKind, Outcome
 from rlqual.redaction import redact
@@ -24,9 +24,11 @@ class Options:
 
     updates: int | None = None
     split_after: int | None = None
-    deterministic: bool = True
+    deterministic: bool | None = None  # None: it is measured
     random_reward: bool = False
     heldout: list[dict[str, Any]] = field(default_factory=list)  # a packet's rows: `prompt`, and the other fields
+    own_model: bool = False
+    replay_tokens: int = REPLAY_TOKENS
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Session:
     run: str = ""  # the run folder
     journal: str = ""  # the folder for what the script touches
     reference: tuple[str, str] | None = None  # the path and digest of the user's own formulas
+    snapshots: str | None = None  # where they go, if this phase is to be replayed
 
     @classmethod
     def current(cls) -> "Session":

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlqual.capture.tensors import from_every_rank
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.declaration import Declaration, with_inferred
 from rlqual.evidence.records import Inputs, Start
+from rlqual.tensors.ranks import from_every_rank
 
 MAX_SAVED_ROWS = 100_000  # of a larger data set, the later rows are saved only as they come up
 

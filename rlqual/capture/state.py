@@ -7,21 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rlqual.capture.digests import describe, fingerprint, fingerprints, sha256s
-from rlqual.capture.tensors import stepped_tensors
+from rlqual.capture.digests import describe, sha256s
+from rlqual.capture.wrappers import stepped_tensors
 from rlqual.errors import theirs
 from rlqual.evidence.records import State
-from rlqual.witness.plain import devices_of, read_generators
+from rlqual.tensors.fingerprints import fingerprints
+from rlqual.tensors.generators import devices_of, read_generators
+from rlqual.tensors.shards import TensorSource, saved_buffers
 
 
 @dataclass
 class LiveState:
-    model: nn.Module
+    source: TensorSource
     optimizer: Any
     scheduler: Any = None
-    reference: nn.Module | None = None
+    reference: TensorSource | None = None
     parts: Callable[[], Mapping[str, Any]] = dict
 
     def read(self, updates: int, *, in_full: bool, weights: dict[str, str] | None = None) -> State:
@@ -32,15 +34,15 @@ class LiveState:
         scalars = {name: describe(slot) for name, slot in slots.items() if name not in arrays}
         return State(
             updates=updates,
-            weights=weights or digests(self.model.named_parameters()),
-            optimizer=digests(arrays.items()) | scalars,
+            weights=weights or digests(self.source.weights()),
+            optimizer=digests(arrays) | scalars,
             reference=self._reference(),
             parts={name: describe(value) for name, value in (self._own_parts() | dict(theirs(self.parts))).items()},
         )
 
     def _optimizer_slots(self) -> Iterator[tuple[str, Any]]:
-        own = dict(self.model.named_parameters())
-        for name, (tensor, _) in stepped_tensors(self.model, self.optimizer).items():
+        own = self.source.weights()
+        for name, (tensor, _) in stepped_tensors(own, self.optimizer).items():
             if tensor is not own[name]:
                 yield f"{name}:master", tensor
             for slot, value in self.optimizer.state.get(tensor, {}).items():
@@ -50,9 +52,10 @@ class LiveState:
         if self.reference is None:
             return None
         # A policy with its adapter turned off may serve as the reference.
-        adapter = self.reference is self.model and not all(weight.requires_grad for weight in self.model.parameters())
-        weights = (weight for weight in self.reference.parameters() if not (adapter and weight.requires_grad))
-        return describe(sorted(map(fingerprint, weights)))
+        weights = self.reference.weights()
+        adapter = self.reference.model is self.source.model and not all(w.requires_grad for w in weights.values())
+        kept = {name: weight for name, weight in weights.items() if not (adapter and weight.requires_grad)}
+        return describe(sorted(fingerprints(kept).values()))
 
     def _own_parts(self) -> dict[str, Any]:
         parts = {
@@ -60,8 +63,8 @@ class LiveState:
             "rng.python": random.getstate(),
             "rng.numpy": np.random.get_state(),
         }
-        if gpus := [device for device in devices_of(self.model) if device.type == "cuda"]:
-            parts["rng.cuda"] = torch.cat(list(read_generators(gpus).values()))
+        if gpus := [device for device in devices_of(self.source.model) if device.type == "cuda"]:
+            parts["rng.cuda"] = torch.cat(read_generators(gpus))
         if self.scheduler is not None:
             scheduler = getattr(self.scheduler, "scheduler", self.scheduler)
             rates = [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -70,9 +73,5 @@ class LiveState:
 
     def _buffers(self) -> dict[str, str]:
         """Those outside the state dict are mostly caches, which a model rebuilds, so they are named apart."""
-        found = {}
-        for prefix, module in self.model.named_modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                kind = "unsaved buffer" if name in module._non_persistent_buffers_set else "buffer"
-                found[f"{kind} {prefix}{'.' if prefix else ''}{name}"] = fingerprint(buffer)
-        return found
+        saved, marks = saved_buffers(self.source.model), fingerprints(dict(self.source.model.named_buffers()))
+        return {f"{'buffer' if name in saved else 'unsaved buffer'} {name}": mark for name, mark in marks.items()}

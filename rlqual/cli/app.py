@@ -11,11 +11,13 @@ from rlqual.cli.faults import faults
 from rlqual.cli.freeze import freeze
 from rlqual.cli.qualify import check, run
 from rlqual.cli.receipts import keygen, verify, verify_comparison
+from rlqual.cli.replay import replay
 from rlqual.cli.ui import ui
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run)
 app.command(context_settings={"allow_interspersed_args": False})(check)
+app.command()(replay)
 app.command()(audit)
 app.command()(verify)
 app.command()(keygen)

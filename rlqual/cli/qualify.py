@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from rlqual.capture import REPLAY_TOKENS
 from rlqual.cli import common
 from rlqual.cli.common import Accept, AllowUnmeasured, JsonFlag, Key, Out, Reference
 from rlqual.guard.stalls import STALL_SECONDS
@@ -99,9 +100,19 @@ def check(
     split_after: Annotated[
         int | None, typer.Option(min=1, help="Restart after this update. By default, as the job would.", metavar="K")
     ] = None,
-    nondeterministic: Annotated[
-        bool, typer.Option("--nondeterministic", help="Do not expect two runs to agree bit for bit.")
+    deterministic: Annotated[
+        bool | None,
+        typer.Option(
+            "--deterministic/--nondeterministic",
+            help="Demand that two launches agree bit for bit, or do not ask. By default it is measured.",
+        ),
+    ] = None,
+    own_model: Annotated[
+        bool, typer.Option("--own-model", help="Replay on the script's own model, and trust its architecture.")
     ] = False,
+    replay_tokens: Annotated[
+        int, typer.Option(min=1, help="Replay at most so many tokens of an update, or one pass.", metavar="N")
+    ] = REPLAY_TOKENS,
     random_reward: Annotated[
         bool, typer.Option("--random-reward", help="Do not expect a reward to give the same score twice.")
     ] = False,
@@ -126,7 +137,7 @@ def check(
 
         check_command(command or [])
         prompts = stage.heldout_prompts(heldout, Path.cwd())
-        options = Options(updates, split_after, not nondeterministic, random_reward, prompts)
+        options = Options(updates, split_after, deterministic, random_reward, prompts, own_model, replay_tokens)
         waivers = common.read_waivers(allow_unmeasured, accept, quick)
         wanted = stage.Check(command or [], options, require or [], timeout, waivers, stall_seconds, load(reference))
         common.refuse_first(wanted.problems())

@@ -97,6 +97,7 @@ def _conclude(folder: Path, result: Verification, as_json: bool, not_compared: l
             "not_measured": statement.not_measured(result.predicate),
             "waived": statement.waived(result.predicate),
             "accepted_failures": statement.accepted(result.predicate),
+            "caveats": result.predicate.get("caveats", []),
             "not_compared": not_compared,
         }
         print_json(document)
@@ -116,6 +117,7 @@ def _acceptance(folder: Path, result: Verification) -> list[str]:
     if waived := statement.waived(result.predicate):
         lines.append(f"Waived: {', '.join(waived)}.")
     lines += [f"Failed, and accepted: {gate}: {why}" for gate, why in statement.accepted(result.predicate).items()]
+    lines += map(str, result.predicate.get("caveats", []))
     if unmeasured := [gate for gate in statement.not_measured(result.predicate) if gate not in waived]:
         lines.append(f"Not measured: {', '.join(unmeasured)}.")
     return lines

@@ -44,9 +44,18 @@ class Probes:
 
 @dataclass(frozen=True)
 class RowGradients:
-    """Each trained row's own gradient by term, summed over its tokens, with no coefficient or normaliser."""
+    """Each replayed row's own gradient by term, summed over its tokens, with no coefficient or normaliser."""
 
     columns: Integers  # [column], indices into the update's probes
     reward: Floats  # [row, column]
     kl: Floats
     entropy: Floats
+
+
+@dataclass(frozen=True)
+class PassGradients:
+    """What each backward pass of one worker added to the gradient, before any reduction over workers."""
+
+    columns: Integers  # [column], indices into the update's probes
+    of_micro_batch: Integers  # [micro-batch]: its pass, or -1 if it had none. One pass may serve several
+    gradients: Floats  # [pass, column]

@@ -160,7 +160,7 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
         with safetensors.safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata.get("format"), int(metadata.get("version", 0)))
-            return {name: file.get_tensor(name) for name in file.offset_keys()}
+            return {name: file.get_tensor(name) for name in list(file.keys())}
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise DamagedEvidence(f"{path}: {_reason(error)}") from error
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rlqual.evidence.arrays import PassGradients
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.trajectories import Trajectory
+from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import ArmEvidence, WorkerEvidence
 
 _MOST_UPDATES = 10**6
@@ -28,9 +29,9 @@ def _in_range(declared: Declaration) -> bool:
 
 
 def _of_rollouts(worker: WorkerEvidence) -> Iterator[str]:
-    rescored = worker.witnessed_rewards.rollouts if worker.witnessed_rewards else []
-    for index in (worker.witnessed_rollouts.keys() | {one.rollout for one in rescored}) - worker.rollouts.keys():
-        yield f"the witness speaks of rollout {index}, which was not recorded"
+    rescored = worker.replayed_rewards.rollouts if worker.replayed_rewards else []
+    for index in (worker.replayed_rollouts.keys() | {one.rollout for one in rescored}) - worker.rollouts.keys():
+        yield f"the replay speaks of rollout {index}, which was not recorded"
     for index, rollout in worker.rollouts.items():
         if rollout.index != index:
             yield f"rollout {index} calls itself {rollout.index}"
@@ -38,11 +39,11 @@ def _of_rollouts(worker: WorkerEvidence) -> Iterator[str]:
         if not all(map(_is_whole, samples)):
             yield f"rollout {index} has other counts of tokens and log-probabilities"
         lengths = {(sample.id, len(sample.sampled)) for sample in samples}
-        witnessed = worker.witnessed_rollouts.get(index)
-        for seen in [*witnessed.samples, *(witnessed.lagged or [])] if witnessed else []:
+        replayed = worker.replayed_rollouts.get(index)
+        for seen in [*replayed.samples, *(replayed.lagged or [])] if replayed else []:
             arrays = (value for value in vars(seen).values() if isinstance(value, np.ndarray))
             if not _follow(seen.logprobs, *arrays) or (seen.sample, len(seen.logprobs)) not in lengths:
-                yield f"the witness of rollout {index} speaks of other samples"
+                yield f"the replay of rollout {index} speaks of other samples"
         for one in rescored:
             counts = {len(scores) for scores in (one.first, one.second, one.shaped, one.with_prompt or one.first)}
             if one.rollout == index and not one.error and counts != {len(samples)}:
@@ -68,27 +69,37 @@ def _of_updates(worker: WorkerEvidence) -> Iterator[str]:
             values = [one.token_advantages, one.logprobs, one.old_logprobs, one.ref_logprobs]
             if not (_follow(one.tokens) and _follow(one.trained, *values, *([] if one.slopes is None else one.slopes))):
                 yield f"a row of update {index} has other counts of tokens and values"
-        witnessed = worker.witnessed_updates.get(index)
-        pairs = zip(segments, witnessed.rows if witnessed else [], strict=False)
-        if (witnessed and len(witnessed.rows) not in (0, len(segments))) or not all(
+        replayed = worker.replayed_updates.get(index)
+        pairs = [(one, seen) for one, seen in zip(segments, replayed.rows if replayed else [], strict=False) if seen]
+        if (replayed and len(replayed.rows) not in (0, len(segments))) or not all(
             _follow(one.trained, seen.logprobs, seen.untempered, seen.unrenormalised) for one, seen in pairs
         ):
-            yield f"the witness of update {index} speaks of other rows"
-        if not _arrays_fit(worker, index):
+            yield f"the replay of update {index} speaks of other rows"
+        if not _arrays_fit(worker, index, len(pairs) if replayed else len(segments)):
             yield f"the probes of update {index} do not fit its tensors and rows"
 
 
-def _arrays_fit(worker: WorkerEvidence, index: int) -> bool:
+def _arrays_fit(worker: WorkerEvidence, index: int, rows: int) -> bool:
     update, probes, gradients = worker.updates[index], worker.probes.get(index), worker.row_gradients.get(index)
     if probes is None:
         return True
     shapes = {getattr(probes, key.name).shape for key in dataclasses.fields(probes)}
     if shapes != {(probes.tensor.size,)} or not np.isin(probes.tensor, np.arange(len(update.tensors))).all():
         return False
+    if (passes := worker.passes.get(index)) and not _passes_fit(passes, worker.segments[index], probes.tensor.size):
+        return False
     return gradients is None or (
-        {gradients.reward.shape, gradients.kl.shape, gradients.entropy.shape}
-        == {(len(worker.segments[index]), gradients.columns.size)}
+        {gradients.reward.shape, gradients.kl.shape, gradients.entropy.shape} == {(rows, gradients.columns.size)}
         and bool(np.isin(gradients.columns, np.arange(probes.tensor.size)).all())
+    )
+
+
+def _passes_fit(passes: PassGradients, segments: list[Segment], probes: int) -> bool:
+    return (
+        passes.gradients.shape[1:] == passes.columns.shape == (passes.columns.size,)
+        and bool(np.isin(passes.columns, np.arange(probes)).all())
+        and bool(np.isin(passes.of_micro_batch, np.arange(-1, len(passes.gradients))).all())
+        and all(0 <= segment.micro_batch < len(passes.of_micro_batch) for segment in segments)
     )
 
 

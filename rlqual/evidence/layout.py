@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+REPLAY = "replay"  # in a phase's folder; it holds one folder for each worker
+FIRST_RESUME = "first-resume"  # beside the phases, where the resume was launched twice
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -23,6 +26,9 @@ class RunFolder:
 
     def checkpoints(self, arm: str) -> Path:
         return self.path / "checkpoints" / arm
+
+    def snapshots(self, arm: str, phase: str) -> Path:
+        return self.checkpoints(".snapshots") / arm / phase  # no arm's name begins with a dot
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from rlqual.errors import InputError
 from rlqual.evidence import records, version_1
-from rlqual.evidence.arrays import Probes, RowGradients
+from rlqual.evidence.arrays import PassGradients, Probes, RowGradients
 from rlqual.evidence.codec import DamagedEvidence, read_arrays, read_record
-from rlqual.evidence.layout import RunFolder, WorkerFolder
-from rlqual.evidence.replays import WitnessedRewards, WitnessedRollout, WitnessedUpdate
+from rlqual.evidence.layout import FIRST_RESUME, REPLAY, RunFolder, WorkerFolder
+from rlqual.evidence.replays import Replay, ReplayedRewards, ReplayedRollout, ReplayedUpdate
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
 from rlqual.files import sha256_file
@@ -44,6 +44,15 @@ def read_arm(folder: RunFolder, name: str) -> ArmEvidence:
     return _Reader(folder).arm(name)
 
 
+def read_phase(path: Path) -> PhaseEvidence:
+    """For a reader inside a run, which takes damage as an error."""
+    reader = _Reader(RunFolder(path.parents[2]))
+    phase = reader.phase(path.parent.name, path.name)
+    if reader.damage:
+        raise DamagedEvidence(reader.damage[0])
+    return phase
+
+
 class _Shelf(UserDict[int, Any]):
     """Records by number. A large one is there as the function that loads it."""
 
@@ -64,7 +73,9 @@ class _Reader:
         continuous, split, resume = (self.phase(name, phase) for phase in records.PHASES)
         if plan is None and continuous.workers:
             self.note(f"{self.folder.plan(name)}: missing")
-        return ArmEvidence(name, plan or records.Plan(), continuous, split, resume, list(dict.fromkeys(self.damage)))
+        first = self.phase(name, FIRST_RESUME) if self.folder.phase(name, FIRST_RESUME).exists() else None
+        damage = list(dict.fromkeys(self.damage))
+        return ArmEvidence(name, plan or records.Plan(), continuous, split, resume, damage, first)
 
     def phase(self, arm: str, name: str) -> PhaseEvidence:
         path = self.folder.phase(arm, name)
@@ -76,6 +87,7 @@ class _Reader:
         for worker in phase.workers:
             if phase.finished and worker.done is None:
                 self.note(f"{WorkerFolder.of(path, worker.rank).record('done')}: missing")
+        self.replay(phase, path)
         return phase
 
     def worker(self, phase_folder: Path, rank: int) -> WorkerEvidence:
@@ -84,6 +96,7 @@ class _Reader:
         updates = self.numbered(folder, "update", records.Update)
         trajectories = self.shelf(folder, "trajectories", rollouts, list[Trajectory], required=True)
         segments = self.shelf(folder, "segments", updates, list[Segment], required=True)
+        rescored = folder.record(version_1.source_of(folder, "rescored")[0])
         worker = WorkerEvidence(
             rank,
             start=self.optional(folder.record("start"), records.Start),
@@ -93,24 +106,42 @@ class _Reader:
             updates={index: updates[index] for index in segments},
             segments=segments,
             probes=self.shelf(folder, "probes", segments, Probes),
-            witnessed_rollouts=self.numbered(folder, "witness-rollout", WitnessedRollout),
-            witnessed_updates=self.shelf(folder, "witness-update", folder.indices("witness-update"), WitnessedUpdate),
-            row_gradients=self.shelf(folder, "witness-gradients", segments, RowGradients),
-            witnessed_rewards=self.optional(folder.record("witness-rewards"), WitnessedRewards),
+            passes=self.shelf(folder, "passes", segments, PassGradients),
+            order=self.optional(folder.record("replay-order"), records.ReplayOrder),
+            replayed_rewards=self.optional(rescored, ReplayedRewards),
             checkpoint=self.optional(folder.record("checkpoint"), records.Checkpoint),
             heldout=self.optional(folder.record("heldout"), records.Heldout),
+            scores=self.optional(folder.record("scores"), records.Scores),
             export=self.optional(folder.record("export"), records.Export),
             before=self.optional(folder.record("evaluation-before"), records.Evaluation),
             after=self.optional(folder.record("evaluation-after"), records.Evaluation),
             done=self.optional(folder.record("done"), records.Done),
         )
-        for name, sha256 in (worker.done.files if worker.done else {}).items():
-            path = folder.path / Path(name).name
-            if not path.is_file():
+        self.check_files(folder.path, worker.done.files if worker.done else {})
+        return worker
+
+    def replay(self, phase: PhaseEvidence, path: Path) -> None:
+        """One that did not finish counts for nothing."""
+        phase.replay = self.optional(path / REPLAY / "done.json", Replay)
+        phase.replay_outcome = self.optional(path / REPLAY / "outcome.json", records.Outcome)
+        if phase.replay:
+            self.check_files(path / REPLAY, phase.replay.files)
+        elif phase.replay_outcome and phase.replay_outcome.status == "finished":
+            self.note(f"{path / REPLAY / 'done.json'}: missing")
+        for worker in phase.workers:
+            folder = WorkerFolder.of(path / REPLAY if phase.replay else path, worker.rank)
+            updates = folder.indices(version_1.source_of(folder, "replayed-update")[0])
+            worker.replayed_rollouts = self.numbered(folder, "replayed-rollout", ReplayedRollout)
+            worker.replayed_updates = self.shelf(folder, "replayed-update", updates, ReplayedUpdate)
+            worker.row_gradients = self.shelf(folder, "row-gradients", worker.segments, RowGradients)
+
+    def check_files(self, folder: Path, digests: dict[str, str]) -> None:
+        for name, sha256 in digests.items():
+            path = folder / name
+            if ".." in path.parts[len(folder.parts) :] or not (path.is_relative_to(folder) and path.is_file()):
                 self.note(f"{path}: missing")
             elif sha256_file(path) != sha256:
                 self.note(f"{path}: changed since its worker wrote it")
-        return worker
 
     def note(self, problem: str) -> None:
         self.damage.append(problem.removeprefix(f"{self.folder.path}/"))
@@ -126,6 +157,7 @@ class _Reader:
         return self.attempt(lambda: read_record(path, kind)) if path.exists() else None
 
     def numbered(self, folder: WorkerFolder, name: str, kind: type[Record]) -> dict[int, Record]:
+        name = version_1.source_of(folder, name)[0]
         found = {index: self.optional(folder.record(name, index), kind) for index in folder.indices(name)}
         return {index: record for index, record in found.items() if record is not None}
 
@@ -133,7 +165,7 @@ class _Reader:
         shelf, (saved_as, lift) = _Shelf(), version_1.source_of(folder, name)
         for index in indices:
             files = [folder.record(saved_as, index), folder.arrays(saved_as, index)]
-            if kind in (Probes, RowGradients):
+            if kind in (Probes, PassGradients, RowGradients):
                 path, read = files[1], functools.partial(read_arrays, files[1], kind)
             else:
                 path, read = files[0], functools.partial(read_record, files[0], kind, lift)

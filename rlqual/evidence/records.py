@@ -7,6 +7,7 @@ from typing import Any, Literal
 from rlqual.evidence.declaration import Declaration
 
 PHASES = ("continuous", "split", "resume")
+ADDITIVE = ":+"  # between a fingerprint's dtype and its sum; those of version 1 lack the sign, and do not add up
 BreakKind = Literal["error", "interrupt", "full disk", "own bug", "damage", "still running"]
 
 
@@ -101,6 +102,8 @@ class Start:
     settings: dict[str, Any]  # read back from live objects, under the dotted keys of the declaration
     state: State  # in the resume phase, as restored
     fingerprints: dict[str, str]  # of the weights in `state`, as `Update.state` has them
+    python: str = ""  # the interpreter's path
+    packages: dict[str, str] = field(default_factory=dict)  # versions, Python's among them
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ class Rollout:
     after_update: int  # updates done when it was recorded
     policy_version: int  # updates in the weights that the sampler claims
     sampler: SamplerReport | None = None
+    cast: dict[str, str] = field(default_factory=dict)  # the learner's fingerprints now, in the sampler's other dtypes
 
 
 @dataclass(frozen=True)
@@ -189,6 +193,16 @@ class Export:
     live: list[list[float]]
     reloaded: list[list[float]]
     initial: list[list[float]]  # the prompts alone, of the first few sequences
+    same_weights: bool = False  # the reloaded model holds the live one's very bits
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A few held-out prompts, scored as the checkpoint is saved, or once it is restored."""
+
+    dtype: str
+    noise: float
+    logprobs: list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -201,6 +215,19 @@ class Evaluation:
 @dataclass(frozen=True)
 class Checkpoint:
     state: State
+
+
+@dataclass(frozen=True)
+class ReplayOrder:
+    """What a worker has left for replay so far. But for `files`, all workers say the same."""
+
+    versions: list[int]  # of the weights, by the updates in them
+    rollouts: list[int]
+    updates: list[int]
+    tokens: int  # the budget of one update, over all workers
+    files: dict[str, str]  # SHA-256 of its snapshots
+    own_model: str = ""  # why the trainer's own model must be run, in its process
+    foreign: list[str] = field(default_factory=list)  # where the live model is not the stock one
 
 
 @dataclass(frozen=True)

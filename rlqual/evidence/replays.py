@@ -1,4 +1,4 @@
-"""What the witness saves: the model and the reward, run again plainly."""
+"""The model and the reward, run again plainly."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ from rlqual.evidence.arrays import Floats, Integers
 
 
 @dataclass(frozen=True, eq=False)
-class WitnessedSample:
+class ReplayedSample:
     """A trajectory under the weights at the start of its rollout. Arrays follow its `sampled`."""
 
     sample: int
@@ -22,16 +22,17 @@ class WitnessedSample:
 
 
 @dataclass(frozen=True)
-class WitnessedRollout:
+class ReplayedRollout:
     noise: float  # the largest change in a log-probability that rounding alone made
-    samples: list[WitnessedSample]
-    lagged: list[WitnessedSample] | None = None  # the same, under the older weights that the sampler claims
+    samples: list[ReplayedSample]
+    lagged: list[ReplayedSample] | None = None  # the same, under the older weights that the sampler claims
     temperature: float | None = None  # another than the declared one, which explains the sampler's values
     narrower: tuple[str, float] | None = None  # the sampler's dtype and noise, where it rounds more than the trainer
+    mean_noise: float | None = None  # only of a model with routed experts, whose worst token tells little
 
 
 @dataclass(frozen=True, eq=False)
-class WitnessedRow:
+class ReplayedRow:
     """A segment under the weights that it was trained with. Arrays follow its `trained`."""
 
     logprobs: Floats
@@ -40,14 +41,26 @@ class WitnessedRow:
 
 
 @dataclass(frozen=True)
-class WitnessedUpdate:
+class ReplayedUpdate:
     """Beside it lie each row's own gradients at some of the probes."""
 
-    rows: list[WitnessedRow]
+    rows: list[ReplayedRow | None]  # by segment; None beyond the budget
     logprob_noise: float = 0.0
     gradient_noise: float = 0.0  # relative, of one row's gradient
     skipped: str = ""  # why the model could not be run again
     temperature: float | None = None  # another than the declared one, which explains the trainer's values
+    mean_noise: float | None = None  # as in `ReplayedRollout`
+    by_recorded_slopes: bool = False  # the loss has no reference, so the rows' reward term is all of their slopes
+    masks_lost: bool = False  # dropout could not be drawn again, so `rows` are without it
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A replay's completion marker, written last."""
+
+    files: dict[str, str]  # SHA-256 of its other files
+    packages: dict[str, str]
+    inferred: dict[str, float] = field(default_factory=dict)  # settings that were not declared
 
 
 @dataclass(frozen=True)
@@ -63,5 +76,5 @@ class Rescored:
 
 
 @dataclass(frozen=True)
-class WitnessedRewards:
+class ReplayedRewards:
     rollouts: list[Rescored]

@@ -18,10 +18,13 @@ def source_of(folder: WorkerFolder, name: str) -> tuple[str, Callable[[Document]
         "trajectories": ("rollout", _each("samples", trajectory)),
         "pieces": ("rollout", _pieces),
         "segments": ("update", _each("rows", _segment)),
-        "witness-gradients": ("witness-update", None),
+        "rescored": ("witness-rewards", None),
+        "replayed-rollout": ("witness-rollout", None),  # taken on the live model, by the trainer's own process
+        "replayed-update": ("witness-update", None),
+        "row-gradients": ("witness-update", None),
     }
-    is_today = folder.indices("trajectories") or folder.indices("segments")  # a resume may draw no rollout of its own
-    return (name, None) if is_today else sources.get(name, (name, None))
+    is_old = name in sources and not any(folder.path.glob(f"{name}*"))
+    return sources[name] if is_old and not folder.indices("trajectories") else (name, None)
 
 
 def trajectory(sample: Document) -> Document:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
-from rlqual.evidence.arrays import Probes, RowGradients
+from rlqual.evidence.arrays import PassGradients, Probes, RowGradients
 from rlqual.evidence.checkpoints import CheckpointSummary
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.declaration import Declaration, with_inferred
 from rlqual.evidence.records import (
     Checkpoint,
     Done,
@@ -17,12 +17,14 @@ from rlqual.evidence.records import (
     Heldout,
     Outcome,
     Plan,
+    ReplayOrder,
     Rollout,
     RunHeader,
+    Scores,
     Start,
     Update,
 )
-from rlqual.evidence.replays import WitnessedRewards, WitnessedRollout, WitnessedUpdate
+from rlqual.evidence.replays import Replay, ReplayedRewards, ReplayedRollout, ReplayedUpdate
 from rlqual.evidence.trajectories import Segment, Trajectory
 
 
@@ -38,13 +40,16 @@ class WorkerEvidence:
     updates: dict[int, Update] = field(default_factory=dict)
     segments: MutableMapping[int, list[Segment]] = field(default_factory=dict)
     probes: MutableMapping[int, Probes] = field(default_factory=dict)
-    witnessed_rollouts: dict[int, WitnessedRollout] = field(default_factory=dict)
-    witnessed_updates: MutableMapping[int, WitnessedUpdate] = field(default_factory=dict)
+    passes: MutableMapping[int, PassGradients] = field(default_factory=dict)
+    order: ReplayOrder | None = None
+    replayed_rollouts: dict[int, ReplayedRollout] = field(default_factory=dict)
+    replayed_updates: MutableMapping[int, ReplayedUpdate] = field(default_factory=dict)
     row_gradients: MutableMapping[int, RowGradients] = field(default_factory=dict)
-    witnessed_rewards: WitnessedRewards | None = None
+    replayed_rewards: ReplayedRewards | None = None
     checkpoint: Checkpoint | None = None
     heldout: Heldout | None = None
     export: Export | None = None
+    scores: Scores | None = None
     before: Evaluation | None = None
     after: Evaluation | None = None
     done: Done | None = None
@@ -136,6 +141,8 @@ class PhaseEvidence:
     name: str
     workers: list[WorkerEvidence] = field(default_factory=list)
     outcome: Outcome | None = None  # None: it has not run, or its driver died
+    replay: Replay | None = None  # version 1 has none, and its results were taken on the live model
+    replay_outcome: Outcome | None = None  # of its process
     checkpoints: list[CheckpointSummary] = field(default_factory=list)  # oldest first
     misaligned: dict[int, str] = field(default_factory=dict)  # by update: a per-token list that was too long or short
     drifting: set[int] = field(default_factory=set)  # updates whose log-probabilities may follow an optimizer step
@@ -143,6 +150,10 @@ class PhaseEvidence:
     @property
     def finished(self) -> bool:
         return self.outcome is not None and self.outcome.status == "finished"
+
+    @property
+    def order(self) -> ReplayOrder | None:
+        return self.workers[0].order if self.workers else None
 
     @property
     def batches(self) -> list[Batch]:
@@ -194,6 +205,7 @@ class ArmEvidence:
     split: PhaseEvidence = field(default_factory=lambda: PhaseEvidence("split"))
     resume: PhaseEvidence = field(default_factory=lambda: PhaseEvidence("resume"))
     damage: list[str] = field(default_factory=list)  # files that are missing, changed or unreadable
+    first_resume: PhaseEvidence | None = None  # it parted from the continuous run, so `resume` is a second launch
 
     @property
     def phases(self) -> list[PhaseEvidence]:
@@ -206,7 +218,9 @@ class ArmEvidence:
     @property
     def declared(self) -> Declaration | None:
         starts = (worker.start for worker in self.workers)
-        return self.plan.declared or next((start.declared for start in starts if start), None)
+        declared = self.plan.declared or next((start.declared for start in starts if start), None)
+        replay = self.continuous.replay
+        return with_inferred(declared, replay.inferred) if declared and replay else declared
 
     @property
     def timelines(self) -> list[Timeline]:

@@ -52,7 +52,7 @@ def identify(observed: Floats, predictions: Mapping[str, Floats], threshold: flo
 
 @dataclass(frozen=True)
 class _Gradient:
-    """One update's, at the witnessed probes."""
+    """One update's, at the replayed probes."""
 
     update: int
     observed: Floats
@@ -95,24 +95,24 @@ def _verdict(matches: list[str]) -> str:
 
 
 def _fit_updates(member: Member, steps: list[Step], names: list[str]) -> tuple[list[_Gradient], dict[str, list[Fit]]]:
-    """The witnessed gradients, and the slopes' fits by aggregation. No fits, if the loss has no reference."""
+    """The replayed gradients, and the slopes' fits by aggregation. No fits, if the loss has no reference."""
     gradients: list[_Gradient] = []
     by_slopes: dict[str, list[Fit]] = {name: [] for name in names}
     for step in steps:
         batch = TrainedBatch(member.timeline, step, member.declared)
         by_row = {name: own for name in names if (own := row_weights(name, batch.shape)) is not None}
         hypotheses = {name: Hypothesis(name, "", own, batch.declared.objective) for name, own in by_row.items()}
-        witnessed = batch.witnessed
+        replayed = batch.replayed
         try:
             for name, hypothesis in hypotheses.items():
                 if fit := fit_slopes(batch, hypothesis):
                     by_slopes[name].append(fit)
-            if witnessed and witnessed.tolerance < USELESS_RESIDUAL and witnessed.finite:
+            if replayed and replayed.tolerance < USELESS_RESIDUAL and replayed.finite:
                 weights = {name: batch.term_weights(one.weights, one.objective) for name, one in hypotheses.items()}
-                predictions = {name: witnessed.prediction(own) for name, own in weights.items()}
-                apart = witnessed.norm_apart(weights["token_mean"])
+                predictions = {name: replayed.prediction(own) for name, own in weights.items()}
+                apart = replayed.norm_apart(weights["token_mean"])
                 tolerance = fit_gradient(batch, hypotheses["token_mean"], 0).tolerance
-                gradients.append(_Gradient(step.index, witnessed.observed[0], predictions, apart, tolerance))
+                gradients.append(_Gradient(step.index, replayed.observed[0], predictions, apart, tolerance))
         except Unmeasured:
             return gradients, {name: [] for name in names}
     return gradients, by_slopes
@@ -137,7 +137,7 @@ def _sentence(found: Identification, declared: str | None, as_declared: bool | N
     if found.verdict == "no_signal":
         return "no update has a gradient from the reward, so every aggregation fits"
     if found.verdict == "unmeasured":
-        return "no finite gradient with a reward signal was witnessed, and the loss's slopes cannot stand in"
+        return "no finite gradient with a reward signal was replayed, and the loss's slopes cannot stand in"
     says = f"declares `{declared}`" if declared else "declares no aggregation"
     if found.verdict == "no_match":
         return f"{says}, and no known aggregation gives its gradient; `rlqual audit` tries other faults"

@@ -139,7 +139,7 @@ def _earliness(found: Difference) -> tuple[int, int, bool]:
 
 
 def _setups(one: Member, other: Member) -> Setups:
-    seen = [own for m in (one, other) for w in m.arm.continuous.workers for own in w.witnessed_updates.values()]
+    seen = [own for m in (one, other) for w in m.arm.continuous.workers for own in w.replayed_updates.values()]
     logprob_noise = max(filter(math.isfinite, (own.logprob_noise for own in seen)), default=0.0)
     gradient_noise = max(filter(math.isfinite, (own.gradient_noise for own in seen)), default=0.0)
     same_kernels = one.stack == other.stack and one.declared.deterministic and other.declared.deterministic

@@ -46,12 +46,12 @@ class Keeper:
     def moving(self, source: str, target: str) -> None:
         """Once both are kept. An original leaves no second name behind, and a checkpoint goes under any name."""
         start, end = _entry(source), _entry(target)
-        for old in _tree(start):
+        for old in () if end.is_relative_to(self._run) else _tree(start):
             new = end / old.relative_to(start)
             if not os.path.lexists(new) and not os.path.lexists(_under(self._kept, new)):
                 _mark(self._made, new)
                 marks = _marker(self._moved, old), _marker(self._saved, old), _marker(self._saved, old.parent)
-                if any(map(os.path.lexists, (_under(self._kept, old), *marks))) and not new.is_relative_to(self._run):
+                if any(map(os.path.lexists, (_under(self._kept, old), *marks))):
                     _mark(self._moved, new)
 
     def making(self, folder: str) -> None:

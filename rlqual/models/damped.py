@@ -30,11 +30,12 @@ def add_damped_loop(model: Any, loops: int, block: tuple[int, int] | None) -> No
         raise InputError(
             f"model.loop_layers: [{first}, {last}] is not a first and a last layer from 0 to {len(layers) - 1}."
         )
-    model.damped_loop = DampedLoop(list(layers[first : last + 1]), list(layers[last + 1 :]), loops)
+    model.damped_loop = DampedLoop(first, list(layers[first : last + 1]), list(layers[last + 1 :]), loops)
 
 
 class DampedLoop:
-    def __init__(self, block: list[nn.Module], tail: list[nn.Module], loops: int) -> None:
+    def __init__(self, first: int, block: list[nn.Module], tail: list[nn.Module], loops: int) -> None:
+        self.first = first  # the number of the block's first layer
         self.block = block
         self.tail = tail
         self.loops = loops

@@ -3,12 +3,13 @@
 import inspect
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from rlqual.models.damped import DampedLoop
+if TYPE_CHECKING:  # it needs transformers, which a plain loop may lack
+    from rlqual.models.damped import DampedLoop
 
 # Every layer is full causal attention that honours a 4D mask and position ids, and the logits are the head's output.
 PLAIN_ATTENTION = ("gpt2", "hrm_text", "llama", "mistral", "olmo2", "ouro", "qwen2", "qwen3", "smollm3")
@@ -25,7 +26,12 @@ def unwrapped(model: nn.Module) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
 
-def damped_loop(model: nn.Module) -> DampedLoop | None:
+def is_transformers(model: nn.Module) -> bool:
+    """Any other model takes token ids alone, and returns logits."""
+    return hasattr(model, "config") and hasattr(unwrapped(model), "get_output_embeddings")
+
+
+def damped_loop(model: nn.Module) -> "DampedLoop | None":
     return getattr(unwrapped(model), "damped_loop", None)
 
 
@@ -60,6 +66,28 @@ def forward_loops(
         logits = logits[:, keep]
     pieces = [logits] if len(logits) == len(input_ids) else list(logits.split(len(input_ids)))
     return LoopOutputs(pieces, readout.exit_gates())
+
+
+def forward_any(
+    model: nn.Module, input_ids: Tensor, keep: Tensor, every_loop: bool = False, **layout: Tensor
+) -> LoopOutputs:
+    """Of a plain module too. `keep` stays on the CPU, from where it can index the last layer's device."""
+    device = next(model.parameters()).device
+    if is_transformers(model):
+        layout = {name: tensor.to(device) for name, tensor in layout.items()}
+        return forward_loops(model, input_ids.to(device), keep=keep, every_loop=every_loop, **layout)
+    output = model(input_ids.to(device))
+    return LoopOutputs([getattr(output, "logits", output)[:, keep]], None)
+
+
+def as_index(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.long)
+
+
+def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """`logits` is [..., token, vocabulary] and `tokens` is [token]."""
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    return logprobs[..., torch.arange(len(tokens), device=logits.device), tokens.to(logits.device)]
 
 
 def forward_states(

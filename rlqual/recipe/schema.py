@@ -68,7 +68,7 @@ class Training:
     shuffle: bool = False
     deterministic: bool = True
     layout: Literal["auto", "padded"] = "auto"  # auto packs shared prefixes where the architecture allows
-    replay: bool = True  # run the witness, which the model and reward replays need
+    replay: bool = True  # run the replay, which the model and reward replays need
     source_sha256: str | None = None  # pins rlqual's source
 
 

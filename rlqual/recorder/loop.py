@@ -19,10 +19,11 @@ from torch import nn
 from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.generate_tap import Generated, watch_generate
 from rlqual.capture.micro_batch import MicroBatch
+from rlqual.capture.rewards import Scores
 from rlqual.capture.sampler import watch_sampler
 from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session
-from rlqual.capture.tensors import from_every_rank, unwrap_model, unwrap_optimizer
+from rlqual.capture.wrappers import unwrap_model, unwrap_optimizer
 from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.declaration import DeclaredSampling
 from rlqual.evidence.trajectories import Trajectory
@@ -30,7 +31,7 @@ from rlqual.guard import tracer
 from rlqual.recorder import arguments
 from rlqual.recorder.declaration import declare
 from rlqual.recorder.run import Own, Run
-from rlqual.witness.rewards import Scores
+from rlqual.tensors.ranks import from_every_rank
 
 _READY = "call ready() once, after any checkpoint is loaded and before the first rollout"
 
@@ -258,10 +259,12 @@ class RecordedRun(Run):
         return [(None, None) if value is None else (score, score) for value, score in zip(values, numbers, strict=True)]
 
     def _export(self, folder: Path) -> nn.Module | None:
-        if self._capture.rank != 0 or self._loop.export is None:
+        if not self._capture.runs_heldout or self._loop.export is None:
             return None
         folder.mkdir(parents=True, exist_ok=True)
         reloaded = theirs(self._loop.export, folder)
+        if self._capture.rank != 0:
+            return None
         _require(isinstance(reloaded, nn.Module), "`export` must return the model as loaded again from its folder")
         _require(
             unwrap_model(reloaded) is not self._capture.model, "`export` returned the live model, not a reloaded one"
@@ -289,8 +292,8 @@ def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> No
     is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
     _require(is_optimizer, f"`optimizer` must be a torch.optim.Optimizer, and is {type(optimizer).__name__}")
     _require(
-        not any(hasattr(weight, "full_tensor") for weight in model.parameters()),
-        "a sharded model cannot be checked; check it under DDP, or in one process",
+        not any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()),
+        "FSDP's flat parameters cannot be read; shard the model with `fully_shard` (FSDP2), or check it under DDP",
     )
     for name in ("encode", "reward", "export"):
         _require(getattr(loop, name) is None or callable(getattr(loop, name)), f"`{name}` must be a function")

@@ -7,14 +7,14 @@ import re
 import secrets
 import tempfile
 from contextlib import suppress
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 
 _KEY_BYTES = 32
 _PASSING_KEY = secrets.token_bytes(_KEY_BYTES)  # where none can be kept: its seals compare in this process only
 
 
-class Match(StrEnum):
+class Match(Enum):
     EQUAL = "equal"
     DIFFERENT = "different"
     UNKNOWN = "cannot be compared"

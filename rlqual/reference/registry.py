@@ -22,6 +22,11 @@ class Registry:
     path: Path | None = None  # of `file`, absolute
     remedy: str = "`--reference FILE` gives your own"  # for a name that is not here
 
+    @property
+    def source(self) -> tuple[str, str] | None:
+        """What another process needs to `adopt` it."""
+        return (str(self.path), self.file.sha256) if self.file else None
+
     def names(self, kind: str) -> list[str]:
         return [formula.name for formula in self.formulas if formula.kind == kind]
 
@@ -32,7 +37,7 @@ class Registry:
         raise Unmeasured(f"there is no reference formula for the {kind} `{name}`; {self.remedy}")
 
     def for_a_run_with(self, used: ReferenceFile | None) -> "Registry":
-        """The witness took its slopes from the run's own file, so no other can judge that run."""
+        """The replay took its slopes from the run's own file, so no other can judge that run."""
         if used is None or (self.file and self.file.sha256 == used.sha256):
             return self
         remedy = f"pass `--reference` the file that the run was checked with, {used}"

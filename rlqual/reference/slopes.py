@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence import DeclaredObjective, Floats, Segment, Trajectory, WitnessedRow
+from rlqual.evidence import DeclaredObjective, Floats, ReplayedRow, Segment, Trajectory
 from rlqual.reference import token_loss
 from rlqual.reference.formulas import LOSS, Formula, Tokens
 from rlqual.reference.registry import IN_FORCE
@@ -49,9 +49,9 @@ def loss_of(objective: DeclaredObjective) -> Formula:
     return named if objective.score_centering is None else token_loss.score_centering
 
 
-def with_logprobs(segment: Segment, witnessed: WitnessedRow) -> Segment:
-    """Where the trainer's log-probabilities were not recorded, the witness's stand in."""
-    return replace(segment, logprobs=witnessed.logprobs) if segment.logprobs is None else segment
+def with_logprobs(segment: Segment, replayed: ReplayedRow) -> Segment:
+    """Where the trainer's log-probabilities were not recorded, the replay's stand in."""
+    return replace(segment, logprobs=replayed.logprobs) if segment.logprobs is None else segment
 
 
 def advantage_of(segment: Segment, sample: Trajectory | None) -> float | None:

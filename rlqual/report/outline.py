@@ -110,7 +110,7 @@ def _headline(judgement: Judgement, results: list[GateResult]) -> str:
         if reasons:
             named = (f"{line(gate, 64)} ({line(reason, 300)})" for gate, reason in reasons.items())
             sentences.append(f"{title}: {'; '.join(named)}.")
-    return " ".join(sentences)
+    return " ".join([*sentences, *map(line, judgement.caveats)])
 
 
 def _next_steps(judgement: Judgement) -> list[str]:
@@ -232,7 +232,8 @@ def _heldout(measured: Measured) -> str:
         return f"{counted(measured['tokens'], 'token')} equal"
     if measured.get("largest_gap"):  # its tolerance has a relative part, so no single limit stands beside it
         return f"gap {number(measured['largest_gap'], 2)}"
-    return _against(abs(measured["export_gap"]), measured["export_tolerance"])
+    whose = "export" if "export_gap" in measured else "restored"
+    return _against(abs(measured[f"{whose}_gap"]), measured[f"{whose}_tolerance"])
 
 
 def _adam(measured: Measured) -> str:

@@ -1,6 +1,7 @@
 """The digest of a reward's source: its file, and the modules beside it that it imports."""
 
 import ast
+import functools
 import hashlib
 import warnings
 from collections.abc import Iterator
@@ -32,22 +33,28 @@ def neighbours(source: bytes, path: Path) -> list[Path]:
 
 
 def imported_neighbours(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+    for level, parts in _imports(source):
+        parts = (*file.relative_to(root).parts[:-level], *parts) if level else parts
+        for stem in (root.joinpath(*parts[: count + 1]) for count in range(len(parts))):
+            yield from filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py"))
+
+
+@functools.lru_cache(maxsize=128)
+def _imports(source: bytes) -> list[tuple[int, tuple[str, ...]]]:
+    """Each with the number of its leading dots."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(as_code(source))
     except (SyntaxError, ValueError, RecursionError):
-        return
+        return []
+    found: list[tuple[int, tuple[str, ...]]] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            modules = [alias.name.split(".") for alias in node.names]
+            found += [(0, tuple(alias.name.split("."))) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            package = file.relative_to(root).parts[: -node.level] if node.level else ()
-            modules = [[*package, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names]
-        else:
-            continue
-        for parts in modules:
-            for stem in (root.joinpath(*parts[: count + 1]) for count in range(len(parts))):
-                yield from filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py"))
+            module = tuple(filter(None, (node.module or "").split(".")))
+            found += [(node.level, (*module, alias.name)) for alias in node.names]
+    return found
 
 
 def as_code(source: bytes) -> str | bytes:

@@ -18,9 +18,10 @@ from rlqual.errors import RlqualError
 from rlqual.evidence import version_1
 from rlqual.evidence.codec import from_json, to_json
 from rlqual.files import sha256_file
+from rlqual.tensors.shards import is_sharded
 from rlqual.trainer.devices import global_random_state, set_global_random_state
 from rlqual.trainer.policy import copy_weights, trainable
-from rlqual.trainer.team import Team, is_sharded, load_shards, save_shards
+from rlqual.trainer.team import Team, load_shards, save_shards
 from rlqual.trainer.worker import Worker
 
 FORMAT = "rlqual.checkpoint"

@@ -10,7 +10,9 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from rlqual.capture.digests import weights_sha256
 from rlqual.capture.door import Capture
+from rlqual.capture.replay_plan import ReplayRequest
 from rlqual.errors import RlqualError
 from rlqual.evidence.arrays import floats
 from rlqual.evidence.records import Decode
@@ -22,11 +24,10 @@ from rlqual.trainer.logprobs import Scoring
 from rlqual.trainer.parts import Parts, load_parts
 from rlqual.trainer.sampler import SamplerSettings
 from rlqual.trainer.sampler_service import SamplerService, load_task
-from rlqual.trainer.task import sampler_settings
+from rlqual.trainer.task import Rescorer, sampler_settings
 from rlqual.trainer.team import Team, shard, share
 from rlqual.trainer.updates import run_update
 from rlqual.trainer.worker import Sampler, Worker
-from rlqual.witness.rewards import Rescorer
 
 
 def run_phase(
@@ -91,19 +92,20 @@ def start_worker(
         last_update=arm.training.split_after if job.phase == "split" else arm.training.updates,
     )
     seed_everything(arm.training.seed + team.rank)
+    inputs = task.inputs()
+    if unsharded is not None:  # shards have no SHA-256 to compare with the driver's
+        inputs = dataclasses.replace(inputs, hashes=inputs.hashes | {"weights": weights_sha256(unsharded)})
+    rescore = Rescorer(task.tokenizer, task.reward, parse_shaping(arm.shaping), task.rows, arm.scoring.timeout_seconds)
     worker.capture = Capture(
         job.phase_folder,
         job.phase,
         job.declared,
         model,
-        inputs=task.inputs(),
+        inputs=inputs,
         heldout={row.id: task.prompt_tokens[row.id] for row in task.packet.heldout},
         tokenizer=task.tokenizer,
-        replay=arm.training.replay,
-        rescore=Rescorer(
-            task.tokenizer, task.reward, parse_shaping(arm.shaping), task.rows, arm.scoring.timeout_seconds
-        ),
-        witness_model=worker.whole_model if sharded else None,
+        replay=ReplayRequest(job.snapshots) if job.snapshots else None,
+        rescore=rescore if arm.training.replay else None,
     )
     return worker
 

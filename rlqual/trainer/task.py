@@ -2,12 +2,14 @@
 
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
+from rlqual.capture.rewards import Scores
 from rlqual.errors import InputError
 from rlqual.evidence.records import Inputs
 from rlqual.evidence.trajectories import Trajectory
@@ -16,7 +18,8 @@ from rlqual.models.folders import weight_files_sha256
 from rlqual.models.pretrained import load_config, load_tokenizer, quietly
 from rlqual.packets import Packet, Row
 from rlqual.recipe.schema import Arm
-from rlqual.rewards import Completion, load_reward
+from rlqual.rewards import Completion, Reward, load_reward
+from rlqual.rewards.shaping import Shaping
 from rlqual.text import suggest
 from rlqual.trainer.sampler import SamplerSettings
 
@@ -165,3 +168,27 @@ class DataOrder:
 @functools.lru_cache(maxsize=2)
 def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
     return random.Random(f"order {seed} {epoch}").sample(range(size), size)
+
+
+@dataclass(frozen=True)
+class Rescorer:
+    """The `Rescore` of a recipe's reward."""
+
+    tokenizer: Any
+    reward: Reward
+    shaping: Shaping
+    rows_by_id: Mapping[str, Any]  # packet rows
+    timeout: float | None = None
+
+    def __call__(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
+        completions = [self._completion(sample) for sample in samples]
+        rewards = self.reward.score(completions, self.timeout)
+        return [
+            (raw, self.shaping.apply(raw, completion)) for raw, completion in zip(rewards, completions, strict=True)
+        ]
+
+    def _completion(self, sample: Trajectory) -> Completion:
+        row = self.rows_by_id[sample.prompt_id]
+        tokens = sample.completion.tolist()
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return Completion(row.prompt, text, tokens, row.fields, sample.finish == "length")

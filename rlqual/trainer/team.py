@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlqual.models.forward import damped_loop
+from rlqual.tensors.shards import is_sharded
 
 Item = TypeVar("Item")
 
@@ -83,14 +84,10 @@ def shard(model: nn.Module, workers: int, device: torch.device) -> nn.Module:
     return model
 
 
-def release(model: Any) -> None:
-    """After a forward pass with no backward one, which leaves the root's weights gathered."""
-    if hasattr(model, "reshard"):
-        model.reshard()
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. For a sharded one, every rank must ask at the same time."""
+    gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    return gathered
 
 
 def own_part(tensor: Any) -> Tensor:

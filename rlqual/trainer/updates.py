@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from rlqual.capture.micro_batch import MicroBatch
-from rlqual.capture.tensors import whole
 from rlqual.errors import RlqualError
 from rlqual.models.forward import loop_mix
+from rlqual.tensors.shards import reshard
 from rlqual.trainer.batches import PaddedBatch, filler_batch
 from rlqual.trainer.losses import Count, LossInputs
 from rlqual.trainer.parts import Parts
 from rlqual.trainer.policy import trainable
 from rlqual.trainer.sampler_service import SamplerService
-from rlqual.trainer.team import own_part, release
+from rlqual.trainer.team import own_part, whole
 from rlqual.trainer.worker import Batch, Draw, Order, Request, Worker
 
 
@@ -77,7 +77,7 @@ def _fillers(worker: Worker, batches: list[PaddedBatch]) -> list[PaddedBatch]:
 def _constant_logprobs(worker: Worker, parts: Parts, model: nn.Module, batch: PaddedBatch) -> Tensor:
     scoring = dataclasses.replace(worker.scoring, every_loop=False, entropy=False)
     scores = parts.score_tokens(model, batch, scoring)
-    release(model)
+    reshard(model)
     return scores.last
 
 

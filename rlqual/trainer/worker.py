@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rlqual.capture.door import Capture
-from rlqual.capture.tensors import whole
 from rlqual.evidence.codec import from_json, to_json
 from rlqual.evidence.records import SamplerReport
 from rlqual.evidence.trajectories import Trajectory
@@ -20,7 +19,7 @@ from rlqual.trainer.job import Job
 from rlqual.trainer.logprobs import Scoring
 from rlqual.trainer.policy import copy_weights, trainable
 from rlqual.trainer.task import DataOrder, Task
-from rlqual.trainer.team import Team
+from rlqual.trainer.team import Team, whole
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,9 @@ class RayLauncher(Launcher):
 
     def _start(self, arm: Arm) -> Supervisor:
         workers = arm.workers
-        expected = [process_count(each) for each in self._arms for _ in PHASES]
+        expected = []
+        for each in self._arms:  # a replay follows the first phase
+            expected += [process_count(each), *[1] * each.training.replay, *[process_count(each)] * (len(PHASES) - 1)]
         rewards = sorted({each.reward for each in (arm, *self._arms)})
         settings = RaySettings(workers.address, workers.wait_seconds, expected, rewards)
         environment = _ray_environment(_environment(), embedded=workers.address is None)

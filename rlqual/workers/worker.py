@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from rlqual.errors import RlqualError
+from rlqual.evidence.layout import REPLAY
 from rlqual.evidence.records import BreakKind
 from rlqual.guard import stalls, tracer
 from rlqual.guard.journal import Journal
@@ -34,8 +35,10 @@ SETTINGS = {
 }
 PRELOADED = (
     "rlqual.trainer.phases",
+    "rlqual.models.stock",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
+    "numpy.ma",  # `unique` imports it
     "torch._dynamo",  # optimizers import it
 )
 _PEER_GONE = re.compile(r"by peer|Connection (reset|closed|refused)|Broken pipe|remote process exited|ncclRemoteError")
@@ -90,10 +93,15 @@ def interface_of(address: str) -> str | None:
 def train(job: Job, rank: int, device: str, store: Callable[[], Any], remote_sampler: Any = None) -> None:
     import torch.distributed
 
+    from rlqual.replay.phase import replay_phase
     from rlqual.trainer.phases import run_phase
 
     workers = job.arm.workers
     stalls.offer_stack(stacks_folder(job), remote=workers.address is not None)
+    if job.phase == REPLAY and job.snapshots:
+        told = partial(note_progress, job.phase_folder)
+        replay_phase(job.phase_folder.parent, job.snapshots, device=device, progress=told)
+        return
     if ":" in job.arm.reward:  # the user's own
         tracer.watch(Journal.beside(job.checkpoint_folder))
     ours = set(sys.modules)

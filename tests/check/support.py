@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from rlqual.adapters.script.replay import Interpreter
 from rlqual.capture.session import Options
 from rlqual.evidence import read_run
 from rlqual.evidence.records import Waivers
@@ -139,9 +140,17 @@ def write_script(folder, code="", **config):
     (folder / "train.py").write_text(script)
 
 
+def replaying_as(command):
+    """The replay of a script that the warm server runs is a fork of that server too."""
+    if WARM_SERVER not in command:
+        return contextlib.nullcontext()
+    cold = Interpreter.command
+    return mock.patch.object(Interpreter, "command", lambda *given: [*warm(cold(*given)[1]), cold(*given)[2]])
+
+
 def check_in(folder, command, options=None, **wanted):
     out = Path(tempfile.mkdtemp(prefix="run-", dir=folder))
-    with contextlib.chdir(folder), mock.patch.dict(os.environ, OFFLINE):
+    with contextlib.chdir(folder), mock.patch.dict(os.environ, OFFLINE), replaying_as(command):
         _, judgement = check(Check(command, options or Options(), **{"timeout": 300, **wanted}), out, key=shared_key())
     return Checked(out, judgement)
 

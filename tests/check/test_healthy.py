@@ -17,7 +17,7 @@ def assert_trains_as_unobserved(checked, folder, processes=1):
     assert not (folder / "output").exists()
     run_plainly(folder, warm(processes=processes))
     (saved,) = (folder / "output").glob("*.safetensors")
-    plain = sha256s(load_file(saved).items())
+    plain = sha256s(load_file(saved))
     for phase in (checked.arm.continuous, checked.arm.resume):
         observed = {
             name.replace(".default.", "."): digest for name, digest in phase.workers[0].done.state.weights.items()

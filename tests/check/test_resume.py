@@ -87,13 +87,11 @@ extra["callbacks"] = [Unseed()]
 """
 
 
-def test_a_nondeterministic_stack_is_inconclusive_until_it_is_declared(tmp_path):
-    checked = check_script(tmp_path, UNSEEDED_SAMPLING)
-    assert checked.verdict == "inconclusive", repr(checked)
-    assert "--nondeterministic" in checked.gate("resume-recovery")["cause"]
-    checked = check_script(tmp_path, UNSEEDED_SAMPLING, options=Options(deterministic=False))
-    checked.assert_waived("resume-recovery", "heldout-equality")
-    assert "declared nondeterministic" in checked.notes
+@pytest.mark.parametrize("deterministic", [None, pytest.param(False, marks=pytest.mark.long)])
+def test_an_unseeded_sampler_is_judged_in_the_weaker_form(tmp_path, deterministic):
+    checked = check_script(tmp_path, UNSEEDED_SAMPLING, options=Options(deterministic=deterministic))
+    checked.assert_healthy()
+    assert "does not repeat itself" in " ".join(checked.judgement.caveats)
 
 
 @pytest.mark.parametrize(

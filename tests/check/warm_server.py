@@ -35,7 +35,7 @@ def serve(address):
     import rlqual.recorder.loop  # noqa: F401
     from rlqual.workers.worker import preload
 
-    preload("rlqual.adapters.script.hooks", "rlqual.adapters.trl.containment")
+    preload("rlqual.adapters.script.hooks", "rlqual.adapters.trl.containment", "rlqual.replay.process", "numpy.ma")
     server = socket.socket(socket.AF_UNIX)
     server.bind(address)
     server.listen()

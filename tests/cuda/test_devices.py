@@ -1,4 +1,4 @@
-"""The trainer, the recorder and the witness on pretended GPUs; and mistakes of each kind, which those must find."""
+"""The trainer, the recorder and the replay on pretended GPUs; and mistakes of each kind, which those must find."""
 
 import inspect
 import textwrap
@@ -9,16 +9,18 @@ import torch
 from rlqual.capture.door import Capture
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.probes import StepProbe
+from rlqual.capture.replay_plan import ReplayRequest
 from rlqual.evidence.declaration import Declaration, DeclaredModel, DeclaredObjective
 from rlqual.evidence.layout import RunFolder
 from rlqual.evidence.records import Inputs
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.gates.judgement import judge_gate
 from rlqual.gates.table import GATE_NAMES
+from rlqual.models import forward
 from rlqual.models.pretrained import load_model
 from rlqual.models.tiny import tiny_folder
+from rlqual.replay import gradients
 from rlqual.trainer.sampler import NextToken, SamplerSettings
-from rlqual.witness.plain import PlainModel
 from rlqual.workers.resources import given_gpu
 from tests.cuda.pretend import DeviceMistake, pretended_gpus
 from tests.trainer.support import assert_resumed_exactly, evidence_of, shallow_arm, train
@@ -82,7 +84,8 @@ def record_a_split_model(folder):
         model = split_over_two_gpus(model).train()
         optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
         phase = RunFolder(folder).phase("arm", "continuous")
-        capture = Capture(phase, "continuous", declared, model, inputs=Inputs())
+        replay = ReplayRequest(folder / "snapshots", own_model="it is split")
+        capture = Capture(phase, "continuous", declared, model, inputs=Inputs(), replay=replay)
         capture.ready(0, optimizer)
         capture.rollout(samples, None)
         ids = torch.tensor([sample.tokens.tolist() for sample in samples], device="cuda:0")
@@ -136,7 +139,7 @@ def plant(monkeypatch, owner, name, old, new):
     ("mistake", "said"),
     [
         ((NextToken, "draw", "dtype=torch.float64, device=device", "dtype=torch.float64"), "tensors on cpu and cuda:1"),
-        ((StepProbe, "_gather", ".cpu().numpy()", ".numpy()"), "NumPy cannot read a tensor on cuda:1"),
+        ((StepProbe, "_read", ".cpu().numpy()", ".numpy()"), "NumPy cannot read a tensor on cuda:1"),
         (
             (
                 NextToken,
@@ -157,11 +160,12 @@ def test_a_planted_mistake_in_the_trainer_is_found(tmp_path, monkeypatch, mistak
 def test_a_planted_index_on_another_gpu_is_found(tmp_path, monkeypatch):
     plant(
         monkeypatch,
-        PlainModel,
-        "forward",
-        "input_ids = input_ids.to(",
-        "keep, input_ids = keep.to(self.device), input_ids.to(",
+        forward,
+        "forward_any",
+        "    if is_transformers(",
+        "    keep = keep.to(device)\n    if is_transformers(",
     )
+    monkeypatch.setattr(gradients, "forward_any", forward.forward_any)
     with pytest.raises(DeviceMistake, match="an index on cuda:0 into a tensor on cuda:1"):
         record_a_split_model(tmp_path)
 

@@ -44,6 +44,7 @@ def make(python, out, *words):
     return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
 
 
+@pytest.mark.guest
 def test_the_host_lacks_what_it_should(python, tmp_path):
     code = f"from importlib.util import find_spec; print([name for name in {LACKING} if find_spec(name)])"
     assert subprocess.check_output([python, "-I", "-c", code], cwd=tmp_path, text=True) == "[]\n"
@@ -63,6 +64,7 @@ def rehearsed(python, out, only):
     return trials
 
 
+@pytest.mark.guest
 def test_a_trial_of_each_kind_passes(python, tmp_path):
     trials = rehearsed(python, tmp_path, "qualify/grpo/float32 noise/moe/bfloat16/dropout fault/input-audit timed-")
     assert len(trials) == 5

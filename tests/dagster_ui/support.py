@@ -12,13 +12,13 @@ from rlqual.pipelines.standing import Settings, definitions
 from tests.support.runs import model_folder, shared_key, shared_launcher
 
 JOB = "rlqual_qualify"
-WITNESSED = f"""\
+REPLAYED = f"""\
 model: {{name: {model_folder()}}}
 reward: letter-share
 sampling: {{samples_per_prompt: 4, max_new_tokens: 8}}
 optimizer: {{lr: 1e-3}}
 """
-RECIPE = WITNESSED + "training: {updates: 2, split_after: 1, prompts_per_update: 2, replay: false}\n"
+RECIPE = REPLAYED + "training: {updates: 2, split_after: 1, prompts_per_update: 2, replay: false}\n"
 FAULTY = RECIPE.replace("lr: 1e-3", "name: sgd, lr: 1e-3")
 
 

@@ -8,9 +8,9 @@ def test_an_asset_trains_on_cuda_through_ray(tmp_path, instance):
     pytest.importorskip("ray")
     from rlqual.evidence import read_run
     from rlqual.workers import RayLauncher
-    from tests.dagster_ui.support import WITNESSED, failures, folder_of, made, qualify, settings_in
+    from tests.dagster_ui.support import REPLAYED, failures, folder_of, made, qualify, settings_in
 
-    settings = settings_in(tmp_path, {"gpu.yaml": WITNESSED + "workers: {device: cuda}\n"}, launcher=RayLauncher)
+    settings = settings_in(tmp_path, {"gpu.yaml": REPLAYED + "workers: {device: cuda}\n"}, launcher=RayLauncher)
     result = qualify(settings, instance, "gpu.yaml")
 
     assert "qualified" in made(result), failures(result)

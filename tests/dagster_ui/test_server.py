@@ -16,7 +16,7 @@ from rlqual.errors import InputError
 from rlqual.pipelines.standing.server import own_instance
 from rlqual.receipts import verify
 from tests.dagster_ui.serving import serving
-from tests.dagster_ui.support import RECIPE, WITNESSED, settings_in
+from tests.dagster_ui.support import RECIPE, REPLAYED, settings_in
 from tests.support.processes import is_alive, loopback_only
 from tests.support.runs import shared_key
 
@@ -89,7 +89,7 @@ def test_the_daemon_launches_real_runs_from_both_ticks_on_loopback_alone(tmp_pat
 
 @pytest.mark.long
 def test_stopping_signs_the_running_and_the_waiting_run_and_state_lasts(tmp_path):
-    slow = WITNESSED + "training: {updates: 100000}\n"
+    slow = REPLAYED + "training: {updates: 100000}\n"
     settings = settings_in(tmp_path, {"a.yaml": slow, "b.yaml": slow})
 
     def training():

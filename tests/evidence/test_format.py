@@ -34,7 +34,7 @@ def test_trajectories_come_back_from_files_and_from_plain_json(tmp_path_factory,
 
 def test_a_trained_token_takes_at_most_64_bytes(tmp_path):
     write_run(tmp_path, Size(length=500, stops=False, updates=1, restarts=False))
-    files = [file for name in ("trajectories", "segments", "witness-update") for file in tmp_path.rglob(f"{name}-*")]
+    files = [file for name in ("trajectories", "segments", "replayed-update") for file in tmp_path.rglob(f"{name}-*")]
     assert len(files) == 6
     assert sum(file.stat().st_size for file in files) <= 64 * 8 * 500
 

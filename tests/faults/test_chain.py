@@ -19,7 +19,7 @@ from tests.support.runs import ONE_ARM, result_of, run_tiny, shared_launcher
 
 MISTAKES = "tests.faults.mistakes"
 SMALL = (ONE_ARM, "training.prompts_per_update=2")
-CHAIN_ONLY = (*SMALL, "training.replay=false")  # no link of the chain needs the witness
+CHAIN_ONLY = (*SMALL, "training.replay=false")  # no link of the chain needs the replay
 
 
 def assert_rejected_at(judgement, gate, cause):

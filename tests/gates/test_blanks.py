@@ -78,7 +78,7 @@ def by_kind(arm):
 
 
 def check_blanks(arm, draw, each):
-    """Two witnesses of a comparison: the gate counts it, or it notices when the field is spoiled."""
+    """Two replays of a comparison: the gate counts it, or it notices when the field is spoiled."""
     healthy, hollow = {result.gate: result for result in judge_arm(arm)}, []
     kinds = by_kind(arm)
     assert len(kinds) > 40

@@ -75,9 +75,9 @@ def test_a_pass_has_no_value_above_its_tolerance_and_says_how_much_it_compared(a
             assert not isinstance(limit, float) or value <= limit, (result.gate, name)
 
 
-def test_the_witnesss_share_is_in_the_result(arm):
+def test_the_replays_share_is_in_the_result(arm):
     drawn = sum(len(sample.sampled) for timeline in arm.timelines for b in timeline.batches for sample in b.samples)
-    seen = sum(len(sample.logprobs) for one in first(arm).witnessed_rollouts.values() for sample in one.samples)
+    seen = sum(len(sample.logprobs) for one in first(arm).replayed_rollouts.values() for sample in one.samples)
     coverage = judge_gate(arm, "logprob-agreement").measured["coverage"]
     assert coverage["sampled tokens"] == {"compared": seen, "recorded": drawn}
     assert seen < drawn
@@ -85,7 +85,7 @@ def test_the_witnesss_share_is_in_the_result(arm):
 
 @pytest.mark.parametrize(("factor", "status"), [(-1, FAIL), (1, UNMEASURED)])
 def test_a_noisy_update_is_not_dropped(arm, factor, status):
-    edit_record(first(arm).witnessed_updates, 3, gradient_noise=0.03)
+    edit_record(first(arm).replayed_updates, 3, gradient_noise=0.03)
     scale_gradient(arm, 3, factor)
     expect(arm, "gradient-replay", status, "update 3")
 
@@ -94,8 +94,8 @@ def test_a_noisy_update_is_not_dropped(arm, factor, status):
     ("noise", "factor", "status"), [(0.12, 1, PASS), (0.12, 1.7, UNMEASURED), (0.2, 1, UNMEASURED)]
 )
 def test_noise_in_bfloat16_widens_no_tolerance_past_half_the_gradient(bfloat16, noise, factor, status):
-    for update in first(bfloat16).witnessed_updates:
-        edit_record(first(bfloat16).witnessed_updates, update, gradient_noise=noise)
+    for update in first(bfloat16).replayed_updates:
+        edit_record(first(bfloat16).replayed_updates, update, gradient_noise=noise)
     scale_gradient(bfloat16, 3, factor)
     assert expect(bfloat16, "gradient-replay", status).measured["tolerance"] == 0.5
 
@@ -108,7 +108,7 @@ def test_an_update_without_a_reference_is_not_dropped(arm):
 
 @pytest.mark.parametrize(("factor", "status"), [(-1, FAIL), (0, FAIL), (1.9, UNMEASURED)])
 def test_one_tensor_in_bfloat16(bfloat16, factor, status):
-    edit_record(first(bfloat16).witnessed_updates, 3, gradient_noise=0.05)  # as on SmolLM2: a tolerance of 0.3
+    edit_record(first(bfloat16).replayed_updates, 3, gradient_noise=0.05)  # as on SmolLM2: a tolerance of 0.3
     tensor = smallest_tensor(bfloat16, 3)
     scale_gradient(bfloat16, 3, factor, tensor)
     expect(bfloat16, "gradient-replay", status, first(bfloat16).updates[3].tensors[tensor].name)
@@ -129,7 +129,7 @@ def test_slopes_are_judged_in_16_bits_too(arm, wrong, status):
         slopes = np.array(row.slopes[0]) / (len(row.trained) if wrong else 1)
         return {"logprobs": to_bfloat16(row.logprobs), "slopes": [to_bfloat16(slopes)]}
 
-    edit_update(arm.split, 1, rows=narrowed)  # no witness here, so only the slopes can tell
+    edit_update(arm.split, 1, rows=narrowed)  # no replay here, so only the slopes can tell
     expect(arm, "gradient-replay", status, *["sample_mean"] * wrong)
 
 
@@ -145,7 +145,7 @@ def test_a_wrong_gradient_fails_without_log_probabilities_too(arm):
     expect(arm, "gradient-replay", FAIL, "update 2")
 
 
-def test_witnesses_of_unequal_columns(two_ranks):
+def test_replays_of_unequal_columns(two_ranks):
     gradients = two_ranks.continuous.workers[1].row_gradients
     edit_record(gradients, 2, columns=gradients[2].columns[::-1])
     expect(two_ranks, "gradient-replay", UNMEASURED, "update 2")
@@ -159,9 +159,9 @@ def test_dropout_does_not_turn_the_sampler_off(arm):
     declare(arm, model={"dropout": True})
     shift_sampler(arm, 5)
     expect(arm, "logprob-agreement", UNMEASURED, "ropout")
-    for index, witnessed in first(arm).witnessed_rollouts.items():
-        samples = [replace(seen, with_dropout=seen.logprobs + 0.05) for seen in witnessed.samples]
-        edit_record(first(arm).witnessed_rollouts, index, samples=samples)
+    for index, replayed in first(arm).replayed_rollouts.items():
+        samples = [replace(seen, with_dropout=seen.logprobs + 0.05) for seen in replayed.samples]
+        edit_record(first(arm).replayed_rollouts, index, samples=samples)
     expect(arm, "logprob-agreement", FAIL, "up to 5 nats")
 
 
@@ -186,10 +186,10 @@ def test_a_filter_does_not_turn_the_on_policy_check_off(arm):
     expect(arm, "logprob-agreement", FAIL, "resume phase", "sampler and trainer differ")
 
 
-def test_a_witnessed_resume_is_compared(arm):
-    witnessed = first(arm).witnessed_updates[3]
-    rows = [replace(row, logprobs=row.logprobs - 1) for row in witnessed.rows]
-    arm.resume.workers[0].witnessed_updates[3] = replace(witnessed, rows=rows)
+def test_a_replayed_resume_is_compared(arm):
+    replayed = first(arm).replayed_updates[3]
+    rows = [replace(row, logprobs=row.logprobs - 1) for row in replayed.rows]
+    arm.resume.workers[0].replayed_updates[3] = replace(replayed, rows=rows)
     expect(arm, "logprob-agreement", FAIL, "resume phase", "trainer's")
 
 
@@ -201,7 +201,7 @@ def test_old_log_probabilities_count_under_any_objective(arm, objective):
 
 
 def test_one_updates_noise_widens_no_other_tolerance(arm):
-    edit_record(first(arm).witnessed_updates, 3, logprob_noise=0.1)
+    edit_record(first(arm).replayed_updates, 3, logprob_noise=0.1)
     shift_sampler(arm, 0.3, rollout=1)
     expect(arm, "logprob-agreement", FAIL, "rollout 1")
 
@@ -212,9 +212,9 @@ def test_a_wide_tolerance_for_the_worst_token_is_none_for_all_of_them(bfloat16):
 
 
 def test_draws_that_cannot_be_tested(arm):
-    witnessed = first(arm).witnessed_rollouts[1]
-    samples = [replace(seen, ranks=seen.ranks * np.nan) for seen in witnessed.samples]
-    edit_record(first(arm).witnessed_rollouts, 1, samples=samples)
+    replayed = first(arm).replayed_rollouts[1]
+    samples = [replace(seen, ranks=seen.ranks * np.nan) for seen in replayed.samples]
+    edit_record(first(arm).replayed_rollouts, 1, samples=samples)
     expect(arm, "logprob-agreement", UNMEASURED, "drawn as often")
 
 
@@ -290,7 +290,7 @@ def test_a_flat_groups_advantage(arm, reward, advantage, status):
 
 
 def test_a_batch_that_was_not_scored_again(arm):
-    arm.resume.workers[0].witnessed_rewards = None
+    arm.resume.workers[0].replayed_rewards = None
     expect(arm, "reward-replay", UNMEASURED, "rollout 3")
 
 
@@ -327,7 +327,7 @@ def test_a_slot_of_another_key_size_or_kind_is_not_taken_for_zeros(slot):
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(2)).sum().backward()
-    probe = StepProbe(model, optimizer, [])
+    probe = StepProbe(dict(model.named_parameters()), optimizer, {"weight": np.arange(4), "bias": np.arange(2)})
     optimizer.step()
     optimizer.state[model.weight]["exp_avg"] = slot
     assert [tensor.moments_read for tensor in probe.after_step()[0]] == [False, True]
@@ -424,9 +424,9 @@ def test_a_crash_in_a_gate_is_ours_and_cannot_be_waived(healthy_folder, monkeypa
     assert "a bug in rlqual" in judgement.broke_off[0]
 
 
-def test_without_a_witness_sampler_and_trainer_are_still_compared(arm):
+def test_without_a_replay_sampler_and_trainer_are_still_compared(arm):
     for worker in (worker for phase in arm.phases for worker in phase.workers):
-        worker.witnessed_rollouts, worker.witnessed_updates = {}, {}
-    assert expect(arm, "logprob-agreement", UNMEASURED, "witness").measured["weaker_form_held"]
+        worker.replayed_rollouts, worker.replayed_updates = {}, {}
+    assert expect(arm, "logprob-agreement", UNMEASURED, "not replayed").measured["weaker_form_held"]
     edit_samples(arm.continuous, lambda sample: {"logprobs": [value - 2 for value in sample.logprobs]}, only=2)
     assert "weaker_form_held" not in expect(arm, "logprob-agreement", FAIL, "update 2", "differ by 2 nats").measured

@@ -33,7 +33,7 @@ def test_no_evidence_passes_nothing():
 
 def test_mixed_rewards_and_kept_advantages_in_different_updates_do_not_pass(arm):
     edit_update(arm.continuous, 1, rows=lambda row: {"trained": [], "logprobs": [], "ref_logprobs": [], "slopes": [[]]})
-    arm.continuous.workers[0].witnessed_updates.clear()
+    arm.continuous.workers[0].replayed_updates.clear()
     for later in (2, 3):
         edit_samples(arm.continuous, lambda sample: {"reward": 1.0}, only=later)
     found = statuses(arm)
@@ -66,7 +66,7 @@ def test_a_gradient_in_another_update_than_the_reward_signal_does_not_pass(arm):
 )
 def test_flat_rewards_are_told_apart(arm, change, cause, advice):
     edit_samples(arm.continuous, change)
-    arm.continuous.workers[0].witnessed_rollouts.clear()
+    arm.continuous.workers[0].replayed_rollouts.clear()
     result = judge_gate(arm, "mixed-reward-groups")
     assert result.status is Status.FAIL
     assert cause in result.cause
@@ -100,7 +100,7 @@ def test_a_nondeterministic_stack_is_unmeasured_and_its_first_stage_named(arm):
     make_unstable(arm)
     result = judge_gate(arm, "resume-recovery")
     assert result.status is Status.UNMEASURED
-    assert "update 1 of the split phase, the gradient differs" in result.cause
+    assert "update 1 of the second launch, the gradient differs" in result.cause
     assert "use_deterministic_algorithms" in result.cause
 
 

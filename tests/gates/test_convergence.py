@@ -52,6 +52,7 @@ def test_a_rate_too_low_to_learn_is_inconclusive(tmp_path):
     assert judgement.verdict is Verdict.INCONCLUSIVE
 
 
+@pytest.mark.long
 def test_a_negated_loss_does_not_pass(tmp_path):
     _, judgement = run_tiny(tmp_path, *LEARNING, parts="rlqual.faults.injections.losses:loss_sign_flipped")
     assert "reward does not rise but falls" in result_of(judgement, "convergence").cause

@@ -36,12 +36,13 @@ def copy(healthy_folder, tmp_path):
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_one_harmed_file_makes_the_run_inconclusive(tmp_path, harm):
+@pytest.mark.parametrize("stride", [len(HARMS), pytest.param(1, marks=pytest.mark.long)])
+def test_one_harmed_file_makes_the_run_inconclusive(tmp_path, harm, stride):
     copy = shutil.copytree(shared_run(ONE_ARM)[0].path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     records = [path for path in sorted((copy / "evidence").rglob("*")) if path.suffix not in ("", ".log")]
-    kinds = {path.name.split("-0")[0] + path.suffix: path for path in records}
+    kinds = {(path.name.split("-0")[0], path.suffix, path.parent.name == "replay"): path for path in records}
     assert len(kinds) > 10
-    for path in kinds.values():
+    for path in list(kinds.values())[list(HARMS).index(harm) % stride :: stride]:
         content = path.read_bytes()
         HARMS[harm](path)
         judgement = audit_saved(RunFolder(copy))
@@ -54,9 +55,10 @@ def test_one_harmed_file_makes_the_run_inconclusive(tmp_path, harm):
 def rewrite(path, document):
     """As its worker would have, so that the value alone must give it away, and no hash."""
     path.write_text(json.dumps(document))
-    done = json.loads(path.with_name("done.json").read_text())
-    done["files"][path.name] = sha256_file(path)
-    path.with_name("done.json").write_text(json.dumps(done))
+    marker = next(folder / "done.json" for folder in path.resolve().parents if (folder / "done.json").exists())
+    done = json.loads(marker.read_text())
+    done["files"][str(path.resolve().relative_to(marker.parent))] = sha256_file(path)
+    marker.write_text(json.dumps(done))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +94,8 @@ def test_a_changed_value_crashes_no_gate(copy, seed):
         ("update-0002", ["tensors", 0, "lr"], 0.5, "rejected"),
         ("update-0002", ["index"], 9, "inconclusive"),
         ("trajectories-0001", ["items", 0, "reward"], 123.0, "rejected"),
-        ("witness-rollout-0001", ["samples", 0, "sample"], 999, "inconclusive"),
-        ("witness-rewards", ["rollouts", 0, "second"], [], "inconclusive"),
+        ("../replay/rank-0/replayed-rollout-0001", ["samples", 0, "sample"], 999, "inconclusive"),
+        ("rescored", ["rollouts", 0, "second"], [], "inconclusive"),
     ],
 )
 def test_a_changed_value_is_judged_for_what_it_is(copy, file, keys, value, verdict):

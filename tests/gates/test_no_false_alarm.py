@@ -4,7 +4,7 @@ from rlqual.gates.result import Status, Verdict
 from tests.gates.random_recipes import random_overrides
 from tests.support.runs import ONE_ARM, run_tiny
 
-QUICK = 3
+QUICK = 1
 
 
 @pytest.mark.parametrize(

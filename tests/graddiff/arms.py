@@ -13,8 +13,8 @@ from tests.trainer.support import tiny_arm, train
 TRAINING = {"split_after": 1, "prompts_per_update": 2, "micro_batch": 5}
 
 
-def train_arm(path, parts=None, training=None, witness=False, updates=1, **sections):
-    arm = tiny_arm(training=TRAINING | {"replay": witness, "updates": updates} | (training or {}), **sections)
+def train_arm(path, parts=None, training=None, replay=False, updates=1, **sections):
+    arm = tiny_arm(training=TRAINING | {"replay": replay, "updates": updates} | (training or {}), **sections)
     write_record(RunFolder(path).header, RunHeader("test", ["arm"], "", {"arms": {"arm": to_json(arm)}}))
     train(path, arm, ["continuous"], parts and f"{__name__}:{parts}")
     return path

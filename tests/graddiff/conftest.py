@@ -6,4 +6,4 @@ from tests.support.shared import made_once
 
 @pytest.fixture(scope="session")
 def base():
-    return made_once("graddiff", lambda folder: train_arm(folder, witness=True, updates=2))
+    return made_once("graddiff", lambda folder: train_arm(folder, replay=True, updates=2))

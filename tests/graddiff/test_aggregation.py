@@ -39,15 +39,15 @@ def test_the_opposite_direction_matches_nothing():
 
 @pytest.mark.parametrize(("name", "updates"), [("constant", 2), ("microbatch_token_mean", 1)])
 def test_a_real_trainer_s_aggregation_is_identified(base, tmp_path, name, updates):
-    other = train_arm(tmp_path, witness=True, updates=updates, objective={"aggregation": name})
+    other = train_arm(tmp_path, replay=True, updates=updates, objective={"aggregation": name})
     sides = pair_of(base, other).aggregations
     assert [(side.found.matches, side.as_declared) for side in sides] == [(["token_mean"], True), ([name], True)]
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"witness": True}, {}, {"witness": True, "model": {"dtype": "bfloat16"}}],
-    ids=["float32", "no witness", "bfloat16"],
+    [{"replay": True}, {}, {"replay": True, "model": {"dtype": "bfloat16"}}],
+    ids=["float32", "no replay", "bfloat16"],
 )
 def test_a_declared_token_mean_that_trains_as_sample_mean_is_named(tmp_path, change):
     pair = pair_of(train_arm(tmp_path / "a", **change), train_arm(tmp_path / "b", "per_sample", **change))
@@ -59,9 +59,9 @@ def test_a_declared_token_mean_that_trains_as_sample_mean_is_named(tmp_path, cha
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [
-        ({"parts": "by_position", "witness": True}, "no_match"),
+        ({"parts": "by_position", "replay": True}, "no_match"),
         ({"sampling": {"samples_per_prompt": 1}}, "no_signal"),
-        ({"training": {"micro_batch": 12}, "witness": True}, "ambiguous"),
+        ({"training": {"micro_batch": 12}, "replay": True}, "ambiguous"),
     ],
 )
 def test_no_name_is_guessed(base, tmp_path, change, verdict):

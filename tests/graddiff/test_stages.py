@@ -52,7 +52,7 @@ def test_other_micro_batches_differ_by_rounding_alone_and_hide_no_real_change(ba
 
 
 def test_layers_show_a_gradient_of_the_same_direction_and_half_the_size(base, tmp_path):
-    pair = pair_of(base, train_arm(tmp_path, "halved", witness=True))
+    pair = pair_of(base, train_arm(tmp_path, "halved", replay=True))
     assert {"model.layers.0", "model.layers.1", "all"} <= {layer.name for layer in pair.gradients.layers}
     assert all((layer.cosine, layer.scale) == pytest.approx((1, 0.5)) for layer in pair.gradients.layers)
     assert pair.gradients.same_samples

@@ -70,6 +70,7 @@ def test_a_phase_without_progress_is_ended_with_its_stack(tmp_path):
     assert 'mishap.py", line 16 in score' in (folder.phase("grpo", "continuous") / "workers.log").read_text()
 
 
+@pytest.mark.long
 def test_a_killed_ray_actor_is_named_and_leaves_nothing(tmp_path):
     before = set(psutil.Process().children(recursive=True))
     recipe = load_recipe("tiny", [*small(), reward_that(DIE, tmp_path)])

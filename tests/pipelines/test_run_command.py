@@ -98,7 +98,7 @@ def test_a_plan_trains_nothing_and_foretells_the_checkpoint(tmp_path):
     plan = json.loads(invoke(*arguments, "--json").stdout)["arms"]["grpo"]
     assert "update 3 in new processes" in invoke(*arguments, "--set", "workers.device=cuda").stdout
     assert list(tmp_path.iterdir()) == []
-    folder, _ = shared_run()
+    folder, _ = shared_run(ONE_ARM)
     assert plan["digests"]["weight_files"] == read_run(folder.path).arms[0].plan.inputs.hashes["weight_files"]
     written = sum(path.stat().st_size for path in folder.checkpoints("grpo").rglob("*") if path.is_file())
     assert plan["checkpoint_bytes"] == pytest.approx(written, rel=0.1)

@@ -25,7 +25,7 @@ def test_the_example_qualifies_on_every_gate_and_trains_as_it_does_without_its_a
         (tmp_path / "train.py").write_text(source)
         run_plainly(tmp_path, [*warm(), "--out", name])
         weights = torch.load(tmp_path / name / "state.pt")["states"][0]
-        assert sha256s(weights.items()) == checked.arm.resume.workers[0].done.state.weights
+        assert sha256s(weights) == checked.arm.resume.workers[0].done.state.weights
 
 
 def test_importing_the_recorder_loads_nothing_heavy():

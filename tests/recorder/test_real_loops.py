@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rlqual.capture.session import Options
 from rlqual.evidence.records import Waivers
 from tests.check.support import check_in, model_folder, warm
 from tests.recorder.example import check_example
@@ -13,7 +14,8 @@ LOOP = str(Path(__file__).with_name("agent_loop.py"))
 
 def check_loop(folder, features, **wanted):
     command = warm(LOOP, processes=2 if "moved" in features else 1)
-    return check_in(folder, [*command, model_folder(), *features.split()], **wanted)
+    options = Options(own_model="stop-sequence" in features)  # a hook makes that model prefer the sequence
+    return check_in(folder, [*command, model_folder(), *features.split()], options, **wanted)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,22 @@ def test_a_healthy_loop_qualifies_with_nothing_waived(tmp_path, features):
 
 
 @pytest.mark.parametrize(
+    "features",
+    [
+        "tool generate whole",
+        "tool whole no-finish",
+        "tool generate longer no-limit",
+        "stop-sequence twice abort",
+        "packed each",
+        "packed filler per-token one-masked",
+        "moved central",
+    ],
+)
+def test_an_odd_but_healthy_loop_raises_no_alarm(tmp_path, features):
+    check_loop(tmp_path, features, waivers=Waivers(quick=True)).assert_waived("resume-recovery", "heldout-equality")
+
+
+@pytest.mark.parametrize(
     ("features", "gate", "cause"),
     [
         ("tool trains-tool", "token-ledger", "tool"),
@@ -49,6 +67,9 @@ def test_a_healthy_loop_qualifies_with_nothing_waived(tmp_path, features):
         ("packed fading", "advantage-replay", "reaches the loss with the advantage"),
         ("stop-sequence ignores-stop", "token-ledger", "goes on after"),
         ("stop-sequence strips-stop", "token-ledger", "has no end token"),
+        ("tool stop-sequence strips-stop no-finish", "token-ledger", "has no end token"),
+        ("stop-sequence hides-stop", "token-ledger", "`sampled_mask` hides"),
+        ("per-token one-masked batch-mean", "advantage-replay", "has the advantage"),
         ("moved advantages-stay", "advantage-replay", "reaches the loss with the advantage"),
         ("moved moved-twice", "data-ledger", "trained on 2 times"),
     ],

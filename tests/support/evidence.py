@@ -8,16 +8,16 @@ import numpy as np
 
 from rlqual.evidence import declaration as declared
 from rlqual.evidence import records, replays
-from rlqual.evidence.arrays import Probes, RowGradients, floats, integers
+from rlqual.evidence.arrays import PassGradients, Probes, RowGradients, floats, integers
 from rlqual.evidence.codec import write_arrays, write_record
-from rlqual.evidence.layout import RunFolder, WorkerFolder
+from rlqual.evidence.layout import REPLAY, RunFolder, WorkerFolder
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.files import sha256_file
 
 ARM, STOP, TEMPERATURE, BETA, RATE, DECAY, CLIP = "grpo", 0, 0.9, 0.04, 1e-2, 0.1, 0.05
 PROMPTS = {f"p{n}": [1 + n // 400, 1 + n // 20 % 20, 1 + n % 20] for n in range(8000)}
 HELDOUT = {f"h{n}": [2, 2, 1 + n, 3] for n in range(4)}
-WITNESSED_SAMPLES = 6
+REPLAYED_SAMPLES = 6
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Size:
     split_after: int = 2
     stops: bool = True  # else every response runs to its full length
     restarts: bool = True  # else only the continuous phase, as under --quick
-    witnessed: int = 3  # the first updates
+    replayed: int = 3  # the first updates
 
 
 def write_run(path, size=None):
@@ -81,18 +81,24 @@ class _Trainer:
 
     def run(self, folder, phase, pid):
         self.folder, self.rescored, size = folder, [], self.size
+        self.replayed = WorkerFolder.of(folder.path.parent / REPLAY, 0)
         inputs, settings = self.plan.inputs, {"objective.kl_beta": BETA, "optimizer.clip_norm": CLIP}
         process, state = records.Process("host", pid, "0"), self.state()
         self.write(
             "start", records.Start(process, 1, "cpu", self.plan.declared, inputs, settings, state, state.weights)
         )
         while self.done < (size.split_after if phase == "split" else size.updates):
-            self.update(is_witnessed=phase == "continuous" and self.done < size.witnessed)
+            self.update(is_replayed=phase == "continuous" and self.done < size.replayed)
         if phase == "split":
             self.write("checkpoint", records.Checkpoint(self.state()))
         else:
             self.hold_out(exports=phase == "resume")
-        self.write("witness-rewards", replays.WitnessedRewards(self.rescored))
+        self.write("rescored", replays.ReplayedRewards(self.rescored))
+        if phase == "continuous" and size.replayed:
+            numbers = list(range(1, min(size.replayed, size.updates) + 1))
+            self.write("replay-order", records.ReplayOrder([n - 1 for n in numbers], numbers, numbers, 2**15, {}))
+            files = {f"rank-0/{path.name}": sha256_file(path) for path in self.replayed.path.iterdir()}
+            write_record(self.replayed.path.with_name("done.json"), replays.Replay(files, {}))
         files = {path.name: sha256_file(path) for path in folder.path.iterdir()}
         self.write("done", records.Done(files, None if phase == "split" else self.state()))
 
@@ -129,7 +135,7 @@ class _Trainer:
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-6)
         return [replace(one, advantage=float(own)) for one, own in zip(samples, advantages.flat, strict=True)]
 
-    def update(self, is_witnessed):
+    def update(self, is_replayed):
         index, samples = self.done + 1, self.draw()
         report = records.SamplerReport(self.state().weights, list(self.tensors), {"sampling.temperature": TEMPERATURE})
         report.settings.update({"sampling.top_k": 0, "sampling.max_new_tokens": self.size.length})
@@ -148,14 +154,16 @@ class _Trainer:
             slopes = floats([(by_term[0] + BETA * by_term[1]) / tokens])
             values = {"advantage": sample.advantage, "logprobs": own, "ref_logprobs": ref, "slopes": slopes}
             segments.append(Segment(index, sample.id, sample.tokens, sample.sampled, at // 3, at % 3, **values))
-            rows.append(replays.WitnessedRow(own, floats(untempered[pairs])))
+            rows.append(replays.ReplayedRow(own, floats(untempered[pairs])))
         self.write("segments", segments, index)
-        if is_witnessed:
-            seen = [self.witness(sample, policy, reference, untempered) for sample in samples[:WITNESSED_SAMPLES]]
-            self.write("witness-rollout", replays.WitnessedRollout(1e-6, seen), index)
-            self.write("witness-update", replays.WitnessedUpdate(rows, 1e-6, 1e-6), index)
-            columns = np.arange(len(self.weights))
-            write_arrays(self.folder.arrays("witness-gradients", index), vars(RowGradients(columns, *terms)))
+        columns = np.arange(len(self.weights))
+        if is_replayed:
+            seen = [self.replay(sample, policy, reference, untempered) for sample in samples[:REPLAYED_SAMPLES]]
+            write_record(self.replayed.record("replayed-rollout", index), replays.ReplayedRollout(1e-6, seen))
+            write_record(self.replayed.record("replayed-update", index), replays.ReplayedUpdate(rows, 1e-6, 1e-6))
+            write_arrays(self.replayed.arrays("row-gradients", index), vars(RowGradients(columns, *terms)))
+        passes = floats(np.add.reduceat(terms[0] + BETA * terms[1], range(0, len(samples), 3), dtype=float) / tokens)
+        write_arrays(self.folder.arrays("passes", index), vars(PassGradients(columns, np.arange(len(passes)), passes)))
         self.step(floats((terms[0].sum(0, float) + BETA * terms[1].sum(0, float)) / tokens))
 
     def gradient(self, policy, pairs, slopes):
@@ -164,12 +172,12 @@ class _Trainer:
         table = (pulls - pulls.sum(1, keepdims=True) * np.exp(policy)) / TEMPERATURE
         return np.append(table, table.sum(0))
 
-    def witness(self, sample, policy, reference, untempered):
+    def replay(self, sample, policy, reference, untempered):
         pairs = sample.tokens[sample.sampled - 1], sample.tokens[sample.sampled]
         own, chances = floats(policy[pairs]), np.exp(policy[pairs[0]])
         ranks = (chances * (policy[pairs[0]] > policy[pairs][:, None])).sum(1) + np.exp(own) / 2
         values = own, floats(untempered[pairs]), own, own, integers([1] * len(own)), floats(ranks)
-        return replays.WitnessedSample(sample.id, *values, initial=floats(reference[pairs]))
+        return replays.ReplayedSample(sample.id, *values, initial=floats(reference[pairs]))
 
     def step(self, gradient):
         before, step = (self.weights, self.first, self.second), self.done + 1

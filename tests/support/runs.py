@@ -46,7 +46,7 @@ def model_folder():
 
 
 def small():
-    """Overrides for a test of what happens around training: one arm, two layers, 8 samples and no witness."""
+    """Overrides for a test of what happens around training: one arm, two layers, 8 samples and no replay."""
     return ONE_ARM, f"model.name={model_folder()}", "training.prompts_per_update=2", "training.replay=false"
 
 

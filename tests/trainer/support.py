@@ -9,6 +9,7 @@ from rlqual.evidence.reader import read_arm
 from rlqual.evidence.records import PHASES, Outcome
 from rlqual.packets import load_packet, locate_packet
 from rlqual.recipe.schema import Arm, Model, Objective, Optimizer, Sampling, Training
+from rlqual.replay.phase import replay_phase
 from rlqual.trainer.job import Job
 from rlqual.trainer.phases import run_phase
 from rlqual.trainer.plan import locate_model, plan_arm
@@ -62,7 +63,10 @@ def evidence_of(path, phases=PHASES):
 def train(path, arm, phases=PHASES, parts=None, device="cpu"):
     jobs = jobs_of(path, arm, parts)
     for phase in phases:
-        run_phase(jobs[phase], device=device)
+        snapshots = RunFolder(path).snapshots("arm", phase) if phase == "continuous" and arm.training.replay else None
+        run_phase(dataclasses.replace(jobs[phase], snapshots=snapshots), device=device)
+        if snapshots:
+            replay_phase(jobs[phase].phase_folder, snapshots, device=device)
     return evidence_of(path, phases)
 
 

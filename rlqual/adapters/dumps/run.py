@@ -49,7 +49,7 @@ SLIME_UNSAVED = {
     "stop tokens": "the files hold no stop tokens, to show where responses end",
     "logprobs": "no kept token has both `rollout_log_probs` and `log_probs`; launch with "
     "--save-debug-train-data PATH and without --use-rollout-logprobs",
-    "witness": "without a plain forward pass, an error that sampler and trainer share is unseen",
+    "replay": "without a plain forward pass, an error that sampler and trainer share is unseen",
     "noise": "If you know this stack's usual gap, give it as --logprob-tolerance",
     "gradients": "no gradient norm was saved. Launch with --ci-save-grad-norm "
     "'DIR/grad-{role}-{rollout_id}-{step_id}.pt', and in Miles --ci-test",

@@ -14,7 +14,7 @@ from transformers import get_scheduler
 from rlqual.adapters.trl.limits import absent_gates, advice_for
 from rlqual.adapters.trl.short_run import ShortRun, prompts_per_generation
 from rlqual.capture.generate_tap import other_filters, token_list
-from rlqual.capture.tensors import dtype_name, stepped_tensors, unwrap_optimizer
+from rlqual.capture.wrappers import stepped_tensors, unwrap_optimizer
 from rlqual.evidence.declaration import (
     Declaration,
     DeclaredData,
@@ -23,6 +23,7 @@ from rlqual.evidence.declaration import (
     DeclaredOptimizer,
     DeclaredSampling,
 )
+from rlqual.tensors.shards import dtype_name
 
 TESTED = {"TRL": "1.20", "transformers": "5.27"}
 _CLIPPED = {"dapo": "token_mean", "grpo": "sample_mean", "bnpo": "microbatch_token_mean", "dr_grpo": "constant"}
@@ -208,7 +209,7 @@ def _asks(config: Any, *names: str) -> bool:
 def _as_handed_over(declared: DeclaredOptimizer, config: Any, model: Any, optimizer: Any) -> DeclaredOptimizer:
     """An optimizer that the script built is its configuration, except where its GRPOConfig asks for something else."""
     asks = functools.partial(_asks, config)
-    groups = {name: group for name, (_, group) in stepped_tensors(model, optimizer).items()}
+    groups = {name: group for name, (_, group) in stepped_tensors(dict(model.named_parameters()), optimizer).items()}
 
     def shared(values: list[Any]) -> Any:
         return values[0] if values and all(value == values[0] for value in values) else None

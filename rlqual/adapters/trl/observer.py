@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -206,6 +205,7 @@ def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: 
         rescore=None if "reward-replay" in declared.absent else rewards,
         export=functools.partial(_export, trainer) if _can_export(trainer.model) else None,
         tokenizer=tokenizer_of(trainer),
+        own_model="NEFTune adds noise by a hook" if config.neftune_noise_alpha else "",
     )
     return phase, run
 
@@ -225,25 +225,21 @@ def _export(trainer: Any, folder: Path) -> nn.Module | None:
     if not trainer.is_world_process_zero():
         return None
     base = unwrapped(trainer.model)
-    options = {"dtype": base.dtype, "attn_implementation": base.config._attn_implementation}
-    options["use_kernels"] = base.use_kernels
     if (folder / "adapter_config.json").exists():
         from peft import PeftModel
 
-        fresh = type(base).from_pretrained(
-            None, config=copy.deepcopy(base.config), state_dict=_base_weights(base), **options
-        )
-        reloaded = PeftModel.from_pretrained(fresh, str(folder), torch_device="cpu")
-    else:
-        reloaded = type(base).from_pretrained(str(folder), **options)
-    model: nn.Module = reloaded.to(base.device)
+        frozen = {id(weight): weight for weight in trainer.model.parameters() if not weight.requires_grad}
+        bare = _without_adapters(copy.deepcopy(trainer.model.base_model, frozen))  # it shares the base's weights
+        return PeftModel.from_pretrained(bare, str(folder), torch_device="cpu")
+    options = {"dtype": base.dtype, "attn_implementation": base.config._attn_implementation}
+    model: nn.Module = type(base).from_pretrained(str(folder), use_kernels=base.use_kernels, **options).to(base.device)
     return model
 
 
-def _base_weights(base: nn.Module) -> dict[str, Any]:
-    adapters = ("lora_", ".modules_to_save.", "trainable_tokens_")
-    return {
-        re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name): tensor.to("cpu", copy=True)
-        for name, tensor in base.state_dict().items()
-        if not any(part in name for part in adapters)
-    }
+def _without_adapters(adapted: Any) -> Any:
+    """PEFT's own `unload` would keep the trained copy of a module that the adapter saves whole."""
+    for module in list(adapted.modules()):
+        for name, child in module.named_children():
+            if hasattr(child, "modules_to_save"):
+                setattr(module, name, getattr(child, "original_module", child))
+    return adapted.unload()

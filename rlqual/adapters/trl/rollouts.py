@@ -17,10 +17,10 @@ from rlqual.capture.generate_tap import Generated
 from rlqual.capture.ledger import as_segment, pair_up
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.prompts import name_of
-from rlqual.capture.tensors import from_every_rank
+from rlqual.capture.rewards import Scores
 from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.witness.rewards import Scores
+from rlqual.tensors.ranks import from_every_rank
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def _start() -> None:
                 _load("rlqual", [str(here.parents[3])])
             importlib.import_module("rlqual.adapters.script.hooks").install()
         except Exception as error:  # Python would go on, and run the whole job unobserved
-            print(f"rlqual cannot load in {sys.executable}, which must be 3.11 or later: {error!r}", file=sys.stderr)
+            print(f"rlqual cannot load in {sys.executable}, which must be 3.10 or later: {error!r}", file=sys.stderr)
             os._exit(1)
     _load("sitecustomize", sys.path)  # the one that this file hides
 

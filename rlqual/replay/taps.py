@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from rlqual.models.kernels import fast_linear
 
+SMALLEST_TAPPED = 2**16  # elements; a smaller weight's whole gradient costs less than a tap
+
 
 class Taps(TorchFunctionMode):
     """Adds a zero to each wanted coordinate of a linear or embedding weight; that zero's gradient is the coordinate's.
@@ -26,8 +28,9 @@ class Taps(TorchFunctionMode):
         self._matrices = {
             id(weight): (index // weight.shape[1], index % weight.shape[1], zero)
             for weight, index, zero in zip(self._weights, self._indices, self._zeros, strict=True)
-            if weight.dim() == 2
+            if weight.dim() == 2 and weight.numel() >= SMALLEST_TAPPED
         }
+        self.is_needed = bool(self._matrices) or (quick and any(w.numel() >= SMALLEST_TAPPED for w in weights.values()))
 
     def gradient(self, scalar: Tensor) -> Tensor:  # [coordinate], in the order given
         found: Sequence[Tensor | None] = [None] * (2 * len(self._zeros))
@@ -57,16 +60,3 @@ class Taps(TorchFunctionMode):
         padding = kwargs.get("padding_idx")
         learning = rows != (-1 if padding is None else padding)
         return output.index_add(-1, columns, (((inputs[..., None] == rows) & learning) * zero).to(output.dtype))
-
-
-class Jitter(TorchFunctionMode):
-    """Moves each embedding by about one unit in the last place, so that all that follows rounds differently."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func is not F.embedding:
-            return output
-        signs = 1 - 2 * (torch.arange(output.shape[-1], device=output.device) % 2)
-        return output * (1 + torch.finfo(output.dtype).eps * signs.to(output.dtype))

@@ -1,7 +1,8 @@
-"""Each trained row's own gradient, term by term, by a float32 backward pass."""
+"""Each replayed row's own gradient, term by term, by a float32 backward pass."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,94 +11,106 @@ from torch import Tensor
 from rlqual.errors import Unmeasured
 from rlqual.evidence.arrays import Floats, floats
 from rlqual.evidence.declaration import Declaration
-from rlqual.evidence.replays import WitnessedRow, WitnessedUpdate
+from rlqual.evidence.replays import ReplayedRow, ReplayedUpdate
+from rlqual.evidence.snapshots import DropoutDraw
 from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.models.forward import LoopOutputs, loop_mix
+from rlqual.models.forward import LoopOutputs, as_index, forward_any, loop_mix, token_logprobs
+from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
 from rlqual.reference import token_loss
 from rlqual.reference.slopes import RowSlopes, advantage_of, row_slopes, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
-from rlqual.witness.plain import PlainModel, RandomState, as_index, set_generators, token_logprobs
-from rlqual.witness.samples import NOISE_SEQUENCES, largest_gap
-from rlqual.witness.taps import Taps
-from rlqual.witness.temperature import enough_for_a_fit, fit_temperature
+from rlqual.replay.plain import PlainModel
+from rlqual.replay.taps import Taps
+from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
+from rlqual.tensors.generators import generators_sha256, set_generators
+
+ROUTED_NOISE_SEQUENCES = 16  # rounding sends a token to another expert only now and then
+
+Work = Sequence[tuple[Segment, RowSlopes | None]]
 
 
 @dataclass(frozen=True)
-class DropoutDraw:
-    """What it takes to draw a micro-batch's dropout masks again: its padded shape and the generator's state."""
-
-    input_ids: Tensor
-    attention_mask: Tensor
-    packed_positions: Tensor | None
-    rng_state: RandomState
-
-
-@dataclass(frozen=True)
-class TrainedUpdate:
-    """One worker's share."""
+class TrainedRows:
+    """Of one worker in one update."""
 
     segments: Sequence[Segment]
     sample_of: Callable[[Segment], Trajectory | None]
-    draws: Sequence[DropoutDraw | None]  # by micro-batch
-
-    @property
-    def has_signal(self) -> bool:
-        return any(len(one.trained) and advantage_of(one, self.sample_of(one)) for one in self.segments)
+    draws: Mapping[int, DropoutDraw]  # by micro-batch, where dropout was active
 
 
 @dataclass(frozen=True)
 class _Finding:
-    logprobs: WitnessedRow
+    logprobs: ReplayedRow
     gradients: Floats  # [term, coordinate]: reward, KL, entropy
 
 
-def witness_rows(
-    plain: PlainModel, trained: TrainedUpdate, declared: Declaration, coordinates: Mapping[str, Tensor]
-) -> tuple[WitnessedUpdate, Floats | None]:
+def replay_rows(
+    plain: PlainModel, trained: TrainedRows, declared: Declaration, coordinates: Mapping[str, Tensor]
+) -> tuple[ReplayedUpdate, Floats | None]:
     """The gradients are [term, segment, coordinate]; None where the objective cannot be replayed."""
     segments = trained.segments
     if not all(map(_has_targets_inside, segments)):
-        return WitnessedUpdate([], skipped="the loss mask keeps padding"), None
+        return ReplayedUpdate([], skipped="the loss mask keeps padding"), None
     if not _can_draw_again(plain, trained):
-        return WitnessedUpdate([], skipped="dropout on packed rows is replayed only in a transformers model"), None
-    skipped = "" if coordinates else "no tensor is trainable"
+        return ReplayedUpdate([], skipped="dropout on packed rows is replayed only in a transformers model"), None
+    scoring = _Replay(plain, trained, declared, {})
     if any(len(one.trained) and one.logprobs is None for one in segments):  # a loss with a forward pass of its own
-        scored = _Replay(plain, trained, declared, {}).run([(one, None) for one in segments], noisy=False)
-        segments = [with_logprobs(one, found.logprobs) for one, found in zip(segments, scored, strict=True)]
-    try:
-        slopes: Sequence[RowSlopes | None] = [
-            row_slopes(one, trained.sample_of(one), declared.objective) for one in segments
-        ]
-    except Unmeasured as reason:
-        skipped = str(reason)
-    if skipped:
-        slopes, coordinates = [None] * len(segments), {}
-    replay = _Replay(plain, trained, declared, coordinates)
-    work = list(zip(segments, slopes, strict=True))
-    exact = replay.run(work, noisy=False)
+        segments = list(map(with_logprobs, segments, scoring.logprobs(segments)))
+    slopes, skipped = _slopes(segments, trained, declared)
+    skipped = skipped if coordinates else "no tensor is trainable"
+    replay = _Replay(plain, trained, declared, {} if slopes is None else coordinates)
+    work = list(zip(segments, slopes if slopes and coordinates else [None] * len(segments), strict=True))
+    exact = replay.run(work)
+    update = replace(_noise(replay, work, exact), skipped=skipped, by_recorded_slopes=bool(skipped and slopes))
 
-    # Noise is measured where it weighs most: on the largest gradients, else on the longest rows.
-    sizes = [(float(np.linalg.norm(found.gradients)), len(found.logprobs.logprobs)) for found in exact]
-    distinct = {size: at for at, size in enumerate(sizes)}
-    chosen = [distinct[size] for size in sorted(distinct, reverse=True)[:NOISE_SEQUENCES]]
-    pairs = list(zip([exact[at] for at in chosen], replay.run([work[at] for at in chosen], noisy=True), strict=True))
-    error = sum(float(((found.gradients - noisy.gradients) ** 2).sum()) for found, noisy in pairs)
-    size = sum(sizes[at][0] ** 2 for at in chosen)
-    update = WitnessedUpdate(
-        rows=[found.logprobs for found in exact],
-        logprob_noise=largest_gap(*([pair[side].logprobs.logprobs for pair in pairs] for side in (0, 1))),
-        gradient_noise=(error / size) ** 0.5 if size else 0.0,
-        skipped=skipped,
-    )
     recorded = [floats([]) if one.logprobs is None else one.logprobs for one in segments]
-    gap = largest_gap(recorded, [seen.logprobs for seen in update.rows])
+    gap = largest_gap(recorded, [found.logprobs.logprobs for found in exact])
     if gap > logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, update.logprob_noise):
         update = replace(update, temperature=trainer_temperature(plain, trained, declared))
+        if not (replay.drew_alike or update.temperature):
+            undropped = _Replay(plain, replace(trained, draws={}), declared, {}).logprobs(segments)
+            lost = "the dropout masks could not be drawn again, as the trainer draws them in another way"
+            return replace(update, rows=list(undropped), skipped=lost, masks_lost=True), None
     gradients = np.array([found.gradients for found in exact], np.float32).reshape(len(exact), 3, replay.width)
-    return update, None if skipped else gradients.transpose(1, 0, 2)
+    return update, gradients.transpose(1, 0, 2) if replay.width and slopes is not None else None
 
 
-def trainer_temperature(plain: PlainModel, trained: TrainedUpdate, declared: Declaration) -> float | None:
+def _slopes(
+    segments: Sequence[Segment], trained: TrainedRows, declared: Declaration
+) -> tuple[list[RowSlopes] | None, str]:
+    """The declared objective's. Else the recorded ones, if they tell all of a row, and why."""
+    try:
+        return [row_slopes(one, trained.sample_of(one), declared.objective) for one in segments], ""
+    except Unmeasured as reason:
+        recorded = [one.slopes[0] for one in segments if one.slopes is not None and len(one.slopes) == 1]
+        if len(recorded) < len(segments) or declared.objective.score_centering or declared.objective.entropy_coef:
+            return None, str(reason)
+        return [RowSlopes(own, np.zeros_like(own)) for own in recorded], str(reason)
+
+
+def _noise(replay: "_Replay", work: Work, exact: list[_Finding]) -> ReplayedUpdate:
+    """Measured where it weighs most: on the largest gradients, else on the longest rows. Dropout is no noise."""
+    plain, rows = replay.plain, [found.logprobs for found in exact]
+    sizes = {(float(np.linalg.norm(one.gradients)), len(one.logprobs.logprobs)): at for at, one in enumerate(exact)}
+    most = ROUTED_NOISE_SEQUENCES if plain.is_routed else NOISE_SEQUENCES
+    chosen = [sizes[size] for size in sorted(sizes, reverse=True)[:most]]
+    work, exact = [work[at] for at in chosen], [exact[at] for at in chosen]
+    if replay.trained.draws:
+        replay = _Replay(plain, replace(replay.trained, draws={}), replay.declared, replay.coordinates)
+        exact = replay.run(work)
+    noisy = replay.run(work, rounding=plain.dtype or "float32", jitter=True)
+    error = sum(float(((one.gradients - other.gradients) ** 2).sum()) for one, other in zip(exact, noisy, strict=True))
+    size = sum(float((found.gradients**2).sum()) for found in exact)
+    moved = gaps(*([found.logprobs.logprobs for found in side] for side in (exact, noisy)))
+    return ReplayedUpdate(
+        rows=list(rows),
+        logprob_noise=float(moved.max(initial=0)),
+        gradient_noise=(error / size) ** 0.5 if size else 0.0,
+        mean_noise=float(moved.mean()) if plain.is_routed and len(moved) else None,
+    )
+
+
+def trainer_temperature(plain: PlainModel, trained: TrainedRows, declared: Declaration) -> float | None:
     """Another temperature than the declared one, if it explains the trainer's log-probabilities."""
     usable = (one for one in trained.segments if one.logprobs is not None and len(one.trained))
     chosen = sorted(filter(_has_targets_inside, usable), key=lambda one: -len(one.trained))
@@ -105,13 +118,10 @@ def trainer_temperature(plain: PlainModel, trained: TrainedUpdate, declared: Dec
     if not chosen or not _can_draw_again(plain, trained):
         return None
     replay = _Replay(plain, trained, declared, {})
-
-    def last_logits(_: Taps) -> Tensor:
-        return torch.cat([outputs.logits[-1][place] for outputs, place in map(replay.forward, chosen)])
-
+    with plain.running(**replay.how):
+        logits = torch.cat([outputs.logits[-1][place] for outputs, place in map(replay.forward, chosen)])
     tokens = np.concatenate([one.tokens[one.trained] for one in chosen])
     recorded = np.concatenate([one.logprobs for one in chosen if one.logprobs is not None])
-    logits = plain.run(last_logits, dropout=declared.model.dropout)
     return fit_temperature(logits, tokens, recorded, declared.sampling.temperature)
 
 
@@ -119,34 +129,39 @@ def _has_targets_inside(segment: Segment) -> bool:
     return bool(((segment.trained > 0) & (segment.trained < len(segment.tokens))).all())
 
 
-def _can_draw_again(plain: PlainModel, trained: TrainedUpdate) -> bool:
+def _can_draw_again(plain: PlainModel, trained: TrainedRows) -> bool:
     """A plain module takes token ids alone, so it cannot be told where a packed trajectory starts."""
-    return hasattr(plain.model, "config") or all(not draw or draw.packed_positions is None for draw in trained.draws)
+    return plain.takes_layout or all(draw.packed_positions is None for draw in trained.draws.values())
 
 
 class _Replay:
     def __init__(
-        self, plain: PlainModel, trained: TrainedUpdate, declared: Declaration, coordinates: Mapping[str, Tensor]
+        self, plain: PlainModel, trained: TrainedRows, declared: Declaration, coordinates: Mapping[str, Tensor]
     ) -> None:
-        self.plain, self.trained, self.coordinates, self.dropout = plain, trained, coordinates, declared.model.dropout
+        self.plain, self.trained, self.declared, self.coordinates = plain, trained, declared, coordinates
         self.objective, self.sampling = declared.objective, declared.sampling
         self.with_entropy = declared.objective.entropy_coef or declared.omits("objective.entropy_coef")
         self.width = sum(map(len, coordinates.values()))
+        # A GPU's dropout masks depend on the dtype and the kernel, so there even equal draws prove nothing.
+        on_a_gpu = bool(trained.draws) and plain.devices[0].type != "cpu"
+        self.how: dict[str, Any] = {"dropout": bool(trained.draws), "rounding": plain.dtype if on_a_gpu else None}
+        self.drew_alike = not on_a_gpu
 
-    def run(self, work: Sequence[tuple[Segment, RowSlopes | None]], noisy: bool) -> list[_Finding]:
-        def find_all(taps: Taps) -> list[_Finding]:
+    def logprobs(self, segments: Sequence[Segment]) -> list[ReplayedRow]:
+        return [found.logprobs for found in self.run([(one, None) for one in segments])]
+
+    def run(self, work: Work, **how: Any) -> list[_Finding]:
+        with self.plain.running(self.coordinates, **self.how | how) as taps:
             return list(self._find(work, taps))
 
-        return self.plain.run(find_all, coordinates=self.coordinates, noisy=noisy, dropout=self.dropout)
-
-    def _find(self, work: Sequence[tuple[Segment, RowSlopes | None]], taps: Taps) -> Iterator[_Finding]:
+    def _find(self, work: Work, taps: Taps) -> Iterator[_Finding]:
         repeats: dict[object, _Finding] = {}
         for segment, slopes in work:
             if not len(segment.trained):
-                yield _Finding(WitnessedRow(floats([]), floats([])), np.zeros((3, self.width)))
+                yield _Finding(ReplayedRow(floats([]), floats([])), np.zeros((3, self.width)))
                 continue
             inputs = [segment.tokens, segment.trained, *((slopes.reward, slopes.kl) if slopes else ())]
-            is_unique = self.trained.draws[segment.micro_batch] or self.objective.score_centering
+            is_unique = segment.micro_batch in self.trained.draws or self.objective.score_centering
             key = id(segment) if is_unique else tuple(array.tobytes() for array in inputs)
             if key not in repeats:
                 repeats[key] = self._one(segment, slopes, taps)
@@ -167,7 +182,7 @@ class _Replay:
             last = last.masked_fill(~in_support, torch.finfo(last.dtype).min)
             by_loop = token_logprobs(last, tokens, 1.0)[None]
         untempered = token_logprobs(logits[-1], tokens, 1.0)
-        seen = WitnessedRow(floats(by_loop[-1].tolist()), floats(untempered.tolist()), unrenormalised)
+        seen = ReplayedRow(floats(by_loop[-1].tolist()), floats(untempered.tolist()), unrenormalised)
 
         gradients = np.zeros((3, self.width))
         if slopes is None:
@@ -188,14 +203,19 @@ class _Replay:
 
     def forward(self, segment: Segment) -> tuple[LoopOutputs, int]:
         predicting = as_index(segment.trained - 1)
-        every_loop, draw = self.objective.name == "rltt", self.trained.draws[segment.micro_batch]
+        every_loop, draw = self.objective.name == "rltt", self.trained.draws.get(segment.micro_batch)
+        model, devices = self.plain.model, self.plain.devices
         if draw is None:
-            return self.plain.forward(as_index(segment.tokens)[None], predicting, every_loop), 0
-        set_generators(draw.rng_state)
-        layout = {"attention_mask": draw.attention_mask, "position_ids": (draw.attention_mask.cumsum(1) - 1).clamp(0)}
+            return forward_any(model, as_index(segment.tokens)[None], predicting, every_loop), 0
+        if len(draw.generators) == len(devices):
+            set_generators(devices, [torch.tensor(state, dtype=torch.uint8) for state in draw.generators])
+        attended = as_index(draw.attention_mask)
+        layout = {"attention_mask": attended, "position_ids": (attended.cumsum(1) - 1).clamp(0)}
         if draw.packed_positions is not None:  # transformers keeps packed trajectories apart only if it gets no mask
-            layout = {"position_ids": draw.packed_positions}
-        return self.plain.forward(draw.input_ids, predicting + segment.column, every_loop, **layout), segment.row
+            layout = {"position_ids": as_index(draw.packed_positions)}
+        outputs = forward_any(model, as_index(draw.input_ids), predicting + segment.column, every_loop, **layout)
+        self.drew_alike &= generators_sha256(devices) == draw.generators_after
+        return outputs, segment.row
 
     def _head(self, segment: Segment, sample: Trajectory | None, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """The sampler's candidates and their log-probabilities, [token, candidate], for score centering."""

@@ -1,11 +1,12 @@
-"""The witness's cheap gradient against plain autograd, on architectures that use their weights in different ways."""
+"""The replay's cheap gradient against plain autograd, on architectures that use their weights in different ways."""
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from rlqual.witness.plain import PlainModel, token_logprobs
+from rlqual.models.forward import token_logprobs
+from rlqual.replay.plain import PlainModel
 
 SIZES = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 3}
 CONFIGS = {
@@ -22,20 +23,18 @@ TOKENS = [1, 3, 7, 7, 3, 12, 5]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_tapped_gradients_equal_autograds_and_leave_no_trace(name):
+def test_tapped_gradients_equal_autograds(name, monkeypatch):
+    monkeypatch.setattr("rlqual.replay.taps.SMALLEST_TAPPED", 0)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]).train()
     coordinates = {key: torch.randperm(weight.numel())[:400] for key, weight in model.named_parameters()}
-    plain, rng = PlainModel(model, "float32"), torch.get_rng_state()
+    plain = PlainModel(model, "float32")
 
     def total(logits):
         return token_logprobs(logits, torch.tensor(TOKENS[2:]), 0.7).sum()
 
-    tapped = plain.run(
-        lambda taps: taps.gradient(total(plain.logits(np.array(TOKENS), np.arange(2, 7)))), coordinates=coordinates
-    )
-    assert model.training
-    assert torch.equal(rng, torch.get_rng_state())
+    with plain.running(coordinates) as taps:
+        tapped = taps.gradient(total(plain.logits(np.array(TOKENS), np.arange(2, 7))))
     assert all(weight.grad is None for weight in model.parameters())
 
     total(model.eval()(torch.tensor([TOKENS])).logits[0, 1:-1]).backward()

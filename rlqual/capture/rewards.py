@@ -3,47 +3,19 @@
 import dataclasses
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from rlqual.errors import RlqualError, is_own_error
-from rlqual.evidence.replays import Rescored, WitnessedRewards
+from rlqual.evidence.replays import ReplayedRewards, Rescored
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.redaction import redact
-from rlqual.rewards import Completion, Reward
-from rlqual.rewards.shaping import Shaping
 
 Scores = list[tuple[float | None, float | None]]  # before and after shaping
 Rescore = Callable[[int, Sequence[Trajectory]], Scores]  # takes a rollout's index, and its samples in any order
 
 
-@dataclass(frozen=True)
-class Rescorer:
-    """The `Rescore` of a recipe's reward."""
-
-    tokenizer: Any
-    reward: Reward
-    shaping: Shaping
-    rows_by_id: Mapping[str, Any]  # packet rows
-    timeout: float | None = None
-
-    def __call__(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
-        completions = [self._completion(sample) for sample in samples]
-        rewards = self.reward.score(completions, self.timeout)
-        return [
-            (raw, self.shaping.apply(raw, completion)) for raw, completion in zip(rewards, completions, strict=True)
-        ]
-
-    def _completion(self, sample: Trajectory) -> Completion:
-        row = self.rows_by_id[sample.prompt_id]
-        tokens = sample.completion.tolist()
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        return Completion(row.prompt, text, tokens, row.fields, sample.finish == "length")
-
-
-def witness_rewards(rescore: Rescore, rollouts: Mapping[int, Sequence[Trajectory]]) -> WitnessedRewards:
+def replay_rewards(rescore: Rescore, rollouts: Mapping[int, Sequence[Trajectory]]) -> ReplayedRewards:
     """The last rollout goes first, so a reward that counts its calls gives itself away."""
-    return WitnessedRewards([_rescore_rollout(rescore, *pair) for pair in reversed(list(rollouts.items()))][::-1])
+    return ReplayedRewards([_rescore_rollout(rescore, *pair) for pair in reversed(list(rollouts.items()))][::-1])
 
 
 def _rescore_rollout(rescore: Rescore, index: int, drawn: Sequence[Trajectory]) -> Rescored:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlqual.evidence.arrays import Floats, Integers
-from rlqual.witness.plain import as_index, token_logprobs
+from rlqual.models.forward import as_index, token_logprobs
 
 _MOST_TOKENS = 64
 _RANGE = (math.log(0.02), math.log(20.0))

@@ -1,0 +1,84 @@
+"""Scores sampled completions, one unpadded sequence at a time, under whichever version the model holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlqual.evidence.arrays import Floats, floats, integers
+from rlqual.evidence.declaration import Declaration, DeclaredSampling
+from rlqual.evidence.replays import ReplayedRollout, ReplayedSample
+from rlqual.evidence.trajectories import Trajectory
+from rlqual.models.forward import as_index, token_logprobs
+from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
+from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
+from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
+from rlqual.replay.plain import PlainModel
+from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
+
+
+def score(plain: PlainModel, samples: Sequence[Trajectory], temperature: float, **how: Any) -> list[Floats]:
+    """The log-probabilities of the sampled tokens. `how` goes to `PlainModel.running`."""
+
+    def one(sample: Trajectory) -> Floats:
+        logits = plain.logits(sample.tokens, sample.sampled)
+        return floats(token_logprobs(logits, as_index(sample.tokens[sample.sampled]), temperature).tolist())
+
+    with plain.running(**how):
+        return list(map(one, samples))
+
+
+def replay_samples(
+    plain: PlainModel, samples: Sequence[Trajectory], declared: Declaration, sampler_dtype: str | None
+) -> ReplayedRollout:
+    """The samples come longest first, and each has a sampled token."""
+    sampling, temperature = declared.sampling, declared.sampling.temperature
+    longest = samples if plain.is_routed else samples[:NOISE_SEQUENCES]
+    exact = score(plain, longest, temperature)  # run again below, which costs less than holding their logits
+    dtype = plain.dtype if plain.dtype in EPSILON else "float32"
+    moved = gaps(exact, score(plain, longest, temperature, rounding=dtype, jitter=True))
+    noise, narrower = float(moved.max(initial=0)), None
+    if sampler_dtype in EPSILON and EPSILON[sampler_dtype] > EPSILON[dtype]:
+        rounded = score(plain, longest, temperature, rounding=sampler_dtype, jitter=True)
+        narrower = sampler_dtype, largest_gap(exact, rounded)
+    tolerance = slack = logprob_tolerance(*narrower or (dtype, noise))
+    dropped = score(plain, samples, temperature, dropout=True) if declared.model.dropout else None
+    if dropped:
+        slack += NOISE_MARGIN * largest_gap(dropped, score(plain, samples, temperature))
+    with plain.running():
+        seen = [_replay(plain.logits(one.tokens, one.sampled).cpu(), one, sampling, slack) for one in samples]
+    if dropped:
+        seen = [replace(one, with_dropout=own) for one, own in zip(seen, dropped, strict=True)]
+
+    recorded = [sample.logprobs for sample in samples if sample.logprobs is not None]
+    is_comparable = len(recorded) == len(samples) and not sampling.filtered
+    fitted = None
+    if is_comparable and largest_gap(recorded, [one.logprobs for one in seen]) > tolerance:
+        few = samples[: enough_for_a_fit([len(sample.sampled) for sample in samples])]
+        with plain.running():
+            logits = torch.cat([plain.logits(one.tokens, one.sampled) for one in few])
+        tokens = np.concatenate([sample.tokens[sample.sampled] for sample in few])
+        fitted = fit_temperature(logits, tokens, np.concatenate(recorded[: len(few)]), temperature)
+    mean_noise = float(moved.mean()) if plain.is_routed and len(moved) else None
+    return ReplayedRollout(noise, seen, None, fitted, narrower, mean_noise)
+
+
+def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slack: float) -> ReplayedSample:
+    filtered, narrower, tokens = [], [], as_index(sample.tokens[sample.sampled])
+    for row, token in zip(logits, tokens.tolist(), strict=True):
+        distribution = (row.double() / sampling.temperature).log_softmax(-1).numpy()
+        filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack))
+        narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p))
+    return ReplayedSample(
+        sample=sample.id,
+        logprobs=token_logprobs(logits, tokens, sampling.temperature).numpy(),
+        untempered=token_logprobs(logits, tokens, 1.0).numpy(),
+        filtered_low=floats([token.low for token in filtered]),
+        filtered_high=floats([token.high for token in filtered]),
+        in_support=integers([token.in_support for token in filtered]),
+        ranks=floats([token.rank for token in filtered]),
+        inside=jointly_inside(narrower),
+    )

@@ -1,1 +1,0 @@
-"""Runs the model and the reward again, plainly, and hands back numbers for the replay gates."""
