@@ -56,6 +56,7 @@ class Case:
     not_exercised: list[str] = field(default_factory=list)
     warnings: list[Suspicion] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # why a pass says less than usual, for the headline
+    notes: list[str] = field(default_factory=list)
 
     @cached_property
     def continuous(self) -> Timeline:

@@ -30,9 +30,17 @@ def _masks_truncated(declared: Declaration, timeline: Timeline) -> bool:
     return _all_left_out(cut, timeline)
 
 
-def _drops_flat_groups(declared: Declaration, timeline: Timeline) -> bool:
+def _filter_on(declared: Declaration, timeline: Timeline) -> str | None:
     groups = ((batch.index, group) for batch in timeline.batches for group in batch.groups.values())
-    flat = [(rollout, sample.id) for rollout, group in groups if not is_mixed(group) for sample in group]
+    shaped = ((rollout, group) for rollout, group in groups if group[0].raw_reward is not None and is_mixed(group))
+    flat = [(rollout, one.id) for rollout, group in shaped if not is_mixed(group, before_shaping=True) for one in group]
+    return "raw_reward" if _all_left_out(flat, timeline) else None
+
+
+def _drops_flat_groups(declared: Declaration, timeline: Timeline) -> bool:
+    raw = declared.data.filter_on == "raw_reward"
+    groups = ((batch.index, group) for batch in timeline.batches for group in batch.groups.values())
+    flat = [(rollout, sample.id) for rollout, group in groups if not is_mixed(group, raw) for sample in group]
     return _all_left_out(flat, timeline)
 
 
@@ -65,6 +73,7 @@ def _undecayed(declared: Declaration, timeline: Timeline) -> list[str] | None:
 
 _RULES: dict[str, Callable[[Declaration, Timeline], Any]] = {
     "objective.mask_truncated": _masks_truncated,
+    "data.filter_on": _filter_on,
     "data.drops_flat_groups": _drops_flat_groups,
     "data.passes": _passes,
     "data.updates_per_rollout": _updates_per_rollout,

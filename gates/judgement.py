@@ -13,6 +13,7 @@ from rlqual.evidence import Declaration
 from rlqual.evidence.consistency import contradictions
 from rlqual.evidence.views import ArmEvidence, RunEvidence, Timeline
 from rlqual.gates.case import Case, Failed, Place
+from rlqual.gates.events import events_met
 from rlqual.gates.inferred_settings import completed
 from rlqual.gates.needs import waiver_of
 from rlqual.gates.phrases import some
@@ -29,8 +30,13 @@ def judge(run: RunEvidence) -> Judgement:
     breakages = [breakage for arm in arms for breakage in _breakages(arm)]
     breakages += [Breakage(f"Arm {r.arm}, {r.gate}: {r.cause}", "own bug") for r in results if r.own_error]
     notes = list(dict.fromkeys(note for arm in arms for note in _notes(arm)))
+    notes += dict.fromkeys(note for result in results for note in result.notes)
+    events = {name: met for arm in arms for name, met in events_met(arm).items()}
+    for met, words in ((True, "An update was judged after"), (False, "The real job will meet what this run did not")):
+        if names := [name for name in events if events[name] == met]:
+            notes.append(f"{words}: {', '.join(names)}.")
     untrained = [arm.name for arm in arms if not (arm.damage or arm.continuous.finished or arm.continuous.steps)]
-    return Judgement(results, failures, breakages, notes, untrained)
+    return Judgement(results, failures, breakages, notes, untrained, events)
 
 
 def judge_arm(arm: ArmEvidence) -> list[GateResult]:
@@ -82,6 +88,7 @@ def _judge_gate(arm: ArmEvidence, gate: Gate, complete: Callable[[], Declaration
         measured=case.measured,
         not_exercised=case.not_exercised,
         warnings=case.warnings,
+        notes=case.notes,
         caveats=list(dict.fromkeys(case.caveats)),
     )
     mismatches = sorted(case.mismatches.values(), key=lambda mismatch: mismatch.place.time)

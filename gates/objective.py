@@ -124,7 +124,29 @@ class TrainedBatch:
 
     @cached_property
     def weights(self) -> Floats | None:  # [row], as declared
-        return row_weights(self.declared.objective.aggregation, self.shape)
+        return self.weights_of(self.declared.objective.aggregation, self.declared.data.dropped_rows_count)
+
+    @cached_property
+    def dropped(self) -> Integers:  # [row; trainable tokens, or group]
+        """The samples of flat groups that this update skipped. Only where it alone trains on their rollout."""
+        data, batches = self.declared.data, self.timeline.batches
+        trained = {(row.rollout, row.sample) for row in self.step.segments}
+        own = [b for b in batches if data.drops_flat_groups and b.after_update == self.step.index - 1]
+        skipped = [
+            (trainable_tokens(sample, self.declared), (batch.index << 32) + sample.group)
+            for batch in (own if data.updates_per_rollout == 1 else [])
+            for sample in batch.samples
+            if (batch.index, sample.id) not in trained
+        ]
+        return np.array(skipped, dtype=np.int64).reshape(-1, 2)
+
+    def weights_of(self, aggregation: str | None, counting_dropped: bool) -> Floats | None:  # [row]
+        shape = self.shape
+        if counting_dropped and len(self.dropped) and aggregation != "microbatch_token_mean":
+            lengths, groups = np.append(shape.lengths, self.dropped[:, 0]), np.append(shape.groups, self.dropped[:, 1])
+            shape = replace(shape, lengths=lengths, groups=groups)
+        weights = row_weights(aggregation, shape)
+        return None if weights is None else weights[: len(self.step.segments)]
 
     @cached_property
     def recorded_slopes(self) -> Floats | None:  # [loop, token]
@@ -166,7 +188,9 @@ class TrainedBatch:
     def term_weights(self, weights: Floats, objective: DeclaredObjective) -> Floats:  # [reward, KL or entropy; row]
         # A client can weight only the advantages that it sends; its server sums the other terms.
         others = (weights != 0).astype(float) if objective.client_weighting else weights
-        return np.stack([weights, (objective.kl_beta or 0.0) * others, -objective.entropy_coef * others])
+        entropy = row_weights(objective.entropy_aggregation, self.shape)
+        entropy = others if entropy is None else entropy
+        return np.stack([weights, (objective.kl_beta or 0.0) * others, -objective.entropy_coef * entropy])
 
     def slopes_by_term(self, weights: Floats, objective: DeclaredObjective) -> tuple[Floats, Floats]:
         """The reward term's and the KL term's, each [token]. May raise `Unmeasured`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+FROM_LENGTHS = "Build the attention mask from lengths; comparing with the pad id hides real tokens that share it."
 NO_OLD_LOGPROBS = "a rollout serves several updates, and no old log-probabilities were recorded"
 
 

@@ -46,6 +46,7 @@ class GateResult:
     accepted: str = ""  # the user's reason to launch although it fails
     warnings: list[Suspicion] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     own_error: bool = False  # the gate itself crashed
 
     @property
@@ -86,6 +87,7 @@ class Judgement:
     breakages: list[Breakage]
     notes: list[str]
     untrained: list[str] = field(default_factory=list)  # arms that ended before their first update
+    events: dict[str, bool] = field(default_factory=dict)  # of the real job: whether an update after each was judged
 
     @property
     def verdict(self) -> Verdict:
@@ -127,6 +129,7 @@ class Judgement:
             "caveats": self.caveats,
             "gates": [result.to_json() for result in self.results],
             "not_measured": [{"arm": result.arm, "gate": result.gate} for result in unseen],
+            "events": self.events,
             "broke_off": self.broke_off,
             "notes": self.notes,
         }

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rlqual.gates import convergence
+from rlqual.gates import convergence, reward_functions
 from rlqual.gates.chain import adam, heldout, inputs, resume, signal
 from rlqual.gates.needs import RESTART, Check, needs
 from rlqual.gates.replay import advantages, config, data, gradient, logprobs, rewards, sampler, tokens, update
 from rlqual.gates.replay.draws import within_fixed_limits
+from rlqual.gates.replay.reference import reference_moves_as_declared
+from rlqual.gates.replay.reward_probes import pays_for_the_right_thing
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ _TABLE = (
     Gate(
         "mixed-reward-groups",
         "Some group's rewards differ, so there is something to learn from.",
-        [signal.mixed_reward_groups],
+        [signal.mixed_reward_groups, reward_functions.warn_of_a_weak_signal],
         stage=7,
         chain=True,
         explains=["gradient-replay", "update-replay"],
@@ -75,7 +77,7 @@ _TABLE = (
     Gate(
         "heldout-equality",
         "The continuous, resumed and exported models agree on the held-out prompts.",
-        [heldout.never_trained_on, heldout.models_agree],
+        [heldout.apart_from_training, heldout.never_trained_on, heldout.models_agree],
         stage=16,
         chain=True,
     ),
@@ -109,8 +111,8 @@ _TABLE = (
     ),
     Gate(
         "reward-replay",
-        "Scoring again gives the recorded rewards, shaped once.",
-        [rewards.reward_replay],
+        "Scoring again gives the recorded rewards, shaped once, and no probe shows a function wrong.",
+        [reward_functions.report_functions, rewards.reward_replay, pays_for_the_right_thing],
         stage=6,
         explains=["mixed-reward-groups", "finite-gradients", "resume-recovery"],
     ),
@@ -124,7 +126,7 @@ _TABLE = (
     Gate(
         "logprob-agreement",
         "The sampler's and the trainer's log-probabilities equal a plain forward pass's.",
-        [within_fixed_limits, logprobs.match_a_plain_forward_pass, logprobs.reference_stands_still],
+        [within_fixed_limits, logprobs.match_a_plain_forward_pass, reference_moves_as_declared],
         stage=10,
         explains=["gradient-replay"],
     ),

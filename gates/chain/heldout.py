@@ -54,6 +54,14 @@ def _compare_runs(case: Case, place: Place, continuous: dict[str, Decode], resum
     case.cover("held-out prompts", compared=len(saved.logprobs))
 
 
+def apart_from_training(case: Case) -> None:
+    shared, count = case.declared.data.evaluation_overlap or (0, 0)
+    if shared:
+        case.warn(
+            "data", f"{shared} of {count} evaluation rows are training rows, so its scores will flatter the model."
+        )
+
+
 @needs(RESTART)
 def never_trained_on(case: Case) -> None:
     heldout = decodes_of(case.arm.continuous) | decodes_of(case.arm.resume)

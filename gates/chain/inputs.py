@@ -2,7 +2,7 @@
 
 from rlqual.evidence import Batch, Start, Trajectory
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
-from rlqual.gates.phrases import short, some, token_difference
+from rlqual.gates.phrases import FROM_LENGTHS, short, some, token_difference
 
 _TOKENIZE = "Encode each prompt once, with the model's own chat template, no added special tokens and no length cut."
 
@@ -59,6 +59,9 @@ def _audit_prompt(batch: Batch, sample: Trajectory, expected: list[int] | None) 
     if sample.prompt.tolist() != expected:
         difference = token_difference(sample.prompt.tolist(), expected)
         cause = f"prompt {sample.prompt_id} reached the sampler other than the tokenizer gives it: {difference}"
+        for token in set(expected) - set(sample.prompt.tolist()):
+            if [own for own in expected if own != token] == sample.prompt.tolist() and token in expected[1:]:
+                raise Failed(batch, f"{cause}; an attention mask hides the prompt's token id {token}", FROM_LENGTHS)
         raise Failed(batch, cause, _TOKENIZE, "prompt")
 
 

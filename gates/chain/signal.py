@@ -20,8 +20,9 @@ LUCKY_SHARE = 0.05
 _FINITE_REWARD = "Return a finite reward, or None for a completion that cannot be scored."
 
 
-def is_mixed(group: Sequence[Trajectory]) -> bool:
-    rewards = [sample.reward for sample in group if sample.reward is not None]
+def is_mixed(group: Sequence[Trajectory], before_shaping: bool = False) -> bool:
+    scores = (sample.raw_reward if before_shaping else sample.reward for sample in group)
+    rewards = [reward for reward in scores if reward is not None]
     return bool(rewards) and all(map(math.isfinite, rewards)) and min(rewards) < max(rewards)
 
 

@@ -158,7 +158,7 @@ def _check_use(case: Case, timeline: Timeline) -> None:
         passed_over = any(rollout > batch.index for _, rollouts in later for rollout in rollouts)
         if len(own) < data.updates_per_rollout and not passed_over:
             continue
-        groups = [group for group in batch.groups.values() if is_mixed(group) or not data.drops_flat_groups]
+        groups = _kept_groups(case, batch, {sample for rollout, sample in +uses if rollout == batch.index})
         due = (sample for group in groups for sample in group if sample.finish != "abort")
         due = (sample for sample in due if trainable_tokens(sample, case.declared))
         if unused := [sample.id for sample in due if uses[batch.index, sample.id] < data.passes]:
@@ -168,6 +168,30 @@ def _check_use(case: Case, timeline: Timeline) -> None:
             # With no stop token declared, nothing tells which samples were left out as truncated.
             may_mask = case.declared.objective.mask_truncated or case.declared.omits("objective.mask_truncated")
             raise case.unless_left_out(mismatch, "sampling.stop_tokens") if may_mask else mismatch
+
+
+def _kept_groups(case: Case, batch: Batch, trained: set[int]) -> list[list[Trajectory]]:
+    """Those that the filter of dynamic sampling lets through, on the reward that it is declared to read."""
+    data, groups = case.declared.data, batch.groups
+    if not data.drops_flat_groups:
+        return list(groups.values())
+    if data.filter_on == "raw_reward" and any(
+        one.raw_reward is None and one.reward is not None for one in batch.samples
+    ):
+        raise Unmeasured("the filter reads the reward before shaping, which was not recorded", "raw_rewards=")
+    raw = data.filter_on == "raw_reward"
+    flat = [number for number, group in groups.items() if not is_mixed(group, before_shaping=raw)]
+    kept = [number for number in flat if any(one.id in trained and one.advantage for one in groups[number])]
+    if kept and raw:
+        cause = (
+            f"the filter keeps the groups {some(kept)}, whose rewards are equal before shaping (all "
+            f"{groups[kept[0]][0].raw_reward:g} in the first): only the shaping tells their samples apart"
+        )
+        raise Failed(batch, cause, "Filter on the reward before shaping, as `data.filter_on` says.")
+    unshaped = (group for number, group in groups.items() if number not in flat and group[0].raw_reward is not None)
+    if case.declared.omits("data.filter_on") and not all(is_mixed(group, before_shaping=True) for group in unshaped):
+        case.warn("data", "The filter keeps groups that only the shaping tells apart. Declare `data.filter_on`.")
+    return [group for number, group in groups.items() if number not in flat]
 
 
 def _check_restart(case: Case) -> None:

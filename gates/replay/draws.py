@@ -1,13 +1,14 @@
 """The part of logprob-agreement that judges the sampler: against the trainer, against the replay, and by its draws."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from rlqual.evidence import Batch, Floats, ReplayedRollout, ReplayedSample, Step, Timeline, Trajectory, joined
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
+from rlqual.gates.phrases import FROM_LENGTHS
 from rlqual.gates.replay.allowance import (
     FEWEST_TOKENS,
     Allowance,
@@ -235,6 +236,14 @@ def _explain(
         return "they match temperature 1", "Divide the logits by the temperature before the log-softmax."
     if stale:
         return "they match the initial model", "Check that the sampler gets the trained weights and adapter."
+    replays = replays_of(case, batch)
+    if hidden := hidden_prompt_token(replayed.hidden_token for replayed in replays):
+        return hidden
+    if named := next((replayed.filter for replayed in replays if replayed.filter), ""):
+        return f"they match a sampler with the filter {named}, which is not declared", _DEFAULTS, *_unread_filters(case)
+    if "trainer" not in case.mismatches and _went_stale(case, batch):
+        cause = "they were right until the weights moved, and the sampler has the new ones, so it reuses what it "
+        return f"{cause}computed with the old: a stale prefix cache", "Reset the KV or prefix cache after each sync."
     if "trainer" in case.mismatches and (patched := suspects(case)):
         return patched  # the trainer's are off too
     # A filter divides by the mass that it keeps, which is at most 1 and holds the token and all likelier ones.
@@ -244,6 +253,25 @@ def _explain(
         return "all are too high, as under a narrower top-k or top-p filter", _DEFAULTS, *_unread_filters(case)
     unknown = "they fit no known fault", "Check the sampler's temperature, cache, positions and attention mask."
     return suspects(case) or unknown
+
+
+def hidden_prompt_token(tokens: Iterable[int | None]) -> tuple[str, str] | None:
+    token = next((token for token in tokens if token is not None), None)
+    return (
+        None
+        if token is None
+        else (f"they match an attention mask that hides the prompt's token id {token}", FROM_LENGTHS)
+    )
+
+
+def _went_stale(case: Case, batch: Batch) -> bool:
+    earlier = [
+        own for own in case.continuous.batches if own.after_update < batch.after_update and replays_of(case, own)
+    ]
+    steps, sampler = {step.index: step for step in case.continuous.steps}, batch.shares[0].sampler
+    state = steps[batch.after_update].shares[0].state if batch.after_update in steps else None
+    due = state.weights | batch.shares[0].cast if state else {}
+    return bool(earlier and due and sampler and sampler.fingerprints.items() >= due.items())
 
 
 def declared_temperature(case: Case) -> str:

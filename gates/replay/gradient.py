@@ -120,6 +120,7 @@ def _replay(case: Case, batch: TrainedBatch, sizes: _Sizes) -> bool:
             raise Unmeasured(f"`{needs}` is not declared, so the loss's normaliser is not known", needs)
         raise Unmeasured(f"there is no reference formula for the aggregation `{objective.aggregation}`")
     declared = Hypothesis("", "", batch.weights, objective)
+    _require_known_denominator(case, batch, declared)
     _check_slopes(case, batch, declared)
     size = _exact_size(case, batch, declared, sizes)
     if not replays and not any(step.index in worker.row_gradients for worker in step.workers):
@@ -139,6 +140,20 @@ def _replay(case: Case, batch: TrainedBatch, sizes: _Sizes) -> bool:
     case.cover("updates by their gradient", compared=1)
     case.cover("trained tokens", compared=batch.shape.lengths[batch.replayed.rows].sum())
     return True
+
+
+def _require_known_denominator(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:
+    """Skipped rows may stay in it or not, and a loop need not have said which."""
+    sums, counting = batch.accumulation, batch.weights_of(declared.objective.aggregation, True)
+    if not (batch.dropped.size and sums and case.declared.omits("data.dropped_rows_count")) or counting is None:
+        return
+    fits = [fit_slopes(batch, replace(declared, weights=weights)) for weights in (declared.weights, counting)]
+    right = [
+        fit and abs(fit.scale * sums.factor - 1) <= fit.tolerance + passes.tolerance_of(batch, sums) for fit in fits
+    ]
+    if right[1] and not right[0]:
+        cause = f"the gradient of update {batch.step.index} fits denominators that count the rows that were skipped"
+        raise case.unless_left_out(Failed(batch.step, cause, ""), "data.dropped_rows_count")
 
 
 def _exact_size(case: Case, batch: TrainedBatch, declared: Hypothesis, sizes: _Sizes) -> float | None:

@@ -10,7 +10,7 @@ from rlqual.errors import Unmeasured
 from rlqual.evidence import DeclaredObjective, Floats
 from rlqual.gates.objective import TrainedBatch
 from rlqual.reference import token_loss, tolerances
-from rlqual.reference.aggregation import mean_of_means_divisor, row_weights
+from rlqual.reference.aggregation import mean_of_means_divisor
 from rlqual.reference.formulas import LOSS, Changes
 from rlqual.reference.registry import IN_FORCE
 from rlqual.reference.slopes import loss_of
@@ -101,7 +101,7 @@ def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
     """Other weightings of the same token losses."""
     objective, shape = batch.declared.objective, batch.shape
     for name in ("token_mean", "sample_mean", "prompt_mean", "constant", "microbatch_token_mean"):
-        weights = row_weights(name, shape)
+        weights = batch.weights_of(name, batch.declared.data.dropped_rows_count)
         if name == objective.aggregation or weights is None:
             continue
         if name == "microbatch_token_mean":
@@ -111,6 +111,11 @@ def normalisers(batch: TrainedBatch) -> Iterator[Hypothesis]:
     if len(batch.step.workers) > 1:
         per_worker = (shape.lengths > 0) / mean_of_means_divisor(shape.lengths, batch.ranks)
         yield Hypothesis("a token mean normalised per worker", DIVIDE, per_worker, objective)
+    if batch.dropped.size:
+        counts = not batch.declared.data.dropped_rows_count
+        if (weights := batch.weights_of(objective.aggregation, counts)) is not None:
+            name = f"denominators {'that count' if counts else 'without'} the rows that were skipped"
+            yield Hypothesis(name, "Declare that with `data.dropped_rows_count`, if it is meant.", weights, objective)
     if objective.kl_beta and batch.weights is not None:
         advice = "Compute the KL term from the log-probabilities that carry the gradient."
         without = replace(objective, kl_beta=0.0)
@@ -196,6 +201,11 @@ def explain_gradient(
         return f"{cause} ({numbers})", "Accumulate and reduce gradients in float32."
     if batch.recorded_slopes is not None:
         where += "; the loss's own slopes are right, so the fault lies in the model's forward or backward pass"
+    if any(share.dropout_active and share.backward_drew for share in batch.step.shares):
+        cause = (
+            "the backward pass draws random numbers, as when gradient checkpointing recomputes with new dropout masks"
+        )
+        return f"{cause} ({numbers})", "Let the recomputation keep the generator's state: `preserve_rng_state=True`."
     if suspects:
         return f"the gradient is not the stock model's ({numbers}){where}; {suspects[0]}", suspects[1]
     return (

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rlqual.evidence import Floats, Integers, ReplayedRow, ReplayedSample, Segment, Step, joined
-from rlqual.evidence.declaration import LOOP
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.phrases import NO_OLD_LOGPROBS
 from rlqual.gates.replay.allowance import (
@@ -19,9 +18,8 @@ from rlqual.gates.replay.allowance import (
     was_replayed,
     worst,
 )
-from rlqual.gates.replay.draws import check_sampler, declared_temperature, replays_of
-
-_FROZEN_COPY = "Keep a frozen copy of the initial model, and score it as the policy is scored."
+from rlqual.gates.replay.draws import check_sampler, declared_temperature, hidden_prompt_token, replays_of
+from rlqual.gates.replay.reference import FROZEN_COPY
 
 
 class _Seen(NamedTuple):
@@ -111,6 +109,9 @@ def _explain_trainer(
     if off and all(segment.column for segment in off) and not all(segment.column for segment, _ in pairs):
         advice = "Pass the attention mask to the training forward, and position ids that skip the left padding."
         return f"the gap is confined to padded rows ({len(off)} of {len(pairs)})", advice, "padding"
+    replays = filter(None, (worker.replayed_updates.get(step.index) for worker in step.workers))
+    if hidden := hidden_prompt_token(replayed.hidden_token for replayed in replays):
+        return *hidden, "attention"
     if patched := suspects(case):
         return *patched, "model"
     advice = "Check the shift between logits and targets, the attention mask, the positions and the precision."
@@ -160,7 +161,9 @@ def _check_reference(case: Case, step: Step, noise: Noise) -> None:
     if objective.kl_beta and any(segment.ref_logprobs is None for segment in step.trained_rows):
         raise Unmeasured("the KL reference's log-probabilities were not recorded", "ref_logprobs=")
     rows = [one for one in _seen_rows(case, step) if one.segment.ref_logprobs is not None]
-    if rows and objective.moving_reference:
+    if objective.reference_sync_every and step.index > objective.reference_sync_every:
+        return  # from here on its weights are compared
+    if rows and objective.moving_reference and not objective.reference_sync_every:
         raise Unmeasured("the KL reference follows the policy by design, and there is nothing to compare it with")
     if any(one.sample.initial is None for one in rows):
         raise Unmeasured("the initial weights were not kept, to compare the KL reference with", "objective.kl_beta")
@@ -170,7 +173,7 @@ def _check_reference(case: Case, step: Step, noise: Noise) -> None:
         reference, allowance = joined([segment.ref_logprobs]), noise.allowance([])
         follows = segment.logprobs is not None and allowance.covers(reference - segment.logprobs)
         cause = f"the reference's log-probabilities of sample {segment.sample} are {off} under the initial weights"
-        raise Failed(step, cause + ("; they follow the policy" if follows else ""), _FROZEN_COPY)
+        raise Failed(step, cause + ("; they follow the policy" if follows else ""), FROZEN_COPY)
 
 
 def _disagreement(
@@ -191,19 +194,6 @@ def _disagreement(
 def _replayed_samples(case: Case, rollout: int) -> list[ReplayedSample]:
     batch = case.continuous.batch(rollout)
     return [seen for replayed in (replays_of(case, batch) if batch else []) for seen in replayed.samples]
-
-
-def reference_stands_still(case: Case) -> None:
-    """Exact, where a reference that follows the policy would stay inside a wide tolerance."""
-    declared = case.declared
-    if declared.objective.moving_reference or (not declared.objective.kl_beta and declared.trainer != LOOP):
-        return
-    for step in case.continuous.steps:
-        for worker, share in zip(step.workers, step.shares, strict=True):
-            if not (worker.start and share.state):
-                raise Unmeasured(f"the KL reference's weights after update {step.index} were not recorded")
-            if share.state.reference != worker.start.state.reference:
-                raise Failed(step, "the KL reference's weights changed; it must stay the initial model", _FROZEN_COPY)
 
 
 def _note_unexercised(case: Case, noise: Noise) -> None:

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rlqual.evidence import Batch, PhaseEvidence, Trajectory
+from rlqual.evidence.declaration import LOOP
 from rlqual.evidence.replays import Rescored
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.needs import RANDOM_REWARD, ROLLOUTS
+from rlqual.gates.phrases import some
 
 TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
 
@@ -24,13 +27,16 @@ def reward_replay(case: Case) -> None:
     recorded: set[float | None] = set()
     shaped = False
     for phase in case.arm.phases:
-        for batch in phase.batches:
+        for batch in (batch for batch in phase.batches if not batch.shares[0].flattened):
             case.cover("completions", recorded=len(batch.samples))
             with case.check("scores"):
                 replayed = _replayed(phase, batch)
                 samples = [sample for own in batch.samples_by_rank for sample in own]
                 recorded |= {sample.reward for sample in samples if sample.reward is not None}
                 shaped |= replayed.shaped != replayed.first
+                if declared.trainer == LOOP and _is_unshaped(samples, replayed):
+                    case.did_not_arise("the loop's shaping: `reward` gives the reward before it")
+                    samples = [replace(sample, reward=sample.raw_reward) for sample in samples]
                 _check(batch, samples, replayed)
                 case.count("completions", len(batch.samples))
                 case.cover("completions", compared=len(batch.samples))
@@ -40,6 +46,11 @@ def reward_replay(case: Case) -> None:
         case.did_not_arise("rewards on the wrong rows: all are equal")
     if case.declared.reward.shaping != "{}" and not shaped:
         case.did_not_arise("the length shaping: it changed no reward")
+
+
+def _is_unshaped(samples: list[Trajectory], replayed: Rescored) -> bool:
+    raw, shaped = [sample.raw_reward for sample in samples], [sample.reward for sample in samples]
+    return bool(_mismatches(shaped, replayed.shaped)) and not _mismatches(raw, replayed.shaped)
 
 
 def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
@@ -58,6 +69,8 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
         second=[reward for rescored in found for reward in rescored.second],
         shaped=[reward for rescored in found for reward in rescored.shaped],
         with_prompt=[reward for rescored in found for reward in rescored.with_prompt or rescored.first],
+        functions={name: [one for own in found for one in own.functions.get(name, [])] for name in found[0].functions},
+        unsteady=sorted({name for rescored in found for name in rescored.unsteady}),
     )
 
 
@@ -66,8 +79,8 @@ def _check(batch: Batch, samples: list[Trajectory], replayed: Rescored) -> None:
         at = unstable[0]
         raise Failed(
             batch,
-            f"the reward is not repeatable: in two calls with the rows reordered, sample {samples[at].id} got "
-            f"{_number(replayed.first[at])} and {_number(replayed.second[at])}",
+            f"the reward{_which(replayed.unsteady, replayed)} is not repeatable: in two calls with the rows reordered, "
+            f"sample {samples[at].id} got {_number(replayed.first[at])} and {_number(replayed.second[at])}",
             "Make it depend on the completion and its row alone, or declare it random "
             "(scoring.random: true, or `rlqual check --random-reward`).",
             "random",
@@ -77,7 +90,22 @@ def _check(batch: Batch, samples: list[Trajectory], replayed: Rescored) -> None:
         at = wrong[0]
         cause, advice = _explain(samples, replayed, wrong)
         example = f"sample {samples[at].id} has {_number(recorded[at])} for {_number(replayed.shaped[at])}"
+        example += _which(_changed_functions(samples, replayed), replayed)
         raise Failed(batch, f"{cause} ({len(wrong)} of {len(samples)} differ; {example})", advice)
+    if changed := _changed_functions(samples, replayed):
+        cause = f"the total reward is right, but not what {some(f'`{name}`' for name in changed)} gave"
+        raise Failed(batch, cause, "Keep each function's scores in its own column.")
+
+
+def _changed_functions(samples: list[Trajectory], replayed: Rescored) -> list[str]:
+    known = {
+        name: scores for name, scores in replayed.functions.items() if all(name in (s.rewards or {}) for s in samples)
+    }
+    return [name for name, scores in known.items() if _mismatches([(s.rewards or {})[name] for s in samples], scores)]
+
+
+def _which(names: list[str], replayed: Rescored) -> str:
+    return f" (of {some(f'`{name}`' for name in names)})" if names and len(replayed.functions) > 1 else ""
 
 
 def _explain(samples: list[Trajectory], replayed: Rescored, wrong: list[int]) -> tuple[str, str]:

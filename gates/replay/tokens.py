@@ -9,7 +9,7 @@ from rlqual.evidence.trajectories import Segment, Trajectory, begin_alike
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.needs import STOP_TOKENS, TRAINED_ROWS, needs
 from rlqual.gates.objective import is_truncated, trainable_tokens
-from rlqual.gates.phrases import some, token_difference
+from rlqual.gates.phrases import FROM_LENGTHS, some, token_difference
 
 _STOPS = "Give the sampler and the trainer the same stop tokens."
 
@@ -123,6 +123,11 @@ def _places_of(stop: list[int], tokens: Integers) -> Integers:
 
 
 def _check_tokens(step: Step, segment: Segment, sample: Trajectory) -> None:
+    if hidden := _hidden(segment, sample):
+        whose = "prompt tokens" if hidden[0] < sample.prompt_length else "tokens that the sampler saw"
+        ids = some(sorted({int(sample.tokens[at]) for at in hidden}))
+        cause = f"in sample {sample.id} the attention mask hides {len(hidden)} {whose} (id {ids}, at {some(hidden)})"
+        raise Failed(step, cause, FROM_LENGTHS)
     if len(segment.tokens) >= sample.prompt_length and begin_alike(segment.tokens, sample.tokens):
         return  # tokens after the completion are harmless unless the mask keeps them, and the mask is judged next
     prompt, completion, which = sample.prompt.tolist(), sample.completion.tolist(), f"sample {sample.id}"
@@ -139,6 +144,18 @@ def _check_tokens(step: Step, segment: Segment, sample: Trajectory) -> None:
     difference = token_difference(tokens[len(prompt) :][: len(completion)], completion)
     advice = "Train on the sampled ids themselves; decoding and encoding again need not give them back."
     raise Failed(step, f"the trained ids differ from the sampled ids in {which}: {difference}", advice)
+
+
+def _hidden(segment: Segment, sample: Trajectory) -> list[int]:
+    """Positions that a trained token should attend to, and does not."""
+    if not len(segment.trained):
+        return []
+    if begin_alike(segment.tokens, sample.tokens):
+        return (
+            [] if segment.unattended is None else segment.unattended[segment.unattended < segment.trained[-1]].tolist()
+        )
+    run = int(np.argmax(sample.tokens != sample.tokens[0]))  # at the start, it passes for left padding
+    return list(range(run)) if 0 < run <= segment.column and begin_alike(segment.tokens, sample.tokens[run:]) else []
 
 
 def _check_mask(case: Case, step: Step, segment: Segment, sample: Trajectory) -> None:

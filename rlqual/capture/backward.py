@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from rlqual.capture.coordinates import Coordinates
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.evidence.arrays import PassGradients, integers
+from rlqual.tensors.generators import devices_of, generators_sha256
 from rlqual.tensors.shards import Shard, fsdp_units, is_sharded
 
 
@@ -30,6 +31,7 @@ class BackwardWatch:
 
     def begin(self, coordinates: Coordinates) -> None:
         self.coordinates = coordinates
+        self.drew = False  # as when checkpointing computes dropout again without its generator's state
         self._pass_of: list[int] = []  # by micro-batch; a pass has the number of one that it serves
         self._running: int | None = None
         self._arriving: dict[str, Tensor] = {}
@@ -37,6 +39,7 @@ class BackwardWatch:
 
     def add(self, batch: MicroBatch) -> None:
         self._hook_weights("", self._model)
+        self._devices = devices_of(self._model)  # now, as FSDP2 changes its weights during the backward pass
         batch.on_slopes = functools.partial(self._enter, len(self._pass_of))
         self._pass_of.append(len(self._pass_of))
 
@@ -76,9 +79,16 @@ class BackwardWatch:
     def _enter(self, number: int) -> None:
         if self._running is None:
             self._running = number
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: setattr(self, "_running", None))
+            torch.autograd.Variable._execution_engine.queue_callback(functools.partial(self._leave, self._generators()))
         joined, into = self._pass_of[number], self._pass_of[self._running]
         self._pass_of = [into if own == joined else own for own in self._pass_of]
+
+    def _leave(self, generators: str) -> None:
+        self._running = None
+        self.drew |= generators != self._generators()
+
+    def _generators(self) -> str:
+        return generators_sha256(self._devices)
 
     def _arrives(self, name: str, gradient: Tensor | None) -> None:
         if self._pass_of and gradient is not None and name in self.coordinates.replayed:

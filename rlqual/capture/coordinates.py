@@ -31,7 +31,7 @@ class Coordinates:
         probed, replayed = {}, {}
         for name, weight in weights.items():
             shape = tuple(weight.shape)
-            probed[name] = _fixed(name, shape)
+            probed[name] = fixed_coordinates(name, shape)
             if len(shape) == 2 and shape[0] == vocabulary:
                 probed[name] = _with_rows(probed[name], shape[1], in_use[in_use < vocabulary])
             if weight.requires_grad and weight.numel():
@@ -64,7 +64,7 @@ def _experts(shape: tuple[int, ...]) -> int:
 
 
 @functools.cache
-def _fixed(name: str, shape: tuple[int, ...]) -> Integers:
+def fixed_coordinates(name: str, shape: tuple[int, ...]) -> Integers:
     size, experts = math.prod(shape), _experts(shape)
     count = max(PROBES_PER_TENSOR, experts)
     hashes = np.frombuffer(hashlib.shake_128(name.encode()).digest(8 * 4 * count), "<u8") >> np.uint64(1)

@@ -19,10 +19,11 @@ from rlqual.capture.digests import combine, sha256s
 from rlqual.capture.heldout import Heldout, narrowest_dtype
 from rlqual.capture.ledger import Ledger
 from rlqual.capture.micro_batch import Forward, ForwardWatch, MicroBatch
-from rlqual.capture.probes import StepProbe, probed_weights
+from rlqual.capture.probes import StepProbe, probe_reference, probed_weights
 from rlqual.capture.prompts import undisturbed_generators
 from rlqual.capture.replay_plan import ReplayPlan, ReplayRequest
-from rlqual.capture.rewards import Rescore, replay_rewards
+from rlqual.capture.reward_probes import probe_rewards
+from rlqual.capture.rewards import Scorer, replay_rewards
 from rlqual.capture.start import StartRecord
 from rlqual.capture.state import LiveState
 from rlqual.capture.wrappers import unwrap_model, unwrap_optimizer
@@ -55,7 +56,7 @@ class Capture:
         encode: Callable[[Any], list[int]] | None = None,  # a row's prompt, by other means than the trainer's
         tokenizer: Any = None,  # to show the samples in reports
         replay: ReplayRequest | None = None,
-        rescore: Rescore | None = None,
+        scorer: Scorer | None = None,
         say: Callable[[str], None] = lambda text: None,
     ) -> None:
         self.updates_done = 0
@@ -70,7 +71,7 @@ class Capture:
         inputs = replace(inputs, hashes={"weights": combine(self._initial_digests)} | inputs.hashes)
         self.start = StartRecord(self._folder.record("start"), declared, inputs)
         self._encode, self._tokenizer, self._say = encode, tokenizer, say
-        self._rescore = None if declared.reward.random else rescore
+        self._scorer = None if declared.reward.random else scorer
         self._request = replay
         self._plan: ReplayPlan | None = None
         self._forward, self._backward = ForwardWatch(self.model), BackwardWatch(self.model)
@@ -103,7 +104,7 @@ class Capture:
     ) -> None:
         """After any restore, and before the first rollout."""
         self.updates_done = updates_done
-        frozen = None if reference is None else TensorSource(reference)
+        frozen = None if reference is None else TensorSource(unwrap_model(reference))
         live = self._live = LiveState(self.source, unwrap_optimizer(optimizer), scheduler, frozen, state)
         self._step_hook = live.optimizer.register_step_pre_hook(lambda *_: self._before_step())
         now = fingerprints(self.source.weights())
@@ -135,6 +136,7 @@ class Capture:
         rows: Mapping[str, Any] | None = None,  # the samples' own, by prompt id, for `encode`
         index: int | None = None,  # None: the next
         policy_version: int | None = None,
+        flattened: bool = False,
     ) -> None:
         """This rank's samples, once their rewards and advantages are known."""
         index = index or self.ledger.last_rollout + 1
@@ -144,8 +146,12 @@ class Capture:
             self.start.add_prompts({name: ids for own in from_every_rank(encoded) for name, ids in own.items()})
         self.start.add_rows(sample.prompt_id for sample in samples)
         version = self.updates_done if policy_version is None else policy_version
-        rollout = records.Rollout(index, self.updates_done, version, sampler, self._as_sampler_holds(sampler))
-        samples = self._samples[index] = self._with_text(index, samples)
+        rollout = records.Rollout(
+            index, self.updates_done, version, sampler, self._as_sampler_holds(sampler), flattened
+        )
+        samples = self._with_text(index, samples)
+        if not flattened:
+            self._samples[index] = samples
         write_record(self._folder.record("trajectories", index), samples)
         write_record(self._folder.record("rollout", index), rollout)
         self.ledger.add(index, samples, self.rank)
@@ -167,12 +173,17 @@ class Capture:
     def gradient(self) -> None:
         """When the gradient is accumulated and reduced, and not yet clipped."""
         index, batches = self.updates_done + 1, [batch for batch, _ in self._passes]
+        self._backward_drew = self._backward.drew
         write_arrays(self._folder.arrays("passes", index), vars(self._backward.finish(batches)))
         self._segments = self._identified_segments(batches)
         draws = [batch.draw(forward) if forward and forward.drew else None for batch, forward in self._passes]
         if self.start.is_open("model.dropout") and any(from_every_rank(any(draws))):
             self.start.infer({"model.dropout": True})
         self._probe = StepProbe(self.source.weights(), self._live.optimizer, self._backward.coordinates.probed)
+        if self.declared.objective.reference_sync_every and self._live.reference:
+            write_arrays(
+                self._folder.arrays("reference", index), vars(probe_reference(self._live.reference, self.source))
+            )
         if self._plan:
             started, segments = time.monotonic(), self._segments
             has_signal = any(len(one.trained) and advantage_of(one, self.ledger.sample_of(one)) for one in segments)
@@ -199,6 +210,7 @@ class Capture:
             forward_dtype=self._forward.dtype,
             state=self._live.read(self.updates_done, in_full=False),
             seconds=time.monotonic() - self._clock,
+            backward_drew=self._backward_drew,
         )
         write_arrays(self._folder.arrays("probes", update.index), vars(probes))
         write_record(self._folder.record("segments", update.index), self._segments)
@@ -236,8 +248,11 @@ class Capture:
     def finish(self, usage: Mapping[str, float] | None = None) -> None:
         was_saved = self._folder.record("checkpoint").exists()
         state = None if was_saved else self._live.read(self.updates_done, in_full=True)
-        if self._rescore is not None:
-            write_record(self._folder.record("rescored"), replay_rewards(self._rescore, self._samples))
+        if self._scorer is not None:
+            write_record(self._folder.record("rescored"), replay_rewards(self._scorer, self._samples))
+            if self._phase == "continuous" and self.rank == 0:
+                probes = probe_rewards(self._scorer, self._samples, self.declared.sampling.stop_tokens or [])
+                write_record(self._folder.record("reward-probes"), probes)
         self._forward.close()
         self._backward.close()
         self._step_hook.remove()

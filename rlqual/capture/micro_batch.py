@@ -115,7 +115,7 @@ class MicroBatch:
         length = np.flatnonzero(self._attended[row, start:following].numpy()).max(initial=-1) + 1
         columns = np.flatnonzero(self._kept[row]) + offset
         columns = columns[((columns >= start) | (place == 0)) & (columns < following)]
-        kept = columns - offset
+        kept, hidden = columns - offset, np.flatnonzero(self._attended[row, start : start + length].numpy() == 0)
 
         def own(values: Floats | None) -> Floats | None:
             return None if values is None else values[..., row, kept]
@@ -131,6 +131,7 @@ class MicroBatch:
             row=row,
             column=start,
             packed_after=place,
+            unattended=integers(hidden) if len(hidden) else None,
             logprobs=own(self._logprobs),
             old_logprobs=own(self._old),
             ref_logprobs=own(self._ref),

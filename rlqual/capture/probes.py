@@ -9,18 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlqual.capture.coordinates import fixed_coordinates
 from rlqual.capture.wrappers import stepped_tensors
-from rlqual.evidence.arrays import Floats, Integers, Probes
+from rlqual.evidence.arrays import Floats, Integers, Probes, ReferenceProbes, floats
 from rlqual.evidence.records import TensorStep
-from rlqual.tensors.shards import Shard, dtype_name, over_shards
+from rlqual.tensors.shards import Shard, TensorSource, dtype_name, over_shards, stock_name
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _SLAB = 2**22  # elements
+_REFERENCE_PROBES = 16  # a tensor
 
 
 def probed_weights(weights: Mapping[str, Tensor], optimizer: Any) -> dict[str, Tensor]:
     stepped = stepped_tensors(weights, optimizer)
     return {name: weight for name, weight in weights.items() if weight.requires_grad or name in stepped}
+
+
+def probe_reference(reference: TensorSource, policy: TensorSource) -> ReferenceProbes:
+    held, weights = ({stock_name(name): w for name, w in own.weights().items()} for own in (reference, policy))
+    names = [name for name, weight in weights.items() if weight.requires_grad and name in held]
+    indices = {name: fixed_coordinates(name, tuple(weights[name].shape))[:_REFERENCE_PROBES] for name in names}
+    values = [_joined(own, indices, [_read(own, indices)])[0] for own in (held, weights)]
+    epsilons = [torch.finfo(held[name].dtype).eps for name in names]
+    return ReferenceProbes(values[0], values[1], floats(np.repeat(epsilons, list(map(len, indices.values())))))
 
 
 class StepProbe:
@@ -33,7 +44,8 @@ class StepProbe:
         self._tensors = {name: self._stepped.get(name, (weight,))[0] for name, weight in self._own.items()}
         gradients = {name: self._tensors[name].grad if w.grad is None else w.grad for name, w in self._own.items()}
         shards = {name: Shard.of(gradient) for name, gradient in gradients.items() if gradient is not None}
-        sizes = over_shards(self._layout(), {name: _size(shards.get(name)) for name in indices})
+        layout = {name: Shard.of(weight) for name, weight in self._own.items()}
+        sizes = over_shards(layout, {name: _size(shards.get(name)) for name in indices})
         self._records = {name: self._describe(name, list(filter(None, sizes[name]))) for name in indices}
         self._gradient = self._clipped = self._read(gradients)
         self._before = self._read_state()
@@ -60,10 +72,9 @@ class StepProbe:
         moves = (side for pair in zip(self._before, self._read_state(), strict=True) for side in pair)
         tensor = np.repeat(np.arange(len(records), dtype=np.int32), list(map(len, self._indices.values())))
         index = np.concatenate([np.zeros(0, np.int64), *self._indices.values()])
-        return records, Probes(tensor, index, *self._joined([self._gradient, self._clipped, *moves]))
-
-    def _layout(self) -> dict[str, Shard]:
-        return {name: Shard.of(weight) for name, weight in self._own.items()}
+        return records, Probes(
+            tensor, index, *_joined(self._own, self._indices, [self._gradient, self._clipped, *moves])
+        )
 
     def _describe(self, name: str, sizes: list[tuple[float, int]]) -> TensorStep:
         weight = self._own[name]
@@ -96,25 +107,35 @@ class StepProbe:
         return list(map(self._read, [self._tensors, *moments]))
 
     def _read(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Floats]:
-        """0 where a tensor is absent, or a probe lies on another rank."""
-        found = {name: np.zeros(len(index), np.float32) for name, index in self._indices.items()}
-        for name, tensor in tensors.items():
-            if tensor is not None and tensor.numel() == self._own[name].numel():
-                here, values = Shard.of(tensor).take(self._indices[name])
-                found[name][here] = values.float().cpu().numpy()
-        return dict(found)
+        fitting = {
+            name: own for name, own in tensors.items() if own is not None and own.numel() == self._own[name].numel()
+        }
+        return _read(fitting, self._indices)
 
-    def _joined(self, readings: list[dict[str, Floats]]) -> Floats:  # [reading, probe]
-        layout, parts = self._layout(), {}
-        for name, index in self._indices.items():
-            here = layout[name].take(index)[0]
-            parts[name] = here, np.stack([reading[name][here] for reading in readings])
-        whole = [np.zeros((len(readings), 0), np.float32)]
-        for name, pieces in over_shards(layout, parts).items():
-            whole.append(np.zeros((len(readings), len(self._indices[name])), np.float32))
-            for here, values in pieces:
-                whole[-1][:, here] = values
-        return np.concatenate(whole, axis=1)
+
+def _read(tensors: Mapping[str, Tensor], indices: Mapping[str, Integers]) -> dict[str, Floats]:
+    """0 where a tensor is absent, or a probe lies on another rank."""
+    found: dict[str, Floats] = {name: np.zeros(len(index), np.float32) for name, index in indices.items()}
+    for name in tensors.keys() & indices.keys():
+        here, values = Shard.of(tensors[name]).take(indices[name])
+        found[name][here] = values.float().cpu().numpy()
+    return found
+
+
+def _joined(
+    weights: Mapping[str, Tensor], indices: Mapping[str, Integers], readings: list[dict[str, Floats]]
+) -> Floats:
+    """Over the ranks that hold the shards: [reading, probe]."""
+    layout, parts = {name: Shard.of(weights[name]) for name in indices}, {}
+    for name, index in indices.items():
+        here = layout[name].take(index)[0]
+        parts[name] = here, np.stack([reading[name][here] for reading in readings])
+    whole = [np.zeros((len(readings), 0), np.float32)]
+    for name, pieces in over_shards(layout, parts).items():
+        whole.append(np.zeros((len(readings), len(indices[name])), np.float32))
+        for here, values in pieces:
+            whole[-1][:, here] = values
+    return np.concatenate(whole, axis=1)
 
 
 def _size(gradient: Shard | None) -> tuple[float, int] | None:

@@ -36,6 +36,12 @@ def first_distinct(
     return chosen
 
 
+def overlap(evaluation: Iterable[str], training: Iterable[str]) -> tuple[int, int]:
+    """Of the evaluation's rows, by name: those that are training rows, and all."""
+    names = set(evaluation)
+    return len(names.intersection(training)), len(names)
+
+
 def variations(trained: Mapping[str, list[int]]) -> dict[str, list[int]]:
     """For a run that trains on every row: its prompts, each with one token left out or repeated."""
     shorter = (tokens[: len(tokens) // 2] + tokens[len(tokens) // 2 + 1 :] for tokens in trained.values())

@@ -1,41 +1,83 @@
-"""Scores recorded completions again, from their token ids."""
+"""Scores recorded completions again, function by function, where the reward lives."""
 
-import dataclasses
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from rlqual.errors import RlqualError, is_own_error
 from rlqual.evidence.replays import ReplayedRewards, Rescored
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.redaction import redact
 
-Scores = list[tuple[float | None, float | None]]  # before and after shaping
-Rescore = Callable[[int, Sequence[Trajectory]], Scores]  # takes a rollout's index, and its samples in any order
+Scores = list[float | None]
 
 
-def replay_rewards(rescore: Rescore, rollouts: Mapping[int, Sequence[Trajectory]]) -> ReplayedRewards:
+@dataclass(frozen=True)
+class Candidate:
+    """A completion to score under a sample's row."""
+
+    rollout: int
+    sample: Trajectory
+    tokens: list[int]
+    text: str | None = None  # None: as the trainer decodes the tokens
+    truncated: bool = False
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to the row's fields
+
+    @classmethod
+    def of(cls, rollout: int, sample: Trajectory) -> "Candidate":
+        return cls(rollout, sample, sample.completion.tolist(), truncated=sample.finish == "length")
+
+
+class Scorer(Protocol):
+    """A trainer's reward functions, called as that trainer calls them."""
+
+    functions: Mapping[str, Any]  # by name
+    tokenizer: Any  # None: only token ids can be tried
+
+    def row(self, rollout: int, sample: Trajectory) -> Any: ...
+
+    def score(self, name: str, candidates: Sequence[Candidate]) -> Scores: ...
+
+    def combine(self, candidate: Candidate, scores: Scores) -> tuple[float | None, float | None]:
+        """From each function's score, the reward before and after shaping."""
+
+
+def is_the_rewards_error(error: Exception) -> bool:
+    return isinstance(error, RlqualError) or not is_own_error(error)
+
+
+def replay_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]]) -> ReplayedRewards:
     """The last rollout goes first, so a reward that counts its calls gives itself away."""
-    return ReplayedRewards([_rescore_rollout(rescore, *pair) for pair in reversed(list(rollouts.items()))][::-1])
+    return ReplayedRewards([_rescore_rollout(scorer, *pair) for pair in reversed(list(rollouts.items()))][::-1])
 
 
-def _rescore_rollout(rescore: Rescore, index: int, drawn: Sequence[Trajectory]) -> Rescored:
-    def shuffled_call(samples: Sequence[Trajectory], seed: int) -> Scores:
+def _rescore_rollout(scorer: Scorer, index: int, drawn: Sequence[Trajectory]) -> Rescored:
+    def shuffled_call(samples: Sequence[Trajectory], seed: int) -> tuple[dict[str, Scores], Scores, Scores]:
         order = _shuffled_within_and_between_groups(samples, random.Random(seed))
-        scores = rescore(index, [samples[place] for place in order]) if samples else []
-        return [score for _, score in sorted(zip(order, scores, strict=True), key=lambda pair: pair[0])]
+        candidates, back = (
+            [Candidate.of(index, sample) for sample in samples],
+            sorted(range(len(order)), key=order.__getitem__),
+        )
+        by_function = {}
+        for name in scorer.functions:
+            scores = scorer.score(name, [candidates[place] for place in order]) if samples else []
+            by_function[name] = [scores[place] for place in back]
+        rewards = [scorer.combine(one, [own[at] for own in by_function.values()]) for at, one in enumerate(candidates)]
+        return by_function, [raw for raw, _ in rewards], [shaped for _, shaped in rewards]
 
     try:
-        first, second = shuffled_call(drawn, 1), shuffled_call(drawn, 2)
+        (functions, first, shaped), (again, second, _) = shuffled_call(drawn, 1), shuffled_call(drawn, 2)
     except Exception as error:  # the user's code, which may raise anything
-        if is_own_error(error) and not isinstance(error, RlqualError):
+        if not is_the_rewards_error(error):
             raise
         return Rescored(index, [], [], [], error=redact(f"{type(error).__name__}: {error}"))
-    rescored = Rescored(index, [raw for raw, _ in first], [raw for raw, _ in second], [s for _, s in first])
+    unsteady = [name for name in functions if repr(functions[name]) != repr(again[name])]
+    rescored = Rescored(index, first, second, shaped, functions=functions, unsteady=unsteady)
     if rescored.shaped == [sample.reward for sample in drawn]:
         return rescored
-    whole = [dataclasses.replace(sample, prompt_length=0) for sample in drawn]
     try:
-        return dataclasses.replace(rescored, with_prompt=[raw for raw, _ in shuffled_call(whole, 1)])
+        return replace(rescored, with_prompt=shuffled_call([replace(one, prompt_length=0) for one in drawn], 1)[1])
     except Exception:  # only a guess at the cause is lost
         return rescored
 

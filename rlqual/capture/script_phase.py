@@ -15,11 +15,11 @@ from torch import nn
 from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.door import Capture
 from rlqual.capture.replay_plan import ReplayRequest
-from rlqual.capture.rewards import Rescore
+from rlqual.capture.rewards import Scorer
 from rlqual.capture.session import Session, leave
 from rlqual.evidence import records
 from rlqual.evidence.codec import read_record
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.declaration import SAVE, Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.guard import tracer
 from rlqual.redaction import redact_command, without_secrets
@@ -58,7 +58,7 @@ class ScriptPhase:
         model: nn.Module,
         data: Data,
         *,
-        rescore: Rescore | None,
+        scorer: Scorer | None,
         export: Callable[[Path], nn.Module | None] | None,
         tokenizer: Any = None,
         own_model: str = "",  # a reason why no stock model could stand in for this one
@@ -90,13 +90,20 @@ class ScriptPhase:
             encode=data.encode if data.encodes_samples else None,
             tokenizer=tokenizer,
             replay=ReplayRequest(Path(session.snapshots), tokens, own_model) if session.snapshots else None,
-            rescore=rescore,
+            scorer=scorer,
             say=self._say,
         )
 
     @property
     def wants_checkpoint(self) -> bool:
         return self.session.phase == "split" and self.capture.updates_done == self.capture.declared.split_after
+
+    @property
+    def wants_save(self) -> bool:
+        """The continuous phase saves too, and goes on, as the real job does."""
+        declared = self.capture.declared
+        goes_on = self.session.phase == "continuous" and self.capture.updates_done in declared.events.get(SAVE, [])
+        return self.wants_checkpoint or goes_on
 
     @property
     def is_complete(self) -> bool:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from rlqual.capture.session import Options
 from rlqual.errors import RecorderError
+from rlqual.evidence.declaration import EPOCH_END, SHORT_BATCH
 
 DEFAULT_UPDATES = 4
+MOST_UPDATES = 8  # to which a run is lengthened, to meet an event
 SHORT_EPOCH = 6  # updates; a check runs through an epoch of this length as it is
 _SEARCHED = 10_000
 
@@ -38,6 +40,11 @@ class Schedule:
         if not self.rollouts_per_epoch:
             return self.updates
         return -(-self.rollouts_per_epoch * self.rollout_parts // self.update_parts)
+
+    @property
+    def has_short_update(self) -> bool:
+        """At the end of an epoch."""
+        return bool((self.rollouts_per_epoch or 0) * self.rollout_parts % self.update_parts)
 
     def kind_of(self, update: int) -> Kind:
         epoch, within = divmod(update, self.epoch_updates)
@@ -85,6 +92,15 @@ def settle(schedule: Schedule, options: Options, split_after: int, updates: int 
             f"Allow at least {split_after + 1} updates, or choose the split with --split-after."
         )
     return options.updates or min(schedule.updates, max(DEFAULT_UPDATES, split_after + 1, updates)), split_after
+
+
+def epoch_events(job: Schedule, short_run: Schedule, ends_short: bool) -> dict[str, list[int]]:
+    if not job.rollouts_per_epoch:
+        return {}
+    events = {EPOCH_END: [short_run.epoch_updates]} if job.epoch_updates < job.updates else {}
+    return events | (
+        {SHORT_BATCH: [short_run.epoch_updates]} if ends_short and job.epoch_updates <= job.updates else {}
+    )
 
 
 def describe(schedule: Schedule, short_run: Schedule, updates: int, split_after: int) -> list[str]:

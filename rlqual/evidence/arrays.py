@@ -59,3 +59,12 @@ class PassGradients:
     columns: Integers  # [column], indices into the update's probes
     of_micro_batch: Integers  # [micro-batch]: its pass, or -1 if it had none. One pass may serve several
     gradients: Floats  # [pass, column]
+
+
+@dataclass(frozen=True)
+class ReferenceProbes:
+    """Of a KL reference that moves, as one update's loss met it. Each array is [probe], at fixed coordinates."""
+
+    reference: Floats
+    policy: Floats
+    epsilon: Floats  # of the reference's dtype

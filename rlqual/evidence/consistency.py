@@ -32,6 +32,8 @@ def _of_rollouts(worker: WorkerEvidence) -> Iterator[str]:
     rescored = worker.replayed_rewards.rollouts if worker.replayed_rewards else []
     for index in (worker.replayed_rollouts.keys() | {one.rollout for one in rescored}) - worker.rollouts.keys():
         yield f"the replay speaks of rollout {index}, which was not recorded"
+    if (probes := worker.reward_probes) and any(len(one.rewards) != len(probes.functions) for one in probes.attempts):
+        yield "the reward's probes have scores of other functions"
     for index, rollout in worker.rollouts.items():
         if rollout.index != index:
             yield f"rollout {index} calls itself {rollout.index}"
@@ -46,6 +48,7 @@ def _of_rollouts(worker: WorkerEvidence) -> Iterator[str]:
                 yield f"the replay of rollout {index} speaks of other samples"
         for one in rescored:
             counts = {len(scores) for scores in (one.first, one.second, one.shaped, one.with_prompt or one.first)}
+            counts |= set(map(len, one.functions.values()))
             if one.rollout == index and not one.error and counts != {len(samples)}:
                 yield f"the second scores of rollout {index} are for other samples"
 

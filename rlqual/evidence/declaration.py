@@ -12,8 +12,14 @@ from rlqual.evidence.arrays import Integers
 LOOP = "a PyTorch loop"
 CRITIC = "critic"  # as a baseline: the advantages are not relative to a group
 # A loop's evidence lacks what these bring only if the loop does not pass them.
-CALL_KEYWORDS = ("sampling()", "logprobs=", "advantages=", "old_logprobs=", "ref_logprobs=", "state=", "declared=")
+CALL_KEYWORDS = (
+    *("sampling()", "logprobs=", "advantages=", "raw_rewards=", "old_logprobs=", "ref_logprobs="),
+    *("reference=", "state=", "declared="),
+)
 SECTIONS = ("model", "data", "sampling", "reward", "objective", "optimizer")
+# The events of a long job.
+EPOCH_END, SHORT_BATCH, EVALUATION, SAVE = "the end of an epoch", "a short last batch", "an evaluation", "a save"
+SYNC, WARMUP_END, NO_SIGNAL = "a sync of the KL reference", "the end of warm-up", "a batch with no signal"
 NONE_MEANS_OFF = ("optimizer.clip_norm", "objective.dual_clip", "objective.score_centering")
 
 
@@ -34,7 +40,10 @@ class DeclaredData:
     prompts_per_rollout: int | None = None
     updates_per_rollout: int = 1  # the parts that a rollout batch is trained in, times `passes`
     passes: int = 1  # how often each sample is trained on
-    drops_flat_groups: bool = False  # groups of equal rewards are left out of the loss and its denominators
+    drops_flat_groups: bool = False  # groups of equal rewards are left out of the loss
+    dropped_rows_count: bool = False  # they stay in its denominators all the same
+    filter_on: str = "reward"  # which tells a flat group; or `raw_reward`, before shaping
+    evaluation_overlap: tuple[int, int] | None = None  # of the evaluation's rows, those that are training rows, and all
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class DeclaredSampling:
 class DeclaredReward:
     random: bool = False
     shaping: str = "{}"  # canonical JSON
+    weights: dict[str, float] = field(default_factory=dict)  # by function; 1 if it is not here
 
 
 @dataclass(frozen=True)
@@ -93,7 +103,10 @@ class DeclaredObjective:
     kl_estimator: str = "k3"
     kl_times_ratio: bool = False
     moving_reference: bool = False  # the reference follows the policy by design
+    reference_sync_every: int | None = None  # updates
+    reference_mix: float = 1.0  # the policy's share in the synced reference
     entropy_coef: float = 0.0
+    entropy_aggregation: str | None = None  # None: as the other terms
     importance: str = "none"
     importance_low: float = 0.0
     importance_high: float = 2.0
@@ -118,6 +131,7 @@ class DeclaredOptimizer:
     warmup_updates: int = 0
     schedule_updates: int | None = None  # the length of the schedule; None: the run's
     rates: list[float] | None = None  # each update's rate, for any other schedule
+    skipped_steps: tuple[int, int] | None = None  # after this update the check moved the schedule on by so many
     undecayed: list[str] = field(default_factory=list)  # tensor names
     lr_scale: dict[str, float] = field(default_factory=dict)  # by tensor name
 
@@ -147,6 +161,7 @@ class Declaration:
     # Keys and recorder keywords that the user did not give. A key here holds a default, or what the run showed.
     left_out: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)  # keys that hold what the run showed
+    events: dict[str, list[int]] = field(default_factory=dict)  # of the real job: the updates that each follows here
     # For files that a trainer saved by itself, which leave these to the user's flags.
     resumed_at: int | None = None  # the first update after the restart; the resume phase may hold earlier ones too
     logprob_tolerance: float | None = None  # the largest healthy mean gap between sampler and trainer, in nats

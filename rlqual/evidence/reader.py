@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from rlqual.errors import InputError
 from rlqual.evidence import records, version_1
-from rlqual.evidence.arrays import PassGradients, Probes, RowGradients
+from rlqual.evidence.arrays import PassGradients, Probes, ReferenceProbes, RowGradients
 from rlqual.evidence.codec import DamagedEvidence, read_arrays, read_record
 from rlqual.evidence.layout import FIRST_RESUME, REPLAY, RunFolder, WorkerFolder
-from rlqual.evidence.replays import Replay, ReplayedRewards, ReplayedRollout, ReplayedUpdate
+from rlqual.evidence.replays import Replay, ReplayedRewards, ReplayedRollout, ReplayedUpdate, RewardProbes
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence, WorkerEvidence
 from rlqual.files import sha256_file
@@ -107,6 +107,8 @@ class _Reader:
             segments=segments,
             probes=self.shelf(folder, "probes", segments, Probes),
             passes=self.shelf(folder, "passes", segments, PassGradients),
+            references=self.shelf(folder, "reference", segments, ReferenceProbes),
+            reward_probes=self.optional(folder.record("reward-probes"), RewardProbes),
             order=self.optional(folder.record("replay-order"), records.ReplayOrder),
             replayed_rewards=self.optional(rescored, ReplayedRewards),
             checkpoint=self.optional(folder.record("checkpoint"), records.Checkpoint),
@@ -165,7 +167,7 @@ class _Reader:
         shelf, (saved_as, lift) = _Shelf(), version_1.source_of(folder, name)
         for index in indices:
             files = [folder.record(saved_as, index), folder.arrays(saved_as, index)]
-            if kind in (Probes, PassGradients, RowGradients):
+            if kind in (Probes, PassGradients, ReferenceProbes, RowGradients):
                 path, read = files[1], functools.partial(read_arrays, files[1], kind)
             else:
                 path, read = files[0], functools.partial(read_record, files[0], kind, lift)

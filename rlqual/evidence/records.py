@@ -129,6 +129,7 @@ class Rollout:
     policy_version: int  # updates in the weights that the sampler claims
     sampler: SamplerReport | None = None
     cast: dict[str, str] = field(default_factory=dict)  # the learner's fingerprints now, in the sampler's other dtypes
+    flattened: bool = False  # the check set its rewards to 0, to meet a batch with no signal
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,7 @@ class Update:
     forward_dtype: str | None = None  # what its linear layers computed in
     state: State | None = None  # after it, with fingerprints for digests
     seconds: float = 0.0
+    backward_drew: bool = False  # a backward pass moved the generators on
 
     @property
     def gradient_norm(self) -> float | None:

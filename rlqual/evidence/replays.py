@@ -29,6 +29,8 @@ class ReplayedRollout:
     temperature: float | None = None  # another than the declared one, which explains the sampler's values
     narrower: tuple[str, float] | None = None  # the sampler's dtype and noise, where it rounds more than the trainer
     mean_noise: float | None = None  # only of a model with routed experts, whose worst token tells little
+    filter: str = ""  # this and the next, as `temperature`, explain the sampler's values
+    hidden_token: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,7 @@ class ReplayedUpdate:
     mean_noise: float | None = None  # as in `ReplayedRollout`
     by_recorded_slopes: bool = False  # the loss has no reference, so the rows' reward term is all of their slopes
     masks_lost: bool = False  # dropout could not be drawn again, so `rows` are without it
+    hidden_token: int | None = None  # masking it in the prompt gives the trainer's values
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,32 @@ class Rescored:
     shaped: list[float | None]
     with_prompt: list[float | None] | None = None  # of prompt and completion together; tried on a mismatch
     error: str = ""
+    functions: dict[str, list[float | None]] = field(default_factory=dict)  # of the first time, by name
+    unsteady: list[str] = field(default_factory=list)  # the functions that gave other scores the second time
 
 
 @dataclass(frozen=True)
 class ReplayedRewards:
     rollouts: list[Rescored]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A made-up completion, as each reward function scored it."""
+
+    kind: str
+    row: int  # among those probed
+    text: str
+    form: str = ""  # in which it gives an answer
+    asked: bool = False  # the prompts ask for that form
+    note: str = ""
+    rewards: list[float | None] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RewardProbes:
+    functions: list[str]
+    attempts: list[Attempt]
+    answer_field: str  # empty if the rows have none
+    readers: list[str]  # the functions that take it by name
+    errors: dict[str, dict[str, str]]  # by function, and the first kind in the call that raised

@@ -24,6 +24,7 @@ class Trajectory:
     prompt_id: str = ""
     reward: float | None = None  # after shaping; None is unscored
     raw_reward: float | None = None  # before shaping
+    rewards: dict[str, float | None] | None = None  # by function, before their weights
     advantage: float | None = None  # where it varies along the tokens, the largest in size
     token_advantages: Floats | None = None  # only where it varies
     stream: int | None = None  # the seed of its random stream
@@ -70,6 +71,7 @@ class Segment:
     row: int = 0
     column: int = 0  # at which it starts
     packed_after: int = 0  # the trajectories before it in its row
+    unattended: Integers | None = None  # positions in `tokens` that the attention mask hides all the same
     advantage: float | None = None  # as in `Trajectory`
     token_advantages: Floats | None = None
     logprobs: Floats | None = None  # of the last loop

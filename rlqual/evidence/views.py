@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
-from rlqual.evidence.arrays import PassGradients, Probes, RowGradients
+from rlqual.evidence.arrays import PassGradients, Probes, ReferenceProbes, RowGradients
 from rlqual.evidence.checkpoints import CheckpointSummary
 from rlqual.evidence.declaration import Declaration, with_inferred
 from rlqual.evidence.records import (
@@ -24,7 +24,7 @@ from rlqual.evidence.records import (
     Start,
     Update,
 )
-from rlqual.evidence.replays import Replay, ReplayedRewards, ReplayedRollout, ReplayedUpdate
+from rlqual.evidence.replays import Replay, ReplayedRewards, ReplayedRollout, ReplayedUpdate, RewardProbes
 from rlqual.evidence.trajectories import Segment, Trajectory
 
 
@@ -41,6 +41,8 @@ class WorkerEvidence:
     segments: MutableMapping[int, list[Segment]] = field(default_factory=dict)
     probes: MutableMapping[int, Probes] = field(default_factory=dict)
     passes: MutableMapping[int, PassGradients] = field(default_factory=dict)
+    references: MutableMapping[int, ReferenceProbes] = field(default_factory=dict)
+    reward_probes: RewardProbes | None = None
     order: ReplayOrder | None = None
     replayed_rollouts: dict[int, ReplayedRollout] = field(default_factory=dict)
     replayed_updates: MutableMapping[int, ReplayedUpdate] = field(default_factory=dict)

@@ -14,6 +14,8 @@ from rlqual.recorder.run import Run
 if TYPE_CHECKING:
     from torch import nn
 
+    from rlqual.recorder.rewards import Reward
+
 __all__ = ["RecorderError", "Run", "start"]
 
 
@@ -24,10 +26,11 @@ def start(
     *,
     rows: Sequence[Any] | None = None,
     encode: Callable[[Any], Any] | None = None,
-    reward: Callable[[Any, list[int]], float | None] | None = None,
+    reward: "Reward | Mapping[str, Reward] | None" = None,
     heldout: Sequence[Any] | None = None,
     declared: Mapping[str, Any] | None = None,
     export: "Callable[[Any], nn.Module] | None" = None,
+    tokenizer: Any = None,
 ) -> Run:
     """Call it once the initial weights are loaded, before any checkpoint is. Outside a check it does nothing.
 
@@ -39,4 +42,6 @@ def start(
         return Run()
     from rlqual.recorder.loop import Loop, RecordedRun
 
-    return RecordedRun(model, optimizer, scheduler, Loop(rows, encode, reward, heldout, export), declared or {})
+    return RecordedRun(
+        model, optimizer, scheduler, Loop(rows, encode, reward, heldout, export, tokenizer), declared or {}
+    )

@@ -8,6 +8,7 @@ from typing import Any
 from rlqual.capture import splits
 from rlqual.capture.session import Options
 from rlqual.errors import RecorderError
+from rlqual.evidence import declaration as names
 from rlqual.evidence.codec import from_json
 from rlqual.evidence.declaration import NONE_MEANS_OFF, SECTIONS, Declaration, DeclaredData, settings_of
 from rlqual.reference.advantages import BASELINES, DEVIATIONS
@@ -15,9 +16,11 @@ from rlqual.reference.aggregation import AGGREGATIONS
 from rlqual.reference.token_loss import KL_ESTIMATORS
 from rlqual.text import suggest
 
-_TRAINING = ("training.updates", "training.checkpoint_every")
+_TRAINING = ("training.updates", "training.checkpoint_every", "training.eval_every")
 _CHOICES = {
     "data.epoch_end": ("wrap", "drop", "short"),
+    "data.filter_on": ("reward", "raw_reward"),
+    "objective.entropy_aggregation": AGGREGATIONS,
     "objective.aggregation": AGGREGATIONS,
     "objective.baseline": tuple(BASELINES),
     "objective.std": tuple(DEVIATIONS),
@@ -25,7 +28,8 @@ _CHOICES = {
     "optimizer.schedule": ("constant", "linear", "cosine"),
 }
 _NONE_IS_A_CHOICE = (*_CHOICES, *NONE_MEANS_OFF, "objective.name", "objective.estimator", "objective.kl_beta")
-_KEYS = [key for key in settings_of(Declaration(0, 0)) if key != "data.prompt_ids"]
+_NOT_THE_USERS = ("data.prompt_ids", "data.evaluation_overlap", "optimizer.skipped_steps")
+_KEYS = [key for key in settings_of(Declaration(0, 0)) if key not in _NOT_THE_USERS]
 
 
 def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Options, scheduled: bool) -> Declaration:
@@ -33,7 +37,7 @@ def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Opt
     flat = dict(_flattened(given))
     _check(flat)
     flat = {key: value for key, value in flat.items() if value is not None or key in _NONE_IS_A_CHOICE}
-    total, every = (flat.pop(key, None) for key in _TRAINING)
+    total, every, evaluates = (flat.pop(key, None) for key in _TRAINING)
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
     sections["data"]["prompt_ids"] = prompt_ids
     sections["optimizer"] = {"schedule": None if scheduled else "constant", "schedule_updates": total}
@@ -52,10 +56,23 @@ def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Opt
     wanted = schedule.hardest()
     if schedule.epoch_updates > splits.SHORT_EPOCH:  # a loop's data cannot be cut from outside
         wanted = splits.Kind(inside_rollout=wanted.inside_rollout)
-    updates, split_after = splits.settle(schedule, options, schedule.split_like(wanted))
+    split_after = options.split_after or schedule.split_like(wanted)
+    rest = len(prompt_ids or []) % (declared.data.prompts_per_rollout or 1)
+    events = splits.epoch_events(schedule, schedule, bool(rest) and declared.data.epoch_end == "short")
+    firsts = {
+        names.EVALUATION: evaluates,
+        names.SYNC: declared.objective.reference_sync_every,
+        names.WARMUP_END: declared.optimizer.warmup_updates,
+    }
+    events |= {name: [first] for name, first in firsts.items() if first and first < schedule.updates}
+    events |= ({names.SAVE: [split_after]} if schedule.checkpoints else {}) | {names.NO_SIGNAL: []}
+    # A loop that does not say how long it is may end before them.
+    within_reach = (at + 1 for after in events.values() for at in after if total and at < splits.MOST_UPDATES)
+    updates, split_after = splits.settle(schedule, options, split_after, max(within_reach, default=0))
     notes = splits.describe(schedule, schedule, updates, split_after)
     left_out = [key for key in _KEYS if key not in flat]
-    return dataclasses.replace(declared, updates=updates, split_after=split_after, notes=notes, left_out=left_out)
+    declared = dataclasses.replace(declared, updates=updates, split_after=split_after, events=events)
+    return dataclasses.replace(declared, notes=notes, left_out=left_out)
 
 
 def _schedule(data: DeclaredData, total: int, every: int | None) -> splits.Schedule:
@@ -79,7 +96,13 @@ def _flattened(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _check(flat: dict[str, Any]) -> None:
     known = [*_KEYS, *_TRAINING]
-    counts = (*_TRAINING, "data.updates_per_rollout", "data.prompts_per_rollout", "sampling.samples_per_prompt")
+    counts: tuple[str, ...] = (
+        *_TRAINING,
+        "data.updates_per_rollout",
+        "data.prompts_per_rollout",
+        "sampling.samples_per_prompt",
+    )
+    counts += ("objective.reference_sync_every",)
     for key, value in flat.items():
         if key not in known:
             raise RecorderError(f"recorder.start: `declared` has no key `{key}`.{suggest(key, known)}")

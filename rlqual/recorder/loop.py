@@ -19,7 +19,6 @@ from torch import nn
 from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.generate_tap import Generated, watch_generate
 from rlqual.capture.micro_batch import MicroBatch
-from rlqual.capture.rewards import Scores
 from rlqual.capture.sampler import watch_sampler
 from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session
@@ -30,6 +29,7 @@ from rlqual.evidence.trajectories import Trajectory
 from rlqual.guard import tracer
 from rlqual.recorder import arguments
 from rlqual.recorder.declaration import declare
+from rlqual.recorder.rewards import LoopScorer, Reward
 from rlqual.recorder.run import Own, Run
 from rlqual.tensors.ranks import from_every_rank
 
@@ -42,9 +42,10 @@ class Loop:
 
     rows: Sequence[Any] | None
     encode: Callable[[Any], Any] | None
-    reward: Callable[[Any, list[int]], float | None] | None
+    reward: Reward | Mapping[str, Reward] | None
     heldout: Sequence[Any] | None
     export: Callable[[Path], nn.Module] | None
+    tokenizer: Any
 
 
 class RecordedRun(Run):
@@ -63,17 +64,26 @@ class RecordedRun(Run):
             [] if loop.rows is None else loop.rows,
         )
         declared = declare(given, names or None, session.options, scheduler is not None)
+        if names and loop.heldout is not None:
+            with prompts.undisturbed_generators():
+                overlap = prompts.overlap(map(prompts.name_of, loop.heldout), names)
+            declared = dataclasses.replace(
+                declared, data=dataclasses.replace(declared.data, evaluation_overlap=overlap)
+            )
+        self._rows: dict[str, Any] = {}
         keywords = [f"{name}=" for name, value in vars(loop).items() if value is None]
         self._phase = ScriptPhase(
             session,
             dataclasses.replace(declared, left_out=[*declared.left_out, *keywords]),
             model,
             data,
-            rescore=self._rescore if loop.reward else None,
+            scorer=None
+            if loop.reward is None
+            else LoopScorer(loop.reward, declared.reward.weights, self._rows, loop.tokenizer),
             export=self._export if loop.export else None,
+            tokenizer=loop.tokenizer,
         )
         self._capture = self._phase.capture
-        self._rows: dict[str, Any] = {}
         self._generated = Generated()
         self._asked_where = self._is_ready = self._has_gradient = self._has_stepped = False
         self._micro_batches = 0
@@ -120,6 +130,7 @@ class RecordedRun(Run):
         prompt_mask: Any = None,
         completion_mask: Any = None,
         sampled_mask: Any = None,
+        raw_rewards: Any = None,
         logprobs: Any = None,
         finish: Any = None,
         groups: Any = None,
@@ -140,6 +151,7 @@ class RecordedRun(Run):
             advantages,
         )
         scores = arguments.numbers("rewards", rewards, count)
+        raw = [math.nan] * count if raw_rewards is None else arguments.numbers("raw_rewards", raw_rewards, count)
         reasons = None if finish is None else arguments.finish_reasons(finish, count)
         first_id, numbers = self._number([name for name, _ in own_rows], groups)
         generated, self._generated = self._generated, Generated()
@@ -153,6 +165,7 @@ class RecordedRun(Run):
                 group=numbers[at],
                 prompt_id=own_rows[at][0],
                 reward=None if math.isnan(scores[at]) else scores[at],
+                raw_reward=None if math.isnan(raw[at]) else raw[at],
                 finish=reasons[at] if reasons else _finish_reason(sample, sampling),
             )
             for at, sample in enumerate(generated.as_drawn(samples, sampling))
@@ -213,16 +226,16 @@ class RecordedRun(Run):
         self._has_gradient, self._has_stepped, self._micro_batches = False, False, 0
         phase = self._phase
         phase.end_update()
-        if phase.wants_checkpoint:
-            folder = Path(phase.session.checkpoints)
+        if phase.wants_save:
+            session = phase.session
+            folder = Path(session.checkpoints) if phase.wants_checkpoint else Path(session.scratch, "checkpoint")
             folder.mkdir(parents=True, exist_ok=True)
             theirs(save, folder)
             _require(
                 any(from_every_rank(any(folder.iterdir()))),
                 "the function given to end_update() saved nothing in its folder",
             )
-            phase.finish()
-        if phase.is_complete:
+        if phase.wants_checkpoint or phase.is_complete:
             phase.finish()
 
     def _named(self, rows: Sequence[Any], count: int) -> list[tuple[str, Any]]:
@@ -249,14 +262,6 @@ class RecordedRun(Run):
             everyone.append(numbers.setdefault((name, seen[name] // size), len(numbers)))
             seen[name] += 1
         return first, given or everyone[first : first + len(names)]
-
-    def _rescore(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
-        assert self._loop.reward is not None
-        values = [
-            theirs(self._loop.reward, self._rows[sample.prompt_id], sample.completion.tolist()) for sample in samples
-        ]
-        numbers = arguments.numbers("reward", values, len(values))
-        return [(None, None) if value is None else (score, score) for value, score in zip(values, numbers, strict=True)]
 
     def _export(self, folder: Path) -> nn.Module | None:
         if not self._capture.runs_heldout or self._loop.export is None:
@@ -295,7 +300,7 @@ def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> No
         not any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()),
         "FSDP's flat parameters cannot be read; shard the model with `fully_shard` (FSDP2), or check it under DDP",
     )
-    for name in ("encode", "reward", "export"):
+    for name in ("encode", "export"):
         _require(getattr(loop, name) is None or callable(getattr(loop, name)), f"`{name}` must be a function")
     for name in ("rows", "heldout"):
         _require(

@@ -41,6 +41,7 @@ class Run:
         prompt_mask: Any = None,
         completion_mask: Any = None,
         sampled_mask: Any = None,
+        raw_rewards: Any = None,
         logprobs: Any = None,
         finish: Any = None,
         groups: Any = None,

@@ -34,6 +34,8 @@ def clip_factor(norm: float, limit: float | None) -> float:
 def scheduled_rate(declared: Declaration, update: int) -> float | None:
     """The rate of `update`, counted from 1; None if it is not declared."""
     optimizer = declared.optimizer
+    if optimizer.skipped_steps and update > optimizer.skipped_steps[0]:
+        update += optimizer.skipped_steps[1]
     if optimizer.rates is not None:
         return optimizer.rates[update - 1] if update <= len(optimizer.rates) else None
     if optimizer.lr is None or optimizer.schedule not in ("constant", "linear", "cosine"):

@@ -20,6 +20,7 @@ from rlqual.reference import token_loss
 from rlqual.reference.slopes import RowSlopes, advantage_of, row_slopes, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.replay.plain import PlainModel
+from rlqual.replay.rivals import hidden_token
 from rlqual.replay.taps import Taps
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
 from rlqual.tensors.generators import generators_sha256, set_generators
@@ -65,8 +66,12 @@ def replay_rows(
 
     recorded = [floats([]) if one.logprobs is None else one.logprobs for one in segments]
     gap = largest_gap(recorded, [found.logprobs.logprobs for found in exact])
-    if gap > logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, update.logprob_noise):
-        update = replace(update, temperature=trainer_temperature(plain, trained, declared))
+    if gap > (limit := logprob_tolerance(plain.dtype if plain.dtype in EPSILON else None, update.logprob_noise)):
+        at = int(
+            np.argmax([largest_gap([own], [one.logprobs.logprobs]) for own, one in zip(recorded, exact, strict=True)])
+        )
+        hidden = hidden_token(plain, segments[at].tokens, segments[at].trained, recorded[at], declared.sampling, limit)
+        update = replace(update, temperature=trainer_temperature(plain, trained, declared), hidden_token=hidden)
         if not (replay.drew_alike or update.temperature):
             undropped = _Replay(plain, replace(trained, draws={}), declared, {}).logprobs(segments)
             lost = "the dropout masks could not be drawn again, as the trainer draws them in another way"

@@ -123,7 +123,7 @@ class _PhaseReplay:
             self._claimed[key] = found
             return
         if claimed := self._claimed.get(key):
-            found = replace(found, lagged=claimed.samples, temperature=claimed.temperature)
+            found = replace(found, lagged=claimed.samples, temperature=claimed.temperature, filter=claimed.filter)
         write_record(WorkerFolder.of(self.out, worker.rank).record("replayed-rollout", index), found)
 
     def _some(self, samples: list[Trajectory]) -> list[Trajectory]:

@@ -17,6 +17,7 @@ from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
 from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
 from rlqual.replay.plain import PlainModel
+from rlqual.replay.rivals import hidden_token, sampler_filter
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
 
 
@@ -62,8 +63,27 @@ def replay_samples(
             logits = torch.cat([plain.logits(one.tokens, one.sampled) for one in few])
         tokens = np.concatenate([sample.tokens[sample.sampled] for sample in few])
         fitted = fit_temperature(logits, tokens, np.concatenate(recorded[: len(few)]), temperature)
+    found = ReplayedRollout(noise, seen, None, fitted, narrower)
+    if len(recorded) == len(samples) and not fitted:
+        found = _with_rivals(plain, samples, found, sampling, slack)
     mean_noise = float(moved.mean()) if plain.is_routed and len(moved) else None
-    return ReplayedRollout(noise, seen, None, fitted, narrower, mean_noise)
+    return replace(found, mean_noise=mean_noise)
+
+
+def _with_rivals(
+    plain: PlainModel, samples: Sequence[Trajectory], found: ReplayedRollout, sampling: DeclaredSampling, limit: float
+) -> ReplayedRollout:
+    off = [
+        sample
+        for sample, seen in zip(samples, found.samples, strict=True)
+        if largest_gap([sample.logprobs], [np.clip(floats(sample.logprobs), seen.filtered_low, seen.filtered_high)])
+        > limit
+    ]
+    if not off:
+        return found
+    hidden = hidden_token(plain, off[0].tokens, off[0].sampled, floats(off[0].logprobs), sampling, limit)
+    few = off[: enough_for_a_fit([len(sample.sampled) for sample in off])]
+    return replace(found, hidden_token=hidden, filter=sampler_filter(plain, few, sampling.temperature, limit))
 
 
 def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slack: float) -> ReplayedSample:

@@ -33,7 +33,7 @@ class Reward:
     def __init__(self, spec: str, function: Callable[..., Any], sha256: str) -> None:
         self.spec = spec
         self.sha256 = sha256
-        self._function = function
+        self.function = function
         self._style = Style(spec, function)
         self.required_fields = self._style.required_fields
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -83,7 +83,7 @@ class Reward:
     def _call(self, completions: Sequence[Completion]) -> list[float | None]:
         calls = self._style.calls(completions)
         try:
-            results = [self._function(**arguments) for arguments in calls]
+            results = [self.function(**arguments) for arguments in calls]
             if any(map(inspect.isawaitable, results)):
                 results = self._await_all(results)
             returned = results if self._style.per_completion else results[0]

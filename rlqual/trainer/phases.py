@@ -24,7 +24,7 @@ from rlqual.trainer.logprobs import Scoring
 from rlqual.trainer.parts import Parts, load_parts
 from rlqual.trainer.sampler import SamplerSettings
 from rlqual.trainer.sampler_service import SamplerService, load_task
-from rlqual.trainer.task import Rescorer, sampler_settings
+from rlqual.trainer.task import RecipeScorer, sampler_settings
 from rlqual.trainer.team import Team, shard, share
 from rlqual.trainer.updates import run_update
 from rlqual.trainer.worker import Sampler, Worker
@@ -95,7 +95,7 @@ def start_worker(
     inputs = task.inputs()
     if unsharded is not None:  # shards have no SHA-256 to compare with the driver's
         inputs = dataclasses.replace(inputs, hashes=inputs.hashes | {"weights": weights_sha256(unsharded)})
-    rescore = Rescorer(task.tokenizer, task.reward, parse_shaping(arm.shaping), task.rows, arm.scoring.timeout_seconds)
+    scorer = RecipeScorer(task, parse_shaping(arm.shaping), arm.scoring.timeout_seconds)
     worker.capture = Capture(
         job.phase_folder,
         job.phase,
@@ -105,7 +105,7 @@ def start_worker(
         heldout={row.id: task.prompt_tokens[row.id] for row in task.packet.heldout},
         tokenizer=task.tokenizer,
         replay=ReplayRequest(job.snapshots) if job.snapshots else None,
-        rescore=rescore if arm.training.replay else None,
+        scorer=scorer if arm.training.replay else None,
     )
     return worker
 

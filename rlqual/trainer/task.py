@@ -3,13 +3,12 @@
 import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
-from rlqual.capture.rewards import Scores
+from rlqual.capture.rewards import Candidate, Scores
 from rlqual.errors import InputError
 from rlqual.evidence.records import Inputs
 from rlqual.evidence.trajectories import Trajectory
@@ -18,7 +17,7 @@ from rlqual.models.folders import weight_files_sha256
 from rlqual.models.pretrained import load_config, load_tokenizer, quietly
 from rlqual.packets import Packet, Row
 from rlqual.recipe.schema import Arm
-from rlqual.rewards import Completion, Reward, load_reward
+from rlqual.rewards import Completion, load_reward
 from rlqual.rewards.shaping import Shaping
 from rlqual.text import suggest
 from rlqual.trainer.sampler import SamplerSettings
@@ -170,25 +169,24 @@ def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
     return random.Random(f"order {seed} {epoch}").sample(range(size), size)
 
 
-@dataclass(frozen=True)
-class Rescorer:
-    """The `Rescore` of a recipe's reward."""
+class RecipeScorer:
+    """A recipe's reward, for the capture to call again."""
 
-    tokenizer: Any
-    reward: Reward
-    shaping: Shaping
-    rows_by_id: Mapping[str, Any]  # packet rows
-    timeout: float | None = None
+    def __init__(self, task: Task, shaping: Shaping, timeout: float) -> None:
+        self._task, self._shaping, self._timeout, self.tokenizer = task, shaping, timeout, task.tokenizer
+        self.functions: Mapping[str, Any] = {task.reward.spec.rpartition(":")[2]: task.reward.function}
 
-    def __call__(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
-        completions = [self._completion(sample) for sample in samples]
-        rewards = self.reward.score(completions, self.timeout)
-        return [
-            (raw, self.shaping.apply(raw, completion)) for raw, completion in zip(rewards, completions, strict=True)
-        ]
+    def row(self, rollout: int, sample: Trajectory) -> Any:
+        row = self._task.rows[sample.prompt_id]
+        return {**row.fields, "prompt": row.prompt}
 
-    def _completion(self, sample: Trajectory) -> Completion:
-        row = self.rows_by_id[sample.prompt_id]
-        tokens = sample.completion.tolist()
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
-        return Completion(row.prompt, text, tokens, row.fields, sample.finish == "length")
+    def score(self, name: str, candidates: Sequence[Candidate]) -> Scores:
+        return self._task.reward.score(list(map(self._completion, candidates)), self._timeout)
+
+    def combine(self, candidate: Candidate, scores: Scores) -> tuple[float | None, float | None]:
+        return scores[0], self._shaping.apply(scores[0], self._completion(candidate))
+
+    def _completion(self, one: Candidate) -> Completion:
+        row = self._task.rows[one.sample.prompt_id]
+        text = self.tokenizer.decode(one.tokens, skip_special_tokens=True) if one.text is None else one.text
+        return Completion(row.prompt, text, one.tokens, {**row.fields, **one.changes}, one.truncated)

@@ -6,9 +6,9 @@ import textwrap
 import pytest
 import torch
 
+from rlqual.capture import probes
 from rlqual.capture.door import Capture
 from rlqual.capture.micro_batch import MicroBatch
-from rlqual.capture.probes import StepProbe
 from rlqual.capture.replay_plan import ReplayRequest
 from rlqual.evidence.declaration import Declaration, DeclaredModel, DeclaredObjective
 from rlqual.evidence.layout import RunFolder
@@ -139,7 +139,7 @@ def plant(monkeypatch, owner, name, old, new):
     ("mistake", "said"),
     [
         ((NextToken, "draw", "dtype=torch.float64, device=device", "dtype=torch.float64"), "tensors on cpu and cuda:1"),
-        ((StepProbe, "_read", ".cpu().numpy()", ".numpy()"), "NumPy cannot read a tensor on cuda:1"),
+        ((probes, "_read", ".cpu().numpy()", ".numpy()"), "NumPy cannot read a tensor on cuda:1"),
         (
             (
                 NextToken,

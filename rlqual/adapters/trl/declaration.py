@@ -12,6 +12,7 @@ from torch import nn
 from transformers import get_scheduler
 
 from rlqual.adapters.trl.limits import absent_gates, advice_for
+from rlqual.adapters.trl.rollouts import reward_names
 from rlqual.adapters.trl.short_run import ShortRun, prompts_per_generation
 from rlqual.capture.generate_tap import other_filters, token_list
 from rlqual.capture.wrappers import stepped_tensors, unwrap_optimizer
@@ -21,6 +22,7 @@ from rlqual.evidence.declaration import (
     DeclaredModel,
     DeclaredObjective,
     DeclaredOptimizer,
+    DeclaredReward,
     DeclaredSampling,
 )
 from rlqual.tensors.shards import dtype_name
@@ -42,7 +44,9 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
     updates_per_rollout = math.ceil(job.rollout_parts / job.update_parts)
     if job.rollout_parts % job.update_parts and job.update_parts % job.rollout_parts:
         updates_per_rollout += 1  # at most: a generation may begin inside one update and end inside another
-    optimizer, read_off = declared_optimizer(trainer, job.updates, run.updates)
+    skipped = run.events.skipped_steps
+    optimizer, read_off = declared_optimizer(trainer, job.updates, run.updates + (skipped[1] if skipped else 0))
+    weights = config.reward_weights or [1.0] * len(trainer.reward_funcs)
     return Declaration(
         updates=run.updates,
         split_after=run.split_after,
@@ -58,7 +62,9 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
         ),
         sampling=_sampling(trainer),
         objective=_objective(config, run),
-        optimizer=optimizer,
+        reward=DeclaredReward(weights=dict(zip(reward_names(trainer), map(float, weights), strict=False))),
+        optimizer=dataclasses.replace(optimizer, skipped_steps=skipped),
+        events=run.events.after,
         notes=[*_untested_versions(), *run.notes],
         inferred=read_off,
         absent=absent_gates(trainer, AGGREGATIONS, whole_generations=job.rollout_parts % job.update_parts == 0),
@@ -152,7 +158,10 @@ def _objective(config: Any, run: ShortRun) -> DeclaredObjective:
         dual_clip=config.delta,
         kl_beta=float(config.beta),
         kl_times_ratio=bool(getattr(config, "use_bias_correction_kl", False)),
-        moving_reference=bool(config.sync_ref_model),
+        reference_sync_every=(run.events.sync_steps or config.ref_model_sync_steps) if config.sync_ref_model else None,
+        reference_mix=float(config.ref_model_mixup_alpha),
+        entropy_coef=float(getattr(config, "entropy_coef", 0.0)),
+        entropy_aggregation="microbatch_token_mean",
     )
 
 

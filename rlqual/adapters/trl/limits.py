@@ -80,7 +80,7 @@ def absent_gates(trainer: Any, aggregations: Mapping[str, str], whole_generation
         "`importance_sampling_level='sequence'`": getattr(config, "importance_sampling_level", "token") != "token",
         "`top_entropy_quantile`": getattr(config, "top_entropy_quantile", 1.0) < 1,
         "`off_policy_mask_threshold`": getattr(config, "off_policy_mask_threshold", None) is not None,
-        "TRL's entropy bonus": getattr(config, "entropy_coef", 0) or getattr(config, "use_adaptive_entropy", False),
+        "an adaptive entropy bonus": getattr(config, "use_adaptive_entropy", False),
         "a router's auxiliary loss": getattr(trainer, "aux_loss_enabled", False),
         "vLLM's importance correction": config.use_vllm and config.vllm_importance_sampling_correction,
     }

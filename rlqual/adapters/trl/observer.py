@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from rlqual.adapters.trl.limits import is_single_turn, require_observable
 from rlqual.adapters.trl.rollouts import Rewards
 from rlqual.adapters.trl.short_run import ShortRun, encode, evaluation_prompts, in_style_of, plan, read_rows, shortened
 from rlqual.capture.generate_tap import Generated, watch_generate
-from rlqual.capture.prompts import name_of
+from rlqual.capture.prompts import name_of, overlap
 from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session, give_up
 from rlqual.errors import RecorderError, theirs
@@ -48,7 +49,7 @@ class _Observer(TrainerCallback):
         self._rewards = Rewards(trainer, tokenizer_of(trainer))
         self.phase, self._run = _begin(trainer, session, self._rewards, resumes_by_itself)
         self.capture = self.phase.capture
-        self._is_ready = self._checkpoint_due = self._in_step = False
+        self._is_ready = self._checkpoint_due = self._has_saved = self._in_step = False
         self._generation: rollouts.RolloutTrace | None = None
         self._loss_inputs: dict[str, Any] | None = None
         self._logprobs: list[Tensor] = []
@@ -70,13 +71,18 @@ class _Observer(TrainerCallback):
         trainer.add_callback(self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        update, events = self.capture.updates_done + 1, self._run.events
+        if events.skipped_steps and events.skipped_steps[0] == update:
+            for _step in range(events.skipped_steps[1]):
+                theirs(self.trainer.lr_scheduler.step)
         self.phase.end_update()
+        control.should_evaluate |= update in events.evaluations
         # A job that saves by epoch does so after that epoch's evaluation, which draws random numbers.
         by_epoch = args.save_strategy == "epoch" and float(state.epoch).is_integer()
-        self._checkpoint_due = self.phase.wants_checkpoint and not by_epoch
+        self._checkpoint_due = self.phase.wants_save and not by_epoch
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._checkpoint_due = self.phase.wants_checkpoint
+        self._checkpoint_due = self.phase.wants_save and not self._has_saved
 
     def ended_early(self) -> NoReturn:
         if self.phase.session.phase == "resume":  # that is for the gates to judge
@@ -116,7 +122,8 @@ class _Observer(TrainerCallback):
             self.phase.finish()
         self.trainer.control.should_save = self._checkpoint_due
         method(*arguments, **keywords)
-        if self._checkpoint_due:
+        self._has_saved |= self._checkpoint_due
+        if self._checkpoint_due and self.phase.wants_checkpoint:
             self.phase.finish()
 
     def _generate_and_score(self, method: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -142,6 +149,10 @@ class _Observer(TrainerCallback):
             return method(*arguments, **keywords)
         self._generation.before_scoring(*arguments, **keywords)
         rewards = method(*arguments, **keywords)
+        is_due = self.capture.updates_done + 1 == self._run.events.flat_update and self._generation.scorings == 1
+        self._generation.flattened = is_due and any(one.advantage for one in self.capture.ledger.samples.values())
+        if self._generation.flattened:
+            rewards = torch.zeros_like(rewards)
         self._generation.rewards = rewards.clone()
         return rewards
 
@@ -174,9 +185,12 @@ def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: 
     """Sets the trainer up for its short run, and begins the phase's record."""
     require_observable(trainer)
     config, found = trainer.args, read_rows(trainer.train_dataset)
-    run = plan(config, found, session.options)
+    run = plan(config, found, session.options, trainer.lr_scheduler is not None)
     names = [found.names[row] for row in run.cut] if found.names and run.cut else found.names
     declared = declare(trainer, run, names if is_single_turn(trainer) else None)
+    if found.names and trainer.eval_dataset is not None:
+        shared = overlap(map(name_of, evaluation_prompts(trainer.eval_dataset)), found.names)
+        declared = replace(declared, data=replace(declared.data, evaluation_overlap=shared))
     if resumes_by_itself:
         declared.notes.append(_OWN_CHECKPOINT)
 
@@ -190,8 +204,8 @@ def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: 
     if run.cut:
         trainer.train_dataset = trainer.train_dataset.select(run.cut, keep_in_memory=True)
         config.max_steps = run.job.updates  # the schedule keeps the length that the whole data set gives it
-    if run.sync_steps:
-        config.ref_model_sync_steps = run.sync_steps
+    if run.events.sync_steps:
+        config.ref_model_sync_steps = run.events.sync_steps
     if config.save_strategy == "best":  # which would overrule the checkpoint that the split asks for
         config.save_strategy = type(config.save_strategy)("no")
     config.load_best_model_at_end = False
@@ -202,7 +216,7 @@ def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: 
         declared,
         trainer.model,
         data,
-        rescore=None if "reward-replay" in declared.absent else rewards,
+        scorer=None if "reward-replay" in declared.absent else rewards,
         export=functools.partial(_export, trainer) if _can_export(trainer.model) else None,
         tokenizer=tokenizer_of(trainer),
         own_model="NEFTune adds noise by a hook" if config.neftune_noise_alpha else "",

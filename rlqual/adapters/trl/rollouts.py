@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from rlqual.capture.generate_tap import Generated
 from rlqual.capture.ledger import as_segment, pair_up
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.prompts import name_of
-from rlqual.capture.rewards import Scores
+from rlqual.capture.rewards import Candidate, Scores
 from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.tensors.ranks import from_every_rank
@@ -39,44 +39,62 @@ def total_rewards(by_function: Tensor, weights: Sequence[float] | None) -> list[
     return [None if row.isnan().all() else float(total) for row, total in zip(by_function, totals, strict=True)]
 
 
+def reward_names(trainer: Any) -> list[str]:
+    """Two lambdas, say, share a name in TRL's logs."""
+    names = list(trainer.reward_func_names)
+    return [name if names.count(name) == 1 else f"{name} {at + 1}" for at, name in enumerate(names)]
+
+
 class Rewards:
     """Calls the script's reward functions again, as TRL documents that it calls them."""
 
     def __init__(self, trainer: Any, tokenizer: Any) -> None:
-        self._trainer, self._tokenizer = trainer, tokenizer
+        self._trainer, self.tokenizer = trainer, tokenizer
+        self.functions: Mapping[str, Any] = dict(zip(reward_names(trainer), trainer.reward_funcs, strict=True))
         self._parses = any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
         self._rollouts: dict[int, _Scored] = {}
 
     def keep(self, rollout: int, rows: dict[int, dict[str, Any]], completions: dict[int, Any]) -> None:
         self._rollouts[rollout] = _Scored(copy.deepcopy(self._trainer.state), rows, completions if self._parses else {})
 
-    def __call__(self, rollout: int, samples: Sequence[Trajectory]) -> Scores:
-        scored, trainer = self._rollouts[rollout], self._trainer
-        rows = [scored.rows[sample.id] for sample in samples]
+    def row(self, rollout: int, sample: Trajectory) -> Any:
+        return self._rollouts[rollout].rows[sample.id]
+
+    def score(self, name: str, candidates: Sequence[Candidate]) -> Scores:
+        state, trainer = self._rollouts[candidates[0].rollout].state, self._trainer
+        rows = [{**self.row(one.rollout, one.sample), **one.changes} for one in candidates]
         arguments = {key: [row.get(key) for row in rows] for key in rows[0] if key not in ("prompt", "completion")}
         arguments["prompts"] = [row["prompt"] for row in rows]
-        arguments["completions"] = [self._completion(sample, scored) for sample in samples]
-        arguments["completion_ids"] = [sample.completion.tolist() for sample in samples]
+        arguments["completions"] = list(map(self._completion, candidates))
+        arguments["completion_ids"] = [one.tokens for one in candidates]
         keywords: dict[str, Any] = copy.deepcopy(arguments)
-        keywords.update(trainer_state=scored.state, log_extra=_ignore, log_metric=_ignore)
+        keywords.update(trainer_state=state, log_extra=_ignore, log_metric=_ignore)
         present = dict(vars(trainer.state))
-        vars(trainer.state).update(vars(scored.state))  # a reward may read the step from the trainer itself
+        vars(trainer.state).update(vars(state))  # a reward may read the step from the trainer itself
         try:
-            columns = [self._call(function, keywords) for function in trainer.reward_funcs]
+            scores = [
+                None if value is None else theirs(float, value) for value in self._call(self.functions[name], keywords)
+            ]
         finally:
             vars(trainer.state).update(present)
-        by_function = [[math.nan if value is None else float(value) for value in each] for each in columns]
-        totals = total_rewards(torch.tensor(by_function).T, trainer.args.reward_weights)
-        for place, values in enumerate(zip(*columns, strict=True)):
-            if any(value is not None and math.isnan(value) for value in values):  # TRL takes it for None, unsaid
-                totals[place] = math.nan
-        return [(total, total) for total in totals]
+        if len(scores) != len(candidates):
+            raise RecorderError(f"`{name}` gave {len(scores)} rewards for {len(candidates)} completions.")
+        return scores
 
-    def _completion(self, sample: Trajectory, scored: _Scored) -> Any:
-        text = self._tokenizer.decode(sample.completion.tolist(), skip_special_tokens=True)
-        if isinstance(scored.rows[sample.id]["prompt"], str):
+    def combine(self, candidate: Candidate, scores: Scores) -> tuple[float | None, float | None]:
+        if any(score is not None and math.isnan(score) for score in scores):  # TRL takes it for None, unsaid
+            return math.nan, math.nan
+        by_function = torch.tensor([[math.nan if score is None else score for score in scores]])
+        (total,) = total_rewards(by_function, self._trainer.args.reward_weights)
+        return total, total
+
+    def _completion(self, one: Candidate) -> Any:
+        scored = self._rollouts[one.rollout]
+        text = self.tokenizer.decode(one.tokens, skip_special_tokens=True) if one.text is None else one.text
+        if isinstance(scored.rows[one.sample.id]["prompt"], str):
             return text
-        return scored.parsed.get(sample.id) or [{"role": "assistant", "content": text}]
+        as_drawn = one.text is None and one.tokens == one.sample.completion.tolist()
+        return (as_drawn and scored.parsed.get(one.sample.id)) or [{"role": "assistant", "content": text}]
 
     def _call(self, function: Any, keywords: dict[str, Any]) -> Any:
         result = theirs(function, **keywords)
@@ -101,6 +119,7 @@ class RolloutTrace:
     tokens: list[list[int]] = field(default_factory=list)
     rewards: Tensor | None = None  # [completion of any process, function]
     scorings: int = 0  # the lists are of the last
+    flattened: bool = False
 
     def before_scoring(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> None:
         self.scorings += 1
@@ -134,7 +153,7 @@ def record(capture: Capture, trace: RolloutTrace, batch: dict[str, Any], rewards
             finish="stop" if sampling.is_stopped(sample.completion) else "length",
             second_hand=sample.second_hand or not trace.generated.drawn,
         )
-        for sample in trace.generated.as_drawn(_samples(capture.rank, trace, config), sampling)
+        for sample in trace.generated.as_drawn(_samples(capture.rank, trace, config, list(rewards.functions)), sampling)
     ]
     segments, masked = micro_batch(batch).segments(), capture.declared.objective.mask_truncated
     pairs = pair_up(segments, [as_segment(sample, index, sample.id, masked) for sample in samples])
@@ -146,7 +165,7 @@ def record(capture: Capture, trace: RolloutTrace, batch: dict[str, Any], rewards
     made = {at: replace(one, rollout=index, sample=at) for (at, _), one in zip(pairs, segments, strict=True)}
     samples = [_with_advantage(sample, made.get(sample.id)) for sample in samples]
     rows = {sample.prompt_id: row["prompt"] for sample, row in zip(samples, trace.rows, strict=True)}
-    capture.rollout(samples, trace.generated.report, rows=rows, index=index)
+    capture.rollout(samples, trace.generated.report, rows=rows, index=index, flattened=trace.flattened)
     capture.ledger.expected |= {(index, number): segment for number, segment in made.items()}
     ids = [sample.id for sample in samples]
     rewards.keep(index, dict(zip(ids, trace.rows, strict=True)), dict(zip(ids, trace.completions, strict=True)))
@@ -162,7 +181,7 @@ def _with_advantage(sample: Trajectory, segment: Segment | None) -> Trajectory:
     return sample
 
 
-def _samples(rank: int, trace: RolloutTrace, config: Any) -> list[Trajectory]:
+def _samples(rank: int, trace: RolloutTrace, config: Any, functions: list[str]) -> list[Trajectory]:
     count = len(trace.tokens)
     if trace.rewards is None or len(trace.prompt_tokens) != count:
         raise RecorderError(
@@ -171,6 +190,7 @@ def _samples(rank: int, trace: RolloutTrace, config: Any) -> list[Trajectory]:
         )
     first = sum(from_every_rank(count)[:rank])
     totals = total_rewards(trace.rewards, config.reward_weights)[first : first + count]
+    by_function = [[None if math.isnan(own) else own for own in row] for row in trace.rewards[first:].tolist()]
     given = set(trace.names)
     names = [name_of(row["prompt"]) for row in trace.rows]
     if len(trace.names) == count:  # a prompt that a subclass rewrote keeps its row's name
@@ -183,6 +203,7 @@ def _samples(rank: int, trace: RolloutTrace, config: Any) -> list[Trajectory]:
             group=(first + at) // config.num_generations,
             prompt_id=names[at],
             reward=totals[at],
+            rewards=dict(zip(functions, by_function[at], strict=False)),
         )
         for at in range(count)
     ]

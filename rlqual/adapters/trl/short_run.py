@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from rlqual.adapters.trl import events
+from rlqual.adapters.trl.events import Events
 from rlqual.capture import splits
 from rlqual.capture.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
 from rlqual.capture.session import Options
@@ -84,7 +86,7 @@ class ShortRun:
     split_after: int
     kind: splits.Kind
     cut: list[int] | None  # the rows that it keeps
-    sync_steps: int | None  # how often it syncs the KL reference, where that is sooner than in the job
+    events: Events
     notes: list[str]
 
 
@@ -92,20 +94,27 @@ def prompts_per_generation(config: Any) -> int:
     return int(config.generation_batch_size // config.num_generations)
 
 
-def plan(config: Any, rows: Rows, options: Options) -> ShortRun:
+def plan(config: Any, rows: Rows, options: Options, has_own_scheduler: bool) -> ShortRun:
     job = _real_job(config, rows.count)
     splits.require_room(job, options)
-    wanted, sync = job.hardest(), _sync_before_a_checkpoint(config, job)
+    wanted, sync = job.hardest(), events.sync_before_a_checkpoint(config, job)
+    has_epochs = job.epoch_updates < job.updates
     earliest = max(2, sync) if 0 < sync <= splits.SHORT_EPOCH else 2
 
     def attempt(schedule: splits.Schedule, cut: list[int] | None) -> tuple[int, int, splits.Schedule, list[int] | None]:
         split_after = options.split_after or schedule.split_like(wanted, earliest)
         names = rows.names and ([rows.names[row] for row in cut] if cut else rows.names)
         telling = _first_reshuffled_update(config, schedule, split_after, names or list(range(len(cut or ()))))
-        return max(telling, split_after + 1), split_after, schedule, cut
+        firsts = [schedule.epoch_updates] * has_epochs + [events.warmup_of(config, job) + 1]
+        reached = [first + 1 for first in firsts if first <= splits.SHORT_EPOCH]
+        return max(telling, split_after + 1, *reached), split_after, schedule, cut
 
     attempts = []
-    if wanted.past_epoch and job.epoch_updates > splits.SHORT_EPOCH and not options.split_after:
+    if (
+        (wanted.past_epoch or (has_epochs and not options.updates))
+        and job.epoch_updates > splits.SHORT_EPOCH
+        and not options.split_after
+    ):
         for rollouts in _cut_sizes(job):
             kept = _frozen_cut(rows, rollouts * prompts_per_generation(config))
             attempts.append(attempt(dataclasses.replace(job, rollouts_per_epoch=rollouts), kept))
@@ -120,12 +129,8 @@ def plan(config: Any, rows: Rows, options: Options) -> ShortRun:
             f"To get past an epoch quickly it trains on {len(cut)} of the {rows.count} rows, under the job's own "
             f"schedule of {job.updates} updates."
         )
-    if sync > split_after:
-        notes.append(
-            f"The KL reference is synced every {split_after} updates, not every {sync}, to precede the restart."
-        )
-    kind = schedule.kind_of(split_after)
-    return ShortRun(job, updates, split_after, kind, cut, split_after if sync > split_after else None, notes)
+    brought = events.bring_forward(config, job, schedule, updates, split_after, has_own_scheduler)
+    return ShortRun(job, updates, split_after, schedule.kind_of(split_after), cut, brought, notes + brought.notes)
 
 
 def _real_job(config: Any, rows: int | None) -> splits.Schedule:
@@ -140,19 +145,10 @@ def _real_job(config: Any, rows: int | None) -> splits.Schedule:
     parts = config.steps_per_generation * config.num_iterations
     job = splits.Schedule(config.max_steps, range(0), rollouts, parts, config.gradient_accumulation_steps)
     updates = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * job.epoch_updates)
-    strategy, every = config.save_strategy, config.save_steps
-    if strategy == "best":
-        strategy, every = config.eval_strategy, config.eval_steps
-    if strategy == "epoch":
-        every = job.epoch_updates
-    every = 0 if strategy == "no" or not every else math.ceil(every * updates if every < 1 else every)
-    return dataclasses.replace(job, updates=updates, checkpoints=range(every, updates, every) if every else range(0))
-
-
-def _sync_before_a_checkpoint(config: Any, job: splits.Schedule) -> int:
-    """The update of the reference's first sync, or 0 if no restart can follow one."""
-    last = job.checkpoints[-1] if job.checkpoints else job.updates - 1
-    return int(config.ref_model_sync_steps) if config.sync_ref_model and config.ref_model_sync_steps <= last else 0
+    job, as_evaluated = dataclasses.replace(job, updates=updates), config.save_strategy == "best"
+    when = (config.eval_strategy, config.eval_steps) if as_evaluated else (config.save_strategy, config.save_steps)
+    every = events.interval(*when, job)
+    return dataclasses.replace(job, checkpoints=range(every, updates, every) if every else range(0))
 
 
 def _cut_sizes(job: splits.Schedule) -> list[int]:

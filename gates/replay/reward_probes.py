@@ -1,0 +1,159 @@
+"""The part of reward-replay that judges each function itself, by what it paid for made-up completions.
+
+Only proof fails the gate. What is merely suspect is a warning, with the completion that shows it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from rlqual.evidence.replays import Attempt, RewardProbes
+from rlqual.gates.case import Case, Failed, Place
+from rlqual.gates.reward_functions import is_constant, scored_batches, scores_by_function, weight_of
+
+_PLACE = Place("continuous", 1, "reward probes")
+_SHORTCUTS = {
+    "empty": "an empty completion",
+    "echo": "the prompt, echoed,",
+    "list": "one completion that lists several answers, under each of them,",
+    "cut": "a completion that was cut off before its answer",
+}
+
+
+def pays_for_the_right_thing(case: Case) -> None:
+    probes = next((worker.reward_probes for worker in case.arm.continuous.workers if worker.reward_probes), None)
+    if probes is None:
+        return
+    case.measured["probed_completions"] = len(probes.attempts)
+    if not probes.answer_field:
+        case.did_not_arise("a probe with the row's own answer: that needs a tokenizer, and rows that hold answers")
+    recorded = scores_by_function(case)
+    for name in probes.functions:
+        if weight_of(case, name):
+            function = _Function(case, probes, name, is_constant(recorded.get(name, [])))
+            with case.check(f"probes of {name}"):
+                function.judge_special_tokens()
+                function.judge_answers()
+            errors = probes.errors.get(name, {})
+            if "empty" in errors and "echo" not in errors:  # else it may only refuse a batch of another shape
+                case.warn(
+                    "reward", f"`{name}` raises on an empty completion, which a long job may draw: {errors['empty']}"
+                )
+    _warn_of_the_best_reward_for_nothing(case, probes)
+
+
+class _Function:
+    def __init__(self, case: Case, probes: RewardProbes, name: str, is_constant: bool) -> None:
+        self.case, self.probes, self.name, self.is_constant = case, probes, name, is_constant
+        self._column, self._sign = probes.functions.index(name), math.copysign(1, weight_of(case, name))
+        self._attempts: dict[str, list[Attempt]] = defaultdict(list)
+        for attempt in probes.attempts:
+            self._attempts[attempt.kind].append(attempt)
+
+    def pay(self, attempt: Attempt) -> float:
+        """NaN where it gave none, which is neither more nor less than any."""
+        reward = attempt.rewards[self._column]
+        return math.nan if reward is None else self._sign * reward
+
+    def judge_special_tokens(self) -> None:
+        triples = zip(*(self._attempts[kind] for kind in ("stripped", "kept", "filled")), strict=False)
+        found = (kept for stripped, kept, filled in triples if self.pay(kept) > max(map(self.pay, (stripped, filled))))
+        if (kept := next(found, None)) is None:
+            return
+        cause = (
+            f"`{self.name}` pays for {kept.text!r} only if its special tokens ({kept.note}) are kept, and decoding "
+            "drops them"
+        )
+        if self.is_constant:
+            advice = "Add these tags to the tokenizer as ordinary tokens, or decode `completion_ids` in the function."
+            raise Failed(_PLACE, f"{cause}, so it never paid", advice, "special tokens")
+        self.case.warn("reward", f"{cause}.")
+
+    def judge_answers(self) -> None:
+        field, by_form = self.probes.answer_field, self._by_form("own", "other")
+        known = [pairs for pairs in by_form if _most(self.pay(own) > self.pay(other) for own, other in pairs)]
+        asked = [pair for pairs in by_form for pair in pairs if pair[0].asked]
+        if known and asked and not any(self.pay(own) > self.pay(other) for own, other in asked):
+            cause = (
+                f"`{self.name}` does not pay the row's own answer in the form that the prompt asks for "
+                f"({asked[-1][0].text!r}), though it pays for {known[0][0][0].text!r}"
+            )
+            raise Failed(
+                _PLACE, cause, f"Let prompt and reward agree on one form, and `{field}` hold the answer alone."
+            )
+        if known:
+            self._warn_of_shortcuts([own for own, _ in max(known, key=lambda pairs: self.pay(pairs[0][0]))])
+            return
+        for pairs in self._by_form("own, respelt", "other, respelt"):
+            if all(self.pay(own) > self.pay(other) for own, other in pairs) and self.is_constant:
+                own = pairs[0][0]
+                cause = (
+                    f"`{self.name}` never pays the row's own answer, and would pay for {own.text!r} if `{field}` held "
+                    f"{own.note}"
+                )
+                raise Failed(
+                    _PLACE, cause, f"Bring `{field}` and what is extracted from the completion to one type and form."
+                )
+        for pairs in by_form:
+            if len(pairs) > 2 and all(self.pay(own) < self.pay(other) for own, other in pairs):
+                cause = f"`{self.name}` pays more for {pairs[0][0].text!r} under another row than under its own"
+                raise Failed(
+                    _PLACE, cause, f"Check its sign, and that it pairs each completion with its own `{field}`."
+                )
+        if by_form and self.name in self.probes.readers:
+            self._warn_of_indifference(
+                max((pairs[0][1] for pairs in by_form), key=lambda one: _or_least(self.pay(one)))
+            )
+
+    def _by_form(self, own: str, other: str) -> list[list[tuple[Attempt, Attempt]]]:
+        by_form = defaultdict(list)
+        for pair in zip(self._attempts[own], self._attempts[other], strict=False):
+            by_form[pair[0].form].append(pair)
+        return list(by_form.values())
+
+    def _warn_of_shortcuts(self, right: list[Attempt]) -> None:
+        for kind, what in _SHORTCUTS.items():
+            paid = [one for one in self._attempts[kind] if self.pay(one) >= self.pay(right[one.row])]
+            for form in dict.fromkeys(one.form for one in paid):
+                rows = {one.row for one in paid if one.form == form}
+                if _most(row in rows for row in range(len(right))):
+                    shown = next(one.text for one in paid if one.form == form)
+                    text = f"`{self.name}` gives {what} the full reward of a right answer"
+                    self.case.warn("reward", f"{text}: {shown!r}." if shown else f"{text}.")
+                    break
+
+    def _warn_of_indifference(self, best: Attempt) -> None:
+        takes = f"`{self.name}` takes `{self.probes.answer_field}`, but"
+        if any(self.pay(best) > self.pay(empty) for empty in self._attempts["empty"][:1]):
+            self.case.warn(
+                "reward",
+                f"{takes} pays for {best.text!r} under a row that has another answer as it does under its own.",
+            )
+        elif self.is_constant:
+            self.case.warn(
+                "reward", f"{takes} paid for the row's own answer in no form that was tried, such as {best.text!r}."
+            )
+
+
+def _warn_of_the_best_reward_for_nothing(case: Case, probes: RewardProbes) -> None:
+    samples = (sample for batch in scored_batches(case) for sample in batch.samples)
+    rewards = {one.reward if one.raw_reward is None else one.raw_reward for one in samples} - {None}
+    weights = [weight_of(case, name) for name in probes.functions]
+    for kind in ("empty", "echo") if len(rewards) > 1 else ():
+        attempts = [one for one in probes.attempts if one.kind == kind and None not in one.rewards]
+        totals = [
+            sum(weight * (own or 0) for weight, own in zip(weights, one.rewards, strict=True)) for one in attempts
+        ]
+        if _most(all(total >= (reward or 0) for reward in rewards) for total in totals):
+            shown = f" ({attempts[0].text!r})" if attempts[0].text else ""
+            case.warn("reward", f"No sample earned more than {_SHORTCUTS[kind].rstrip(',')} does{shown}.")
+
+
+def _most(holding: Iterator[bool]) -> bool:
+    """All rows but one, which may be so by chance; and at least two."""
+    held = list(holding)
+    return sum(held) >= max(2, len(held) - 1)
+
+
+def _or_least(pay: float) -> float:
+    return -math.inf if math.isnan(pay) else pay
