@@ -1,5 +1,6 @@
 """Finishes a run whose replay did not fit where it ran, and signs it anew."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlqual.adapters.script.replay import Interpreter, run_replay
@@ -12,17 +13,29 @@ from rlqual.pipelines import folders, stages
 from rlqual.pipelines.attempts import reopen
 from rlqual.pipelines.audit import audit_saved
 from rlqual.pipelines.stages import Progress
-from rlqual.receipts import SigningKey
+from rlqual.receipts import SigningKey, verify
 from rlqual.reference.registry import Registry
 
 
 def finish_replay(
-    folder: RunFolder, python: str, model: Path | None, reference: Registry, key: SigningKey, progress: Progress
+    folder: RunFolder,
+    python: str,
+    model: Path | None,
+    reference: Registry,
+    key: SigningKey,
+    signers: Sequence[Path],
+    progress: Progress,
 ) -> Judgement:
     """The earlier receipt moves under attempts/. A run that waits for no replay stays as it is."""
     judgement = audit_saved(folder, reference=reference)
     if blocking := next((one for one in judgement.breakages if one.kind in ("damage", "still running")), None):
         raise InputError(f"{folder.path}: cannot be finished. {blocking.text}.")
+    earlier = verify(folder.path, [key, *signers])
+    if not earlier.intact:  # our signature would vouch for it
+        raise InputError(
+            f"{folder.path}: its receipt does not vouch for it: {earlier.problems[0].rstrip('.')}. If another key "
+            "signed it, name its public key with --signed-by."
+        )
     run = read_run(folder.path)
     used = next((arm.plan.reference for arm in run.arms if arm.plan.reference), None)
     own = reference.for_a_run_with(used)
@@ -52,5 +65,5 @@ def finish_replay(
                 write_record(folder.phase(arm, phase) / REPLAY / "outcome.json", outcome)
     finally:  # it is never left without a receipt
         judgement = stages.audit(folder, reference)
-        stages.sign(folder, judgement, key)
+        stages.sign(folder, judgement, key, earlier.predicate)
     return judgement

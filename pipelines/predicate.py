@@ -19,7 +19,10 @@ from rlqual.pipelines import folders
 from rlqual.pipelines.plans import ModelFiles
 
 
-def build_predicate(folder: RunFolder, run: RunEvidence, judgement: Judgement) -> dict[str, Any]:
+def build_predicate(
+    folder: RunFolder, run: RunEvidence, judgement: Judgement, earlier: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`earlier` is the receipt's that this one replaces, from the machine that trained."""
     return {
         **judgement.to_json(),
         "name": run.header.name,
@@ -30,10 +33,11 @@ def build_predicate(folder: RunFolder, run: RunEvidence, judgement: Judgement) -
         "reference": next((to_json(arm.plan.reference) for arm in run.arms if arm.plan.reference), None),
         "digests": {arm.name: _digests(arm) for arm in run.arms},
         "model_files": {arm: _model_files(folder, arm) for arm in run.header.arms},
-        "checkpoints": _checkpoint_digests(folder, run.header.arms),
+        "checkpoints": earlier["checkpoints"] if earlier else _checkpoint_digests(folder, run.header.arms),
         "phases": {arm.name: {phase.name: _phase(phase) for phase in arm.phases} for arm in run.arms},
         "packages": _packages(run),
-        "hardware": _hardware(),
+        "hardware": earlier["hardware"] if earlier else _hardware(),
+        **({"replay_hardware": _hardware()} if earlier else {}),
     }
 
 

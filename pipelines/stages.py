@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rlqual.errors import InputError
 from rlqual.evidence import read_run
@@ -99,7 +100,7 @@ def saved_recipe(folder: RunFolder) -> Recipe:
     return recipe_from_json(folders.read_header(folder).recipe or {})
 
 
-def sign(folder: RunFolder, judgement: Judgement, key: SigningKey) -> Path:
+def sign(folder: RunFolder, judgement: Judgement, key: SigningKey, earlier: dict[str, Any] | None = None) -> Path:
     """Writes gates.json and the reports, then the receipt over all of it. A receipt that is there already stays."""
     receipt = folder.path / RECEIPT
     if not receipt.exists():
@@ -108,6 +109,6 @@ def sign(folder: RunFolder, judgement: Judgement, key: SigningKey) -> Path:
         gates = {"format": "rlqual.gates", "version": 1, **to_json(judgement.to_json())}
         write_atomically(folder.path / folders.GATES, json.dumps(gates, indent=2).encode() + b"\n")
         write_reports(folder.path, run, judgement)
-        seal(folder.path, build_predicate(folder, run, judgement), key)
+        seal(folder.path, build_predicate(folder, run, judgement, earlier), key)
     folders.mark_finished(folder)
     return receipt

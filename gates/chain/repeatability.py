@@ -11,7 +11,8 @@ from rlqual.gates.case import Case
 from rlqual.gates.divergence.difference import Difference, Excuse
 from rlqual.gates.divergence.walk import Walk
 
-ORDER_AND_SCHEDULE = ("prompts", "resampling", "schedule", "scheduler", "cursor")  # which any stack must keep
+_ORDER, _SCHEDULE = ("prompts", "resampling", "cursor"), ("schedule", "scheduler")
+ORDER_AND_SCHEDULE = (*_ORDER, *_SCHEDULE)
 _GLOBAL_GENERATORS = ("rng.torch", "rng.cuda", "rng.python", "rng.numpy")
 _FEWEST_SAMPLES = 16
 
@@ -36,10 +37,19 @@ class Launches:
             found = (own for item in self.compared if item.update in done for own in item.differences)
             self.differences = [own for own in found if own.topic != "sampler"]  # logprob-agreement judges those
         self.after = [item for item in self.compared if item.update >= (self.restart or 0)]
-        self.first = next((own for own in self.differences if not may_be_idle(own.topic)), None)
         self.unlike = {own.topic for own in self.differences if self.precedes(own.update)}
+        self._between_resumes = [] if self.partial else _between_resumes(case)
+        self.unlike |= {own.topic for own in self._between_resumes if _is_bookkeeping(own)}
+        self.first = next((own for own in self.differences if not self.is_idle(own)), None)
         self.proof = None if self.partial else self._proof(case)  # that two launches of one phase differ
         self.exact = not self.proof and (self.first is None or self._is_held_to_repeat(case, self.first))
+        # What any stack must keep. Under dynamic sampling, luck decides how many prompts a rollout takes.
+        self.kept = _SCHEDULE if self.proof and declared.data.drops_flat_groups else ORDER_AND_SCHEDULE
+
+    def is_idle(self, found: Difference) -> bool:
+        """A run's id or its clock differs between any two launches. If such a part matters, more than it differs."""
+        is_its_launchs = not self.partial and _is_bookkeeping(found) and found.topic in self.unlike
+        return is_its_launchs or may_be_idle(found.topic)
 
     def precedes(self, update: int) -> bool:
         """A run's very first update lies before its restart, wherever that is."""
@@ -59,9 +69,7 @@ class Launches:
             return replace(first, detail=f"the reward is declared random, and in update {first.update} {first.detail}")
         if arm.first_resume is None or not (arm.first_resume.finished and arm.resume.finished) or _lost_its_seed(case):
             return None
-        walk = Walk(Timeline([arm.split, arm.first_resume]), case.restarted)
-        found = (own for item in walk for own in item.differences if not may_be_idle(own.topic))
-        if other := next((own for own in found if own.topic != "sampler"), None):
+        if other := next((own for own in self._between_resumes if not self.is_idle(own)), None):
             return replace(other, detail=f"two resumes of one checkpoint part in update {other.update}: {other.detail}")
         if decodes_of(arm.first_resume) != decodes_of(arm.resume):
             return Difference("state", "decodes", "two resumes of one checkpoint decode the held-out prompts otherwise")
@@ -76,6 +84,17 @@ class Launches:
         alike = list(takewhile(lambda item: not item.differences, self.compared))
         updates = {item.update for item in alike if item.update < first.update}
         return len(updates) > 1 or any(item.what == "checkpoints" for item in alike)
+
+
+def _between_resumes(case: Case) -> list[Difference]:
+    if case.arm.first_resume is None:
+        return []
+    walk = Walk(Timeline([case.arm.split, case.arm.first_resume]), case.restarted)
+    return [own for item in walk for own in item.differences if own.topic != "sampler"]
+
+
+def _is_bookkeeping(found: Difference) -> bool:
+    return found.stage == "state" and found.topic not in ("weights", "optimizer", "reference", *ORDER_AND_SCHEDULE)
 
 
 def _lost_its_seed(case: Case) -> bool:

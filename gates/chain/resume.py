@@ -50,8 +50,9 @@ def needs_second_resume(case: Case) -> bool:
             return False
     except Unmeasured:
         return False
-    if parted := _continuation(case, runs) or _ending(case, exact=True):
-        return parted.topic not in ORDER_AND_SCHEDULE
+    if parted := _continuation(case, runs) or _ending(case, runs):
+        is_by_luck = case.declared.data.drops_flat_groups and parted.stage == "prompts"
+        return is_by_luck or parted.topic not in ORDER_AND_SCHEDULE
     return decodes_of(case.arm.continuous) != decodes_of(case.arm.resume)
 
 
@@ -69,15 +70,15 @@ def resume_recovery(case: Case) -> None:
     else:
         case.measured.update(split_after=split_after, updates_compared=len(arm.resume.steps), bit_for_bit=runs.exact)
         _require_recorded(case, runs)
-        parted = parted or _ending(case, runs.exact)
+        parted = parted or _ending(case, runs)
 
     # What may be idle counts once the run shows that it matters.
     for topic in [topic for topic in lost if may_be_idle(topic) and runs.exact and not parted]:
         case.did_not_arise(f"{topic}: it was not restored, but the resumed updates do not depend on it")
         del lost[topic]
-    for topic in [topic for topic in lost if may_be_idle(topic) and runs.proof and _is_unseeded(case, topic)]:
-        case.did_not_arise(f"{topic}: it was not restored, but no launch seeds it")
-        del lost[topic]
+    for topic in [topic for topic in lost if may_be_idle(topic) and runs.proof and topic.startswith("rng.")]:
+        if _may_be_left_unrestored(case, topic):
+            del lost[topic]
     if lost:
         topic = next(iter(lost))
         cause = f"what was saved after update {split_after} is not restored: {some(lost.values(), 8, '; ')}"
@@ -100,7 +101,7 @@ def resume_recovery(case: Case) -> None:
 
 def _require_recorded(case: Case, runs: Launches) -> None:
     """What is missing on one side does not differ from the other, and is not equal to it either."""
-    if unsteady := sorted(runs.unlike.intersection(ORDER_AND_SCHEDULE)):
+    if unsteady := sorted(runs.unlike.intersection(runs.kept)):
         case.could_not_look(
             f"two launches differ in their {some(unsteady)} before any checkpoint, so it cannot be told whether a "
             "resume keeps to the order and the schedule; seed the shuffle"
@@ -150,7 +151,7 @@ def _restoration(case: Case) -> dict[str, str]:
 def _continuation(case: Case, runs: Launches) -> Difference | None:
     """The first difference that the restart is to blame for."""
     for found in runs.differences:
-        on_any_stack = found.excuse is Excuse.NONE if runs.partial else found.topic in ORDER_AND_SCHEDULE
+        on_any_stack = found.excuse is Excuse.NONE if runs.partial else found.topic in runs.kept
         if found.topic in runs.unlike or not (runs.exact or on_any_stack):
             continue
         if not may_be_idle(found.topic) or _in_use_after_split(case, found.topic):
@@ -158,7 +159,7 @@ def _continuation(case: Case, runs: Launches) -> Difference | None:
     return None
 
 
-def _ending(case: Case, exact: bool) -> Difference | None:
+def _ending(case: Case, runs: Launches) -> Difference | None:
     arm, declared = case.arm, case.declared
     expected, done = ([step.index for step in timeline.steps] for timeline in arm.timelines)
     if arm.resume.finished and arm.continuous.finished and done != expected:
@@ -166,9 +167,9 @@ def _ending(case: Case, exact: bool) -> Difference | None:
         detail = f"it {ran} where {len(expected)} were expected, as when an epoch is skipped or repeated"
         return Difference("state", "cursor", detail, Excuse.NONE, declared.split_after + 1)
     for worker, twin in zip(arm.continuous.workers, arm.resume.workers, strict=False):
-        if exact and worker.done and twin.done and worker.done.state and twin.done.state:
+        if runs.exact and worker.done and twin.done and worker.done.state and twin.done.state:
             for found in state_differences(worker.done.state, twin.done.state):
-                if not may_be_idle(found.topic):
+                if not runs.is_idle(found):
                     return replace(found, detail=f"at the end {found.detail}", update=declared.updates)
     return None
 
@@ -259,14 +260,21 @@ def _note_unexercised(case: Case) -> None:
         case.did_not_arise("a checkpoint inside a rollout batch")
 
 
-def _is_unseeded(case: Case, generator: str) -> bool:
-    """Then a resume that starts it afresh repeats no draw."""
-    ours, theirs = (
-        [worker.start.state if worker.start else None, *(step.shares[0].state for step in phase.steps[:1])]
-        for phase in (case.arm.continuous, case.arm.split)
-        for worker in phase.workers[:1]
-    )
-    return generator.startswith("rng.") and any(map(_advances, ours, theirs, [generator] * 2))
+def _may_be_left_unrestored(case: Case, generator: str) -> bool:
+    """On a stack that does not repeat itself, where the draws cannot show whether it matters."""
+    arm = case.arm
+    starts = (worker.start.state if worker.start else None for phase in arm.phases for worker in phase.workers[:1])
+    first, again, resumed = (next((step.shares[0].state for step in phase.steps), None) for phase in arm.phases)
+    twin = next((step.shares[0].state for step in arm.continuous.steps if step.index > case.declared.split_after), None)
+    if _advances(next(starts), next(starts), generator) or _advances(first, again, generator):
+        case.did_not_arise(f"{generator}: it was not restored, but no launch seeds it")
+    elif not _advances(again, resumed, generator):  # it draws the first update's numbers again
+        return False
+    elif not _advances(twin, resumed, generator):
+        case.did_not_arise(f"{generator}: it was not restored, but each update seeds it")
+    else:
+        case.could_not_look(f"{generator} was not restored, and it does not show whether each update seeds it; save it")
+    return True
 
 
 def _in_use_after_split(case: Case, generator: str) -> bool:

@@ -195,14 +195,17 @@ def _kept_groups(case: Case, batch: Batch, trained: set[int]) -> list[list[Traje
 
 
 def _check_restart(case: Case) -> None:
-    for batch, again in zip(case.continuous.batches, case.restarted.batches, strict=False):
-        if batch.prompt_ids != again.prompt_ids:
+    ours, theirs = ([(batch, batch.prompt_ids) for batch in way.batches] for way in case.arm.timelines)
+    if case.declared.data.drops_flat_groups:  # luck decides where in the stream of prompts a rollout ends
+        ours, theirs = ([(batch, [one]) for batch, prompts in way for one in prompts] for way in (ours, theirs))
+    for (_, due), (again, drawn) in zip(ours, theirs, strict=False):
+        if due != drawn:
             if again.phase != "resume":
                 raise Unmeasured(
                     "the order of prompts differs from launch to launch, so it cannot be followed across the restart; "
                     "seed the shuffle"
                 )
-            cause = f"after the restart it draws {some(again.prompt_ids)} in place of {some(batch.prompt_ids)}"
+            cause = f"after the restart it draws {some(drawn)} in place of {some(due)}"
             raise Failed(again, cause, "Save and restore the data cursor and the shuffling generator.", "restart")
     if not case.arm.resume.batches:
         case.did_not_arise("the order across the restart")

@@ -4,6 +4,8 @@ Three checks make that up: the loss has the declared slopes, a backward pass giv
 gradient is the sum of all passes. A trainer may scale one and undo it in another, so their factors must multiply to 1.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -113,7 +115,8 @@ def _replay(case: Case, batch: TrainedBatch, sizes: _Sizes) -> bool:
         case.could_not_look(f"the backward passes of update {step.index} were not recorded")
     replays = [seen for worker in step.workers if (seen := worker.replayed_updates.get(step.index))]
     if any(seen.by_recorded_slopes for seen in replays):
-        _check_by_recorded_slopes(case, batch)
+        with _unless_routers_have_a_loss(batch):
+            _check_by_recorded_slopes(case, batch)
     if batch.weights is None:
         needs = "sampling.max_new_tokens" if objective.aggregation == "constant" else "objective.aggregation"
         if case.declared.omits(needs):
@@ -132,14 +135,28 @@ def _replay(case: Case, batch: TrainedBatch, sizes: _Sizes) -> bool:
     if not (batch.replayed.finite and np.isfinite(batch.replayed.noise)):
         raise Unmeasured(f"the replay's gradient of update {step.index} is not finite")
     case.largest("noise", batch.replayed.noise)
-    for rank in range(len(step.workers)):
-        _check_gradient(case, batch, declared, rank)
+    with _unless_routers_have_a_loss(batch):
+        for rank in range(len(step.workers)):
+            _check_gradient(case, batch, declared, rank)
     if size is not None:
         fit = fit_gradient(batch, declared, 0)
         sizes.undone_in_backward |= abs(fit.scale / size - 1) > max(_scale_tolerance(batch, fit), abs(size - 1) / 2)
     case.cover("updates by their gradient", compared=1)
     case.cover("trained tokens", compared=batch.shape.lengths[batch.replayed.rows].sum())
     return True
+
+
+@contextmanager
+def _unless_routers_have_a_loss(batch: TrainedBatch) -> Iterator[None]:
+    try:
+        yield
+    except Failed as mismatch:
+        if not any(share.gave_router_logits for share in batch.step.shares):
+            raise
+        raise Unmeasured(
+            f"in update {batch.step.index} {mismatch.cause}. The loop asks for the routers' logits, and an auxiliary "
+            "loss on them is not replayed; check once without it"
+        ) from None
 
 
 def _require_known_denominator(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:

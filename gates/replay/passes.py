@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence import Floats
+from rlqual.evidence import Floats, Integers
 from rlqual.gates.accumulation import Accumulation
 from rlqual.gates.case import Case, Failed
 from rlqual.gates.objective import TrainedBatch, forward_dtype
@@ -56,6 +56,10 @@ def check_sum(case: Case, batch: TrainedBatch, sums: Accumulation) -> None:
             raise Failed(batch.step, *_explain_tensors(batch, sums, rank, odd, tolerance))
     if sums.factor < 0:
         raise Failed(batch.step, *OPPOSITE)
+    here, earlier = _previous_gradient(batch, sums, 0)
+    if (left := earlier * ~sums.seen[here]).any() and np.array_equal(left, (sums.final[0] * ~sums.seen)[here]):
+        cause = "tensors that no backward pass reached still hold the previous update's gradient"
+        raise Failed(batch.step, cause, "Clear every gradient after every step.")
     case.cover("updates by the sum of their passes", compared=bool(sums.seen.all()))
 
 
@@ -131,14 +135,22 @@ def _norm_apart(final: Floats, part: Floats, passes: Floats) -> float:
     return float(np.linalg.norm(final) * max(1.0, float(np.linalg.norm(passes) / np.linalg.norm(part))))
 
 
-def _holds_previous_gradient(batch: TrainedBatch, sums: Accumulation, rank: int) -> bool:
+def _previous_gradient(batch: TrainedBatch, sums: Accumulation, rank: int) -> tuple[Integers, Floats]:
+    """The columns that the previous update probed too, and what it stepped by there."""
     worker = batch.step.workers[rank]
     earlier, now = worker.probes.get(batch.step.index - 1), worker.probes[batch.step.index]
     if earlier is None:
-        return False
+        return np.zeros(0, np.int64), np.zeros(0)
     keys, earlier_keys = ((probes.tensor.astype(np.int64) << 40) + probes.index for probes in (now, earlier))
     _, here, there = np.intersect1d(keys[sums.columns], earlier_keys, return_indices=True)
-    final, terms = sums.final[rank][here], np.stack([sums.total[here], earlier.clipped[there]], axis=1)
+    return here, earlier.clipped[there]
+
+
+def _holds_previous_gradient(batch: TrainedBatch, sums: Accumulation, rank: int) -> bool:
+    here, earlier = _previous_gradient(batch, sums, rank)
+    if not len(here):
+        return False
+    final, terms = sums.final[rank][here], np.stack([sums.total[here], earlier], axis=1)
     factors = np.linalg.lstsq(terms, final, rcond=None)[0]
     return bool(factors[1] > 0 and np.linalg.norm(final - terms @ factors) < 0.5 * _left(final, sums.total[here]))
 

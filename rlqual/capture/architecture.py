@@ -62,14 +62,16 @@ def _describe(model: nn.Module) -> Architecture:
         capped = getattr(base.config, "attn_logit_softcapping", None)
         attention = "sdpa" if base._supports_sdpa and not capped else "eager"
     adapters = {name: adapter.to_dict() for name, adapter in getattr(model, "peft_config", {}).items()}
+    active = getattr(model, "active_adapters", []) if adapters else []
     return Architecture(
         kind.__name__,
         json.dumps(base.config.to_dict(), default=str),
         attention,
         json.dumps(adapters, default=sorted),
-        list(getattr(model, "active_adapters", [])) if adapters else [],
+        list(active() if callable(active) else active),
         (loop.loops, loop.first, loop.first + len(loop.block) - 1) if loop else None,
         None if mix is None else len(mix),
+        adapters_in_place=bool(adapters) and base is model,
     )
 
 

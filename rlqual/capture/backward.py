@@ -13,7 +13,7 @@ from rlqual.capture.coordinates import Coordinates
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.evidence.arrays import PassGradients, integers
 from rlqual.tensors.generators import devices_of, generators_sha256
-from rlqual.tensors.shards import Shard, fsdp_units, is_sharded
+from rlqual.tensors.shards import Shard, fsdp_units, is_sharded, stock_name
 
 
 class BackwardWatch:
@@ -31,6 +31,7 @@ class BackwardWatch:
 
     def begin(self, coordinates: Coordinates) -> None:
         self.coordinates = coordinates
+        self._names = {stock_name(name): name for name in coordinates.replayed}  # a wrapper shows in some names only
         self.drew = False  # as when checkpointing computes dropout again without its generator's state
         self._pass_of: list[int] = []  # by micro-batch; a pass has the number of one that it serves
         self._running: int | None = None
@@ -73,8 +74,9 @@ class BackwardWatch:
         for name, weight in module.named_parameters(prefix):
             if weight.requires_grad and not is_sharded(weight) and id(weight) not in self._hooked:
                 self._hooked[id(weight)] = weight
-                self._handles.append(weight.register_hook(functools.partial(self._arrives, name)))
-                self._handles.append(weight.register_post_accumulate_grad_hook(functools.partial(self._counts, name)))
+                self._handles.append(weight.register_hook(functools.partial(self._arrives, stock_name(name))))
+                counts = functools.partial(self._counts, stock_name(name))
+                self._handles.append(weight.register_post_accumulate_grad_hook(counts))
 
     def _enter(self, number: int) -> None:
         if self._running is None:
@@ -91,10 +93,11 @@ class BackwardWatch:
         return generators_sha256(self._devices)
 
     def _arrives(self, name: str, gradient: Tensor | None) -> None:
-        if self._pass_of and gradient is not None and name in self.coordinates.replayed:
-            self._arriving[name] = Shard.of(gradient).take(self.coordinates.replayed[name])[1].float()
+        if self._pass_of and gradient is not None and name in self._names:
+            self._arriving[name] = Shard.of(gradient).take(self.coordinates.replayed[self._names[name]])[1].float()
 
     def _counts(self, name: str, _: Tensor) -> None:
         """`torch.autograd.grad` computes a gradient too, but adds it to nothing."""
         if (values := self._arriving.pop(name, None)) is not None:
-            self._added.append((len(self._pass_of) - 1 if self._running is None else self._running, name, values))
+            number = len(self._pass_of) - 1 if self._running is None else self._running
+            self._added.append((number, self._names[name], values))

@@ -211,6 +211,7 @@ class Capture:
             state=self._live.read(self.updates_done, in_full=False),
             seconds=time.monotonic() - self._clock,
             backward_drew=self._backward_drew,
+            gave_router_logits=self._forward.gave_router_logits,
         )
         write_arrays(self._folder.arrays("probes", update.index), vars(probes))
         write_record(self._folder.record("segments", update.index), self._segments)

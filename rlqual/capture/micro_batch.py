@@ -154,7 +154,10 @@ class ForwardWatch:
         self.dtype: str | None = None
         self.autocast = False
         embedding = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
-        self._hook = None if embedding is None else embedding.register_forward_pre_hook(_Unshared(self._note))
+        self.gave_router_logits = False
+        self._hooks = [] if embedding is None else [embedding.register_forward_pre_hook(_Unshared(self._note))]
+        if hasattr(getattr(model, "config", None), "output_router_logits"):
+            self._hooks.append(model.register_forward_hook(_Unshared(self._note_output)))
 
     def take(self) -> Forward | None:
         """The first since the last call."""
@@ -166,8 +169,11 @@ class ForwardWatch:
         return Forward(*begun, generators_sha256(devices), drew)
 
     def close(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note_output(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self.gave_router_logits |= torch.is_grad_enabled() and bool(getattr(output, "router_logits", None))
 
     def _note(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if torch.is_grad_enabled() and self._begun is None:
@@ -182,9 +188,9 @@ class _Unshared:
     def __init__(self, note: Any = None) -> None:
         self._note = note
 
-    def __call__(self, module: nn.Module, inputs: Any) -> None:
+    def __call__(self, *seen: Any) -> None:
         if self._note is not None:
-            self._note(module, inputs)
+            self._note(*seen)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Unshared, ()

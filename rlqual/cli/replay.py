@@ -21,6 +21,9 @@ def replay(
     model: Annotated[Path | None, typer.Option(help="The model's folder, if it has moved.", metavar="DIR")] = None,
     reference: Reference = None,
     key: Key = None,
+    signed_by: Annotated[
+        list[Path] | None, typer.Option(help="The public key of its receipt, if that is another's.", metavar="FILE")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Finish a check whose replay did not fit where it ran, and sign it anew."""
@@ -37,6 +40,12 @@ def replay(
     with common.interruptible("the replay ended"):
         formulas, signer = load(reference), common.announced_key(key)
         judgement = finish_replay(
-            RunFolder(folder), python, model, formulas, signer, lambda text: print(printable(text), file=sys.stderr)
+            RunFolder(folder),
+            python,
+            model,
+            formulas,
+            signer,
+            signed_by or [],
+            lambda text: print(printable(text), file=sys.stderr),
         )
     common.conclude(judgement, folder, as_json)

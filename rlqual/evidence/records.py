@@ -165,6 +165,7 @@ class Update:
     state: State | None = None  # after it, with fingerprints for digests
     seconds: float = 0.0
     backward_drew: bool = False  # a backward pass moved the generators on
+    gave_router_logits: bool = False  # so the loss may have a router's auxiliary term
 
     @property
     def gradient_norm(self) -> float | None:

@@ -18,6 +18,7 @@ class Architecture:
     active_adapters: list[str] = field(default_factory=list)
     damped_loop: tuple[int, int, int] | None = None  # the loops, and the block's first and last layer
     loop_mix: int | None = None  # the number of learned loop weights
+    adapters_in_place: bool = False  # by transformers' `add_adapter`, with no wrapper around the model
 
 
 @dataclass(frozen=True)

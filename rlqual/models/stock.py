@@ -66,7 +66,7 @@ def _with_adapters(model: Any, architecture: Architecture) -> Any:
     for name, config in others:
         adapted.add_adapter(name, config)
     adapted.base_model.set_adapter(architecture.active_adapters)
-    return adapted
+    return model if architecture.adapters_in_place else adapted
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from rlqual.recorder.declaration import declare
 from rlqual.recorder.rewards import LoopScorer, Reward
 from rlqual.recorder.run import Own, Run
 from rlqual.tensors.ranks import from_every_rank
+from rlqual.tensors.shards import is_sharded
 
 _READY = "call ready() once, after any checkpoint is loaded and before the first rollout"
 
@@ -108,7 +109,7 @@ class RecordedRun(Run):
         _require(
             not (fresh and updates_done), f"ready() got {updates_done} updates done, but nothing was to be resumed"
         )
-        self._is_ready = True
+        self._is_ready, self._has_stepped = True, False  # torch.distributed.checkpoint steps to make Adam's state
         self._capture.ready(int(updates_done), self._optimizer, self._scheduler, reference=reference, state=state)
 
     @contextmanager
@@ -273,6 +274,10 @@ class RecordedRun(Run):
         _require(isinstance(reloaded, nn.Module), "`export` must return the model as loaded again from its folder")
         _require(
             unwrap_model(reloaded) is not self._capture.model, "`export` returned the live model, not a reloaded one"
+        )
+        _require(
+            not any(map(is_sharded, reloaded.parameters())),
+            "`export` must return a model that is not sharded, as rank 0 runs it alone",
         )
         return reloaded
 

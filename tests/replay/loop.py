@@ -6,6 +6,7 @@ python loop.py FOLDER [WORD]...; FOLDER is the model's, or `-` for a random one.
 import copy
 import os
 import sys
+import uuid
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -35,6 +36,9 @@ DECLARED = {
     "objective.clip_high": CLIP,
     "optimizer": {"name": "adamw", "lr": 3e-3, "weight_decay": 0.0, "clip_norm": 0.1},
 }
+if has("dynamic"):
+    DECLARED["data"] |= {"drops_flat_groups": True, "prompts_per_rollout": None}
+BOOKKEEPING = {"run id": uuid.uuid4().hex} if has("run-id") else {}
 
 if "RANK" in os.environ and not dist.is_initialized():
     dist.init_process_group("gloo")
@@ -97,7 +101,10 @@ def build():
         import peft
 
         adapter = peft.LoraConfig(r=4, lora_dropout=0.1 * has("dropout"), target_modules=["q_proj", "v_proj"])
-        model = peft.get_peft_model(model, adapter)
+        if has("add-adapter"):
+            model.add_adapter(adapter)
+        else:
+            model = peft.get_peft_model(model, adapter)
     return model
 
 
@@ -108,6 +115,11 @@ def shard(model):
     options = {"mesh": init_device_mesh("cpu", (WORLD,))}
     if has("bfloat16"):
         options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    if has("checkpoint-wrapper"):
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+
+        model.config.use_cache = False
+        apply_activation_checkpointing(model, check_fn=lambda module: type(module).__name__.endswith("DecoderLayer"))
     for layers in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
         for layer in layers:
             fully_shard(layer, **options)
@@ -116,7 +128,8 @@ def shard(model):
 
 def logits_of(module, input_ids):
     with torch.autocast("cpu", torch.bfloat16, enabled=has("bfloat16") and not has("fsdp")):
-        output = module(input_ids)
+        output = module(input_ids, **{"output_router_logits": True} if has("router-loss") else {})
+    logits_of.router_loss = getattr(output, "aux_loss", None) or 0
     return getattr(output, "logits", output).float() / TEMPERATURE
 
 
@@ -140,6 +153,8 @@ def generate(input_ids):
 
 
 def reward(row, completion):
+    if has("dynamic"):
+        return float(completion[0] % 4 == row[0] % 4)
     return sum(token % 4 == row[0] % 4 for token in completion) + completion[0] / 64
 
 
@@ -151,11 +166,16 @@ def save(folder):
     moments = [{key: local(value) for key, value in optimizer.state[weight].items()} for weight in trained]
     state = {"weights": [local(weight.data) for weight in trained], "moments": moments, "rollout": rollout}
     state |= {"done": done + 1, "rng": torch.get_rng_state(), "own": generator and generator.get_state()}
-    torch.save(state, folder / f"rank-{RANK}.pt")
+    torch.save(state | {"bookkeeping": BOOKKEEPING}, folder / f"rank-{RANK}.pt")
 
 
 def load(folder):
     saved = torch.load(folder / f"rank-{RANK}.pt")
+    BOOKKEEPING.update(saved["bookkeeping"])
+    if has("makes-adams-state"):
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+
+        get_state_dict(model, optimizer)  # by a step with no gradient
     for weight, values, moments in zip(trained, saved["weights"], saved["moments"], strict=True):
         local(weight.data).copy_(values)
         for key, value in moments.items():
@@ -163,7 +183,7 @@ def load(folder):
             local(optimizer.state[weight][key]).copy_(value)
     if has("forgets-adam"):
         optimizer.state.clear()
-    if not has("unseeded"):
+    if not (has("unseeded") or has("step-seeded") or has("forgets-rng")):
         torch.set_rng_state(saved["rng"])
     if has("own-generator") and not has("forgets-generator"):
         generator.set_state(saved["own"])
@@ -184,7 +204,28 @@ def export(folder):
     return None
 
 
+def collect_until_mixed():
+    model.eval()
+    groups = []
+    with run.sampling(sampler):
+        while sum(group[-1].std() > 0 for group in groups) < PROMPTS:
+            rows = [ROWS[BOOKKEEPING.setdefault("cursor", 0) % len(ROWS)]] * SAMPLES
+            BOOKKEEPING["cursor"] += 1
+            input_ids, mask, drawn = generate(torch.tensor(rows))
+            rewards = torch.tensor([reward(rows[0], ids[-LENGTH:].tolist()) for ids in input_ids])
+            groups.append((input_ids, mask, drawn, (rewards - rewards.mean()) / (rewards.std() + 1e-6), rewards))
+    input_ids, mask, drawn, advantages, rewards = map(torch.cat, zip(*groups, strict=True))
+    rows, others = input_ids[:, :-LENGTH].tolist(), {"completion_mask": mask, "logprobs": drawn}
+    run.rollout(rows, rows, input_ids[:, -LENGTH:], rewards, advantages, **others)
+    input_ids, mask, advantages = (tensor[advantages != 0] for tensor in (input_ids, mask, advantages))
+    with torch.no_grad():
+        old = logprobs_of(model, input_ids)
+    return input_ids, mask, advantages, old, old
+
+
 def collect(first):
+    if has("step-seeded"):
+        torch.manual_seed(1000 + first)
     rows = [row for row in ROWS[first + RANK * PROMPTS // WORLD :][: PROMPTS // WORLD] for _ in range(SAMPLES)]
     model.eval()
     if sampler is not model and not (has("stale-copy") and first):
@@ -226,6 +267,7 @@ def accumulate():
             loss = -torch.minimum(ratio * gain, clipped * gain)
             loss = loss + BETA * ((reference - logprobs).exp() - (reference - logprobs) - 1)
             losses.append((loss * mask).sum() / tokens * WORLD * (1.1 if has("loss-too-large") else 1))
+            losses[-1] += 0.1 * logits_of.router_loss
             if has("logs-a-gradient"):
                 torch.autograd.grad(logits_of(model, input_ids).sum(), trained)
             if not (has("one-backward") or (has("skips-a-backward") and number == 2)):
@@ -241,7 +283,7 @@ def spoil_the_gradient():
         if weight.grad is not None:
             weight.grad *= 1.1 if has("gradient-too-large") else 1 / 1024 if has("scaled-loss") else 1
             weight.grad *= -1 if has("one-negated") and "layers.1.self_attn.v_proj" in name else 1
-            if has("late-noise") and done >= 2:  # one unit in the last place, as from atomic adds
+            if has("noise") or (has("late-noise") and done >= 2):  # one unit in the last place, as from atomic adds
                 noise = torch.rand(weight.shape, generator=entropy) < 0.5
                 weight.grad = torch.where(noise, weight.grad.nextafter(2 * weight.grad), weight.grad)
 
@@ -275,10 +317,10 @@ exports = export if has("exports") else None
 run = recorder.start(wrapped, optimizer, rows=ROWS, encode=list, reward=reward, declared=DECLARED, export=exports)
 resumed = run.resume_from(None)
 start, rollout = load(Path(resumed)) if resumed else (0, None)
-run.ready(start, reference=model if BETA else None)
+run.ready(start, reference=model if BETA else None, state=lambda: BOOKKEEPING)
 for done in range(start, 6):
     if done % PASSES == 0:
-        rollout = collect(done // PASSES * PROMPTS)
+        rollout = collect_until_mixed() if has("dynamic") else collect(done // PASSES * PROMPTS)
     model.train()
     optimizer.zero_grad()
     accumulate()

@@ -68,6 +68,8 @@ def test_one_pass_in_eight_is_enough_to_name_a_lost_one(tmp_path, sharding, word
         ("own-generator forgets-generator", "resume-recovery", ["the rollouts differ", "every generator"], True),
         ("unseeded loses-a-setting", "heldout-equality", ["the restored model scores them"], False),
         pytest.param("own-generator reseeds-by-the-clock", "resume-recovery", ["rollouts differ"], True, marks=long),
+        pytest.param("run-id own-generator forgets-generator", "resume-recovery", ["rollouts"], True, marks=long),
+        pytest.param("noise forgets-rng", "resume-recovery", ["the RNG state (rng.torch)"], False, marks=long),
         pytest.param("unseeded forgets-adam", "resume-recovery", ["Adam's state"], False, marks=long),
         pytest.param("late-noise forgets-adam", "resume-recovery", ["Adam's state"], False, marks=long),
     ],

@@ -35,7 +35,9 @@ def assert_qualified(checked):
                 "bfloat16-weights lora dropout kl exports",
                 "bfloat16-weights lora refuses-float32 exports",
                 "bfloat16-copy",
-                "own-generator",
+                "own-generator run-id makes-adams-state",
+                "lora add-adapter",
+                "fsdp checkpoint-wrapper",
                 "moe",
                 "fsdp bfloat16 exports",
                 "fsdp lora kl",
@@ -101,7 +103,14 @@ def test_micro_batches_that_share_a_backward_pass_are_replayed_together(tmp_path
     assert all(checked.arm.continuous.workers[0].replayed_updates[1].rows)
 
 
-@pytest.mark.parametrize(("words", "launches_again"), [("unseeded", False), ("late-noise", True)])
+@pytest.mark.parametrize(
+    ("words", "launches_again"),
+    [
+        ("unseeded", False),
+        ("late-noise", True),
+        *(pytest.param(words, False, marks=long) for words in ("noise step-seeded", "unseeded dynamic")),
+    ],
+)
 def test_a_stack_that_does_not_repeat_itself_qualifies_and_says_so(tmp_path, words, launches_again):
     checked = check_loop(tmp_path, words)
     assert_qualified(checked)
@@ -135,6 +144,13 @@ def test_the_headline_and_the_receipt_say_when_the_architecture_was_trusted(tmp_
     predicate = signed(checked).predicate
     assert "architecture was trusted" in json.dumps(predicate["caveats"])
     assert predicate["phases"]["script"]["continuous"]["replay"]["own_model"]
+
+
+@long
+def test_a_routers_own_loss_is_no_false_alarm(tmp_path):
+    checked = check_loop(tmp_path, "moe router-loss", quick=True)
+    assert checked.verdict == "inconclusive"
+    assert "an auxiliary loss on them is not replayed" in checked.gate("gradient-replay")["cause"]
 
 
 def test_a_loss_with_no_reference_cannot_pass(tmp_path):

@@ -160,6 +160,18 @@ def test_replay_takes_no_other_weights_and_no_changed_file(waiting):
     assert "damaged evidence" in replay(waiting).stderr
 
 
+def test_replay_signs_only_what_a_trusted_key_signed(waiting, tmp_path_factory):
+    stranger = receipts.generate_keys(tmp_path_factory.mktemp("keys"))
+    refused = replay(waiting, "--key", stranger.path)
+    assert (refused.returncode, "--signed-by" in refused.stderr) == (2, True)
+    with mock.patch("platform.node", return_value="larger"):
+        replay(waiting, "--key", stranger.path, "--signed-by", shared_key().public_path)
+    predicate = receipts.verify(waiting, [stranger]).predicate
+    assert predicate["hardware"]["host"] != predicate["replay_hardware"]["host"] == "larger"
+    (waiting / "report.md").write_text("Qualified.")
+    assert "report.md was changed after signing" in replay(waiting, "--key", stranger.path).stderr
+
+
 def test_replay_runs_no_interpreter_that_a_run_folder_names(waiting):
     with mock.patch("rlqual.pipelines.late_replay.run_replay", return_value=Outcome("broken")) as run:
         replay(waiting)
