@@ -74,9 +74,10 @@ class _Function:
         known = [pairs for pairs in by_form if _most(self.pay(own) > self.pay(other) for own, other in pairs)]
         asked = [pair for pairs in by_form for pair in pairs if pair[0].asked]
         if known and asked and not any(self.pay(own) > self.pay(other) for own, other in asked):
+            shown = [own for own, _ in asked if own.row == 0][-1]
             cause = (
                 f"`{self.name}` does not pay the row's own answer in the form that the prompt asks for "
-                f"({asked[-1][0].text!r}), though it pays for {known[0][0][0].text!r}"
+                f"({shown.text!r}), though it pays for {known[0][0][0].text!r}"
             )
             raise Failed(
                 _PLACE, cause, f"Let prompt and reward agree on one form, and `{field}` hold the answer alone."
