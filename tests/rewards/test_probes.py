@@ -48,7 +48,7 @@ def guesses(form="It is {}."):
     return [[form.format(guess) for guess in (a + b, 3, 1000 + a, 99)] for a, b in SUMS]
 
 
-def judged(functions, rows, texts, *, weights=None, special=(), finish="stop"):
+def judged(functions, rows, texts, *, weights=None, special=(), finish="stop", gate="reward-replay"):
     """The gate's result for one rollout, whose functions are called as TRL calls them."""
     words, names = tokenizer(*special), [function.__name__ for function in functions]
     arguments, stop = SimpleNamespace(reward_weights=weights), [words.eos_token_id]
@@ -68,7 +68,7 @@ def judged(functions, rows, texts, *, weights=None, special=(), finish="stop"):
     worker.reward_probes = probe_rewards(scorer, {1: samples}, stop)
     reward = DeclaredReward(weights=dict(zip(names, weights or [], strict=False)))
     declared = Declaration(1, 1, sampling=DeclaredSampling(stop_tokens=stop), reward=reward)
-    return judge_gate(ArmEvidence("a", Plan(declared=declared), PhaseEvidence("continuous", [worker])), "reward-replay")
+    return judge_gate(ArmEvidence("a", Plan(declared=declared), PhaseEvidence("continuous", [worker])), gate)
 
 
 def warnings(result):
@@ -170,6 +170,21 @@ def test_each_function_is_reported_with_its_weight():
     assert constant == ["`think_format_reward` gave 0 to all 16 completions that it scored, so it taught nothing here."]
 
 
+@pytest.mark.parametrize(
+    ("rule", "finish", "warning"),
+    [
+        (lambda text, answer: answer in text, "stop", None),
+        (lambda text, answer: answer in text, "length", "32 of 32 responses were truncated"),
+        (lambda text, answer: len(text), "stop", "the longer in"),
+        (lambda text, answer: -len(text), "stop", "the shorter in"),
+    ],
+)
+def test_a_weak_signal_is_a_warning(rule, finish, warning):
+    texts = [[text + "!" * at for at, text in enumerate(own * 2)] for own in guesses()]
+    found = warnings(judged([by_text(rule)], sums(), texts, finish=finish, gate="mixed-reward-groups"))
+    assert [warning in text for text in found] == [True] * bool(warning), found
+
+
 def test_a_function_that_does_not_repeat_itself_is_named():
     chance = random.Random(0)
     result = judged([by_text(last_number), of_the_text_alone(lambda _: chance.random(), "judge")], sums(), guesses())
@@ -192,9 +207,10 @@ def test_the_calls_are_bounded_whatever_the_rollout():
 
 def as_trl_calls_it(name):
     def function(completions, solution, **_):
-        score, texts = BUILT_IN[name], [own[0]["content"] for own in completions]
-        return list(map(score, texts) if name == "letter-share" else map(score, texts, solution))
+        return list(map(BUILT_IN[name], [own[0]["content"] for own in completions], solution))
 
+    if name == "letter-share":  # which takes no answer
+        return of_the_text_alone(BUILT_IN[name], name)
     function.__name__ = name
     return function
 
