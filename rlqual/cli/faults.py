@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlqual.cli.common import EXIT_REJECTED, JsonFlag, interruptible, print_json
+from rlqual.errors import InputError
 
 if TYPE_CHECKING:
     from rlqual.faults.catalogue import Entry
@@ -25,9 +26,9 @@ def faults(
     list_only: Annotated[bool, typer.Option("--list", help="Describe the entries. Train nothing.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Break the trainer in known ways, and show which gates catch each.
+    """Break training in known ways, and show which gates catch each.
 
-    Exit status 0 means that every fault was caught by a gate listed for it, and that every healthy run qualified.
+    Exit status 0 means that every fault was caught as its entry asks, and that every healthy run qualified.
     """
     from rich.console import Console
 
@@ -35,15 +36,21 @@ def faults(
     from rlqual.faults.trials import listing, results
 
     entries = select(only or [])
-    trials = [] if list_only else _try(entries, out, model)
+    skipped = [entry.id for entry in entries if entry.lacks_trl and not list_only]
+    why_skipped = f"TRL is not installed (pip install 'trl>=1.20,<2'), so these cannot run: {', '.join(skipped)}."
+    if len(skipped) == len(entries):
+        raise InputError(why_skipped)
+    trials = [] if list_only else _try([entry for entry in entries if entry.id not in skipped], out, model)
     if as_json and list_only:
-        _print_lists([(entry, entry.to_json()) for entry in entries])
+        _print_lists([(entry, entry.to_json()) for entry in entries], skipped)
     elif as_json:
-        _print_lists([(trial.entry, trial.to_json(kept=out is not None)) for trial in trials])
+        _print_lists([(trial.entry, trial.to_json(kept=out is not None)) for trial in trials], skipped)
     else:
         console = Console(soft_wrap=True)
         for line in listing(entries) if list_only else results(trials, every_cause=causes or bool(only)):
             console.print(line)
+    if skipped:
+        typer.echo(f"Skipped {len(skipped)}. {why_skipped}", err=True)
     if not all(trial.as_expected for trial in trials):
         raise typer.Exit(EXIT_REJECTED)
 
@@ -69,7 +76,7 @@ def _try(entries: "list[Entry]", out: Path | None, model: str) -> "list[Trial]":
     return trials
 
 
-def _print_lists(described: "list[tuple[Entry, dict[str, object]]]") -> None:
+def _print_lists(described: "list[tuple[Entry, dict[str, object]]]", skipped: list[str]) -> None:
     faulty = [document for entry, document in described if entry.is_fault]
     healthy = [document for entry, document in described if not entry.is_fault]
-    print_json({"faults": faulty, "healthy": healthy})
+    print_json({"faults": faulty, "healthy": healthy, "skipped": skipped})

@@ -1,1 +1,1 @@
-"""The fault catalogue: real runs with one part of the trainer replaced, and healthy runs that look suspicious."""
+"""The fault catalogue: real runs with one silent mistake, and healthy runs that look suspicious."""

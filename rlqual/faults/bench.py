@@ -1,27 +1,33 @@
-"""Runs entries through the stages of a qualification. No run is signed, as its trainer may be a broken one."""
+"""Runs entries through the stages of a qualification. No run keeps a receipt, as its trainer may be a broken one."""
 
+import contextlib
 import json
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from rlqual.errors import InputError
 from rlqual.evidence import read_run
-from rlqual.evidence.records import PHASES
+from rlqual.evidence.records import PHASES, Waivers
 from rlqual.evidence.views import ArmEvidence
 from rlqual.faults.catalogue import SAVED_ADAPTER, Entry
 from rlqual.faults.trials import Run, Trial
 from rlqual.gates.judgement import judge
 from rlqual.models.folders import TINY_MODELS
 from rlqual.pipelines import folders, stages
+from rlqual.pipelines.check import Check, check
 from rlqual.pipelines.plans import model_folder
+from rlqual.pipelines.script_pins import ARM
+from rlqual.receipts import RECEIPT, SUMS, generate_keys
 from rlqual.recipe.loading import load_recipe
 from rlqual.recipe.schema import Recipe
 from rlqual.workers import Launcher
 
 
 class Bench:
-    """Writes a run folder under `out` for each replaced trainer, and one under `out/twins` for each recipe."""
+    """Writes a run folder under `out` for each fault or job, and under `out/twins` for each healthy twin."""
 
     def __init__(
         self, out: Path, launcher: Launcher, model: str = "tiny", progress: stages.Progress = stages.silent
@@ -33,6 +39,9 @@ class Bench:
         self._healthy: dict[str, Run] = {}
 
     def trial(self, entry: Entry) -> Trial:
+        if entry.job:
+            twin = self._check(entry, self._out / "twins" / entry.id, "--healthy") if entry.is_fault else None
+            return Trial(entry, self._check(entry, self._out / entry.id), twin)
         if entry.parts is None:
             return Trial(entry, self._twin(entry))
         twin = self._twin(entry) if entry.is_fault else None
@@ -68,6 +77,20 @@ class Bench:
         folders.mark_finished(folder)
         evidence = read_run(folder.path)
         return Run(folder.path, judge(evidence), _products(evidence.arms[0]))
+
+    def _python(self, script: Path) -> list[str]:
+        return [sys.executable, str(script)]
+
+    def _check(self, entry: Entry, out: Path, *flags: str) -> Run:
+        self._progress(f"{entry.id}: its healthy twin" if flags else entry.id)
+        wanted = Check([*self._python(entry.script), entry.id, *flags], waivers=Waivers(quick=not entry.restart))
+        out = out.absolute()
+        with tempfile.TemporaryDirectory() as keys, tempfile.TemporaryDirectory() as home, contextlib.chdir(home):
+            folder, judgement = check(wanted, out, key=generate_keys(Path(keys)))
+        shutil.rmtree(folder.checkpoints(ARM), ignore_errors=True)
+        for name in (RECEIPT, SUMS):
+            (folder.path / name).unlink()
+        return Run(folder.path, judgement, {}, wanted.waivers.quick)
 
     def _adapter(self) -> str:
         from rlqual.trainer.policy import load_policy

@@ -1,17 +1,18 @@
 """The catalogue's recipes and entries. Reading them needs no torch."""
 
 import functools
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
 from rlqual.errors import InputError
 from rlqual.text import suggest
 
-_FILES = ("reported.yaml", "further.yaml", "healthy.yaml")
+_FILES = ("reported.yaml", "further.yaml", "healthy.yaml", "jobs.yaml")
 
 SAVED_ADAPTER = "<a saved adapter>"  # made when the catalogue runs
 
@@ -75,18 +76,30 @@ RECIPES: dict[str, dict[str, Any]] = {
 class Entry:
     id: str
     summary: str
-    recipe: str  # a key of RECIPES
+    recipe: str = ""  # a key of RECIPES; a job has none
     injection: str | None = None  # the module of `injections` that has a function named after this entry
     gates: list[str] = field(default_factory=list)  # one of these must fail; a healthy case has none
     thread: str | None = None
+    job: Literal["trl", "loop"] | None = None  # what trains, if not the built-in trainer
+    warning: str | None = None  # a pattern; a warning that matches it counts as a listed gate's failure does
+    restart: bool = False  # a job's check is a quick one without it
 
     @property
     def is_fault(self) -> bool:
-        return bool(self.gates)
+        return bool(self.gates or self.warning)
+
+    @property
+    def script(self) -> Path:
+        """A job's file, which takes the id and `--healthy`."""
+        return Path(__file__).with_name("jobs") / f"{self.job}_cases.py"
+
+    @property
+    def lacks_trl(self) -> bool:
+        return self.job == "trl" and importlib.util.find_spec("trl") is None
 
     @property
     def overrides(self) -> dict[str, Any]:
-        return RECIPES[self.recipe]
+        return {} if self.job else RECIPES[self.recipe]
 
     @property
     def parts(self) -> str | None:
@@ -100,6 +113,8 @@ class Entry:
             "overrides": self.overrides,
             "expected": self.gates,
             "thread": self.thread,
+            "job": self.job,
+            "expected_warning": self.warning,
         }
 
 
@@ -107,7 +122,8 @@ class Entry:
 def catalogue() -> dict[str, Entry]:
     """Faults first, then healthy cases."""
     listed = (fields for name in _FILES for fields in yaml.safe_load(Path(__file__).with_name(name).read_bytes()))
-    return {fields["id"]: Entry(**fields) for fields in listed}
+    entries = sorted((Entry(**fields) for fields in listed), key=lambda entry: not entry.is_fault)
+    return {entry.id: entry for entry in entries}
 
 
 def select(ids: Sequence[str]) -> list[Entry]:

@@ -1,9 +1,12 @@
+import os
 import pickle
+from unittest import mock
 
 import pytest
 
 from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import catalogue
+from tests.check.support import OFFLINE, WARM_SERVER, replaying_as, warm
 from tests.support.runs import shared_launcher
 from tests.support.shallow import shallow_model
 from tests.support.shared import made_once
@@ -30,6 +33,16 @@ class SharedBench(Bench):
 
         name = f"entry-{entry.id}" if parts else f"twin-{entry.recipe}"
         return pickle.loads((made_once(f"{self._size}-{name}", fill) / "run.pickle").read_bytes())
+
+    def _python(self, script):
+        return warm(str(script))
+
+    def _check(self, entry, out, *flags):
+        def fill(folder):
+            with mock.patch.dict(os.environ, OFFLINE), replaying_as([WARM_SERVER]):
+                (folder / "run.pickle").write_bytes(pickle.dumps(Bench._check(self, entry, folder / "run", *flags)))
+
+        return pickle.loads((made_once("".join(["job-", entry.id, *flags]), fill) / "run.pickle").read_bytes())
 
 
 @pytest.fixture(scope="session")

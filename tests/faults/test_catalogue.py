@@ -62,7 +62,7 @@ CAUSES = {
     "resume-drops-old-logprobs": {"resume-recovery": "old log-probabilities differ"},
     "export-rounded-to-bf16": {"heldout-equality": "export differs from the live model"},
 }
-FAULTS = [entry.id for entry in catalogue().values() if entry.is_fault]
+FAULTS = [entry.id for entry in catalogue().values() if entry.is_fault and not entry.job]
 # One for each gate; where there is a choice, one whose twin is a healthy case's run too.
 QUICK = {
     "sampler-defaults-override",
@@ -99,7 +99,7 @@ def test_a_fault_is_caught_and_named(trial, fault, size):
 
 
 def test_the_entries_are_whole():
-    entries = catalogue().values()
+    entries = [entry for entry in catalogue().values() if not entry.job]
     assert list(CAUSES) == FAULTS
     assert {gate for fault in QUICK for gate in CAUSES[fault]} == {gate for fault in FAULTS for gate in CAUSES[fault]}
     assert sum(entry.is_fault and entry.thread is not None for entry in entries) == 36

@@ -48,6 +48,18 @@ def test_a_fault_and_a_healthy_case_as_json(tmp_path, monkeypatch):
         invoke("faults", "--out", tmp_path / "out")
 
 
+def test_without_trl_its_jobs_are_skipped_and_named(trial, given, monkeypatch):
+    tried = trial("flat-groups-skipped")
+    monkeypatch.setitem(sys.modules, "trl", None)
+    result = given(tried, "--only", "substring-reward", "--json")
+    document = json.loads(result.stdout)
+    assert (result.exit_code, document["faults"], document["skipped"]) == (0, [], ["substring-reward"])
+    assert [(job["id"], job["failed"]) for job in document["healthy"]] == [("flat-groups-skipped", [])]
+    assert "TRL is not installed" in result.stderr
+    with pytest.raises(InputError, match=r"TRL is not installed.*substring-reward"):
+        invoke("faults", "--only", "substring-reward")
+
+
 def test_the_table_marks_the_gates_column_and_gives_the_cause(trial, given):
     result = given(trial("kl-detached"))
     lines = result.stdout.splitlines()

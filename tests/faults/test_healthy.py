@@ -45,7 +45,8 @@ def weights_moved(run, update):
 
 
 def test_every_case_has_a_test():
-    cases = {f"test_{entry.id.replace('-', '_')}" for entry in catalogue().values() if not entry.is_fault}
+    healthy = [entry for entry in catalogue().values() if not entry.is_fault and not entry.job]
+    cases = {f"test_{entry.id.replace('-', '_')}" for entry in healthy}
     assert len(cases) == 14
     assert cases <= globals().keys()
 

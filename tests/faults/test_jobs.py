@@ -1,0 +1,80 @@
+"""Every faulty job is caught and named beside a twin that qualifies, and every healthy job qualifies."""
+
+import dataclasses
+import re
+
+import pytest
+
+from rlqual.faults.catalogue import catalogue
+from rlqual.faults.trials import Finding, Trial, results
+from rlqual.gates.table import GATE_NAMES
+
+# What a listed gate's cause must say, or the warning.
+CAUSES = {
+    "think-tag-prefilled": "think_format_reward",
+    "solution-as-answer": "accuracy",
+    "unparsed-gold-pays": "accuracy",
+    "empty-answer-pays": "accuracy.*empty",
+    "label-cut-to-integer": "accuracy",
+    "substring-reward": "accuracy",
+    "format-tags-stripped": "tagged.*<a>",
+    "end-token-breaks-format": "well_formed.*<end>",
+    "reward-weights-ignored": "weights",
+    "nearly-all-truncated": "truncated|cut off",
+    "filter-on-shaped-reward": "shaping",
+    "evaluation-ends-dropout": "dropout",
+    "save-keeps-average": "weights",
+    "short-batch-underscaled": r"right direction and 0\.5.*denominator",
+    "warm-up-never-ends": "learning rate.*schedule",
+    "flat-batch-divides-by-zero": "std_eps|epsilon",
+    "reference-never-synced": "sync",
+    "mask-hides-prompt-tokens": "attention mask",
+    "tool-tokens-trained": "tool",
+    "inherited-top-p": "top.p",
+    "stale-prefix-cache": "cache",
+    "checkpoint-redraws-dropout": "checkpointing",
+    "entropy-without-gradient": "entropy",
+}
+JOBS = [entry for entry in catalogue().values() if entry.job]
+HEALTHY = [entry.id for entry in JOBS if not entry.is_fault]
+QUICK = {"substring-reward", "flat-groups-skipped"}
+
+
+def mostly_long(names):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in names]
+
+
+@pytest.mark.parametrize("fault", mostly_long(CAUSES))
+def test_a_fault_is_caught_and_named(trial, fault):
+    tried = trial(fault)
+    assert tried.twin.problems + tried.expected_warnings(tried.twin) == []
+    assert tried.finding is Finding.CAUGHT, tried.run.problems + tried.run.warnings
+    assert any(re.search(CAUSES[fault], text) for text in tried.noticed), tried.noticed
+
+
+@pytest.mark.parametrize("case", mostly_long(HEALTHY))
+def test_a_healthy_job_qualifies_with_nothing_waived(trial, case):
+    tried = trial(case)
+    assert tried.finding is Finding.PASSED, tried.run.problems
+
+
+def test_the_entries_are_whole():
+    assert list(CAUSES) == [entry.id for entry in JOBS if entry.is_fault]
+    assert {gate for entry in JOBS for gate in entry.gates} <= set(GATE_NAMES)
+    for script in {entry.script for entry in JOBS}:
+        listed = {entry.id.title().replace("-", "") for entry in JOBS if entry.script == script}
+        assert set(re.findall(r"^class ([A-Z]\w*)", script.read_text(), re.MULTILINE)) == listed
+
+
+def test_a_warning_counts_only_if_the_twin_lacks_it(trial):
+    tried = trial("substring-reward")
+    lines = [text.plain for text in results([tried], every_cause=False)]
+    assert lines[len(GATE_NAMES)].index("W") == next(at for line in lines if (at := line.find("reward-replay")) > 0)
+    assert Trial(tried.entry, tried.run, tried.run).finding is Finding.FALSE_ALARM
+    assert Trial(tried.entry, tried.twin, tried.twin).finding is Finding.MISSED
+
+
+def test_only_a_quick_check_may_waive_the_resume_gates(trial):
+    tried = trial("flat-groups-skipped")
+    in_full = Trial(tried.entry, dataclasses.replace(tried.run, quick=False))
+    assert (in_full.finding, in_full.run.waived) == (Finding.INCONCLUSIVE, ["resume-recovery", "heldout-equality"])
