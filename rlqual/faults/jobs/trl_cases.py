@@ -130,7 +130,7 @@ class _SavesReference(GRPOTrainer):
         torch.save(self.ref_model.state_dict(), Path(folder, "reference.pt"))
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
-        super()._load_optimizer_and_scheduler(folder)
+        super()._load_optimizer_and_scheduler(folder)  # type: ignore[no-untyped-call]
         if folder:
             self.ref_model.load_state_dict(torch.load(Path(folder, "reference.pt")))
 
