@@ -84,5 +84,7 @@ class Task:
 
 def start(cases: Mapping[str, Any]) -> None:
     """Trains the class that is named after the id on the command line."""
+    for module in [module for name, module in sys.modules.items() if name.startswith(f"{__package__}.")]:
+        module.__name__ = module.__name__.removeprefix("rlqual.")  # else a check takes this code's errors for its own
     name, *flags = sys.argv[1:]
     cases[name.title().replace("-", "")](healthy="--healthy" in flags).train()
