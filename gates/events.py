@@ -5,6 +5,11 @@ from rlqual.evidence.declaration import NO_SIGNAL
 from rlqual.reference.slopes import advantage_of
 
 
+def events_before(arm: ArmEvidence, update: int) -> list[str]:
+    """Those that come right before this update of the continuous phase."""
+    return [name for name, after in arm.declared.events.items() if update - 1 in after] if arm.declared else []
+
+
 def events_met(arm: ArmEvidence) -> dict[str, bool]:
     timeline = Timeline([arm.continuous])
     if arm.declared is None or arm.damage or not timeline.steps:

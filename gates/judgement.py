@@ -13,7 +13,7 @@ from rlqual.evidence import Declaration
 from rlqual.evidence.consistency import contradictions
 from rlqual.evidence.views import ArmEvidence, RunEvidence, Timeline
 from rlqual.gates.case import Case, Failed, Place
-from rlqual.gates.events import events_met
+from rlqual.gates.events import events_before, events_met
 from rlqual.gates.inferred_settings import completed
 from rlqual.gates.needs import waiver_of
 from rlqual.gates.phrases import some
@@ -35,6 +35,9 @@ def judge(run: RunEvidence) -> Judgement:
     for met, words in ((True, "An update was judged after"), (False, "The real job will meet what this run did not")):
         if names := [name for name in events if events[name] == met]:
             notes.append(f"{words}: {', '.join(names)}.")
+    for first in (first for first in failures[:1] if first.phase == "continuous"):
+        if names := events_before(next(arm for arm in arms if arm.name == first.arm), first.update or 0):
+            notes.append(f"The earliest failure shows in the first update after {' and '.join(names)}.")
     untrained = [arm.name for arm in arms if not (arm.damage or arm.continuous.finished or arm.continuous.steps)]
     return Judgement(results, failures, breakages, notes, untrained, events)
 

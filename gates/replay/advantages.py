@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from rlqual.evidence import Batch, Floats, Step
-from rlqual.evidence.declaration import with_inferred
+from rlqual.evidence.declaration import LOOP, with_inferred
 from rlqual.evidence.trajectories import Segment, Trajectory, advantage_fields
 from rlqual.gates.case import Case, Failed, Unmeasured
+from rlqual.gates.chain.signal import is_mixed
 from rlqual.gates.needs import ROLLOUTS, Need, needs
 from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
@@ -57,6 +58,7 @@ def follow_from_the_rewards(case: Case) -> None:
                 nonzero += int(np.count_nonzero(estimate.values_and_tolerances()[0]))
                 _check_batch(case, batch, estimate)
     case.measured["nonzero"] = nonzero
+    _warn_of_no_epsilon(case)
     if nonzero or case.blind_spots:
         return
     if "estimator" in case.declared.assumed:
@@ -71,6 +73,19 @@ def reach_the_loss(case: Case) -> None:
         case.cover("trained rows", recorded=len(step.segments))
         with case.check("way to the loss"):
             _check_arrival(case, TrainedBatch(timeline, step, case.declared))
+
+
+def _warn_of_no_epsilon(case: Case) -> None:
+    """A loop's rewards cannot be made equal from outside, to see what it does with them."""
+    declared, by_batch = case.declared, case.declared.objective.std == "batch_sample"
+    if declared.trainer != LOOP or declared.objective.std_eps or declared.objective.std == "none":
+        return
+    divided = (
+        own for _, batch in case.all_batches() for own in ([batch.samples] if by_batch else batch.groups.values())
+    )
+    if "objective.std_eps" not in declared.left_out and all(map(is_mixed, divided)):
+        flat = f"no {'batch' if by_batch else 'group'} of equal rewards came"
+        case.warn("advantages", f"objective.std_eps is 0, and {flat}. Unless the loop guards it, the first gives 0/0.")
 
 
 def _estimate(case: Case, batch: Batch) -> Estimate:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlqual.evidence import Update, WorkerEvidence
 from rlqual.evidence.codec import to_json
-from rlqual.evidence.declaration import LOOP, NONE_MEANS_OFF, Declaration, settings_of
+from rlqual.evidence.declaration import EVALUATION, LOOP, NONE_MEANS_OFF, SAVE, Declaration, settings_of
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.phrases import some
 from rlqual.gates.replay.tokens import has_turns
@@ -37,6 +37,8 @@ def effective_config(case: Case) -> None:
         compared.add(key)
         with case.check(key):
             _compare(case, place, key, live, expected)
+    with case.check("dropout"):
+        _require_lasting_dropout(case)
     for key in declared.inferred:
         case.infer(key, settings.get(key))
     _warn_of_undeclared(case, settings)
@@ -57,6 +59,20 @@ def _compare(case: Case, place: Place, key: str, live: Any, expected: Any) -> No
     holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
     advice = "Follow the setting from the configuration to this object: a default or a stored value overrides it."
     raise Failed(place, f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}", advice, key)
+
+
+def _require_lasting_dropout(case: Case) -> None:
+    """It need not draw in every pass, and may follow a schedule. But it must not end with an evaluation or a save."""
+    drew = {step.index: any(share.dropout_active for share in step.shares) for step in case.continuous.steps}
+    last = max((index for index in drew if drew[index]), default=None)
+    later = [step for step in case.continuous.steps if last and step.index > last and step.segments]
+    if not later or any(share.dropout_active is None for share in later[0].shares):
+        return
+    ends = f"dropout is active up to update {last}, and off from then on"
+    if events := [name for name in (EVALUATION, SAVE) if last in case.declared.events.get(name, [])]:
+        advice = "Put the model back in training mode afterwards."
+        raise Failed(later[0], f"{ends}, after {' or '.join(events)}", advice, "model.dropout")
+    case.warn("configuration", f"The {ends}. Is the model left in eval mode?")
 
 
 def _same_without_decay(case: Case, live: Any, expected: Any) -> bool:

@@ -6,6 +6,7 @@ Only proof fails the gate. What is merely suspect is a warning, with the complet
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from rlqual.evidence.replays import Attempt, RewardProbes
 from rlqual.gates.case import Case, Failed, Place
@@ -18,6 +19,17 @@ _SHORTCUTS = {
     "list": "one completion that lists several answers, under each of them,",
     "cut": "a completion that was cut off before its answer",
 }
+_EDITS = {
+    "special": (
+        "its special tokens ({}) are kept, and decoding drops them",
+        "Add these tags to the tokenizer as ordinary tokens, or decode `completion_ids` in the function.",
+    ),
+    "opened": (
+        "it begins with {}, which the prompt has already opened",
+        "Let the function accept a completion that goes on from the chat template's tag.",
+    ),
+    "end": ("its end token ({}) is dropped", "Decode without special tokens."),
+}
 
 
 def pays_for_the_right_thing(case: Case) -> None:
@@ -28,17 +40,16 @@ def pays_for_the_right_thing(case: Case) -> None:
     if not probes.answer_field:
         case.did_not_arise("a probe with the row's own answer: that needs a tokenizer, and rows that hold answers")
     recorded = scores_by_function(case)
-    for name in probes.functions:
-        if weight_of(case, name):
-            function = _Function(case, probes, name, is_constant(recorded.get(name, [])))
-            with case.check(f"probes of {name}"):
-                function.judge_special_tokens()
-                function.judge_answers()
-            errors = probes.errors.get(name, {})
-            if "empty" in errors and "echo" not in errors:  # else it may only refuse a batch of another shape
-                case.warn(
-                    "reward", f"`{name}` raises on an empty completion, which a long job may draw: {errors['empty']}"
-                )
+    weighted = (name for name in probes.functions if weight_of(case, name))
+    functions = [_Function(case, probes, name, is_constant(recorded.get(name, []))) for name in weighted]
+    for function in functions:
+        with case.check(f"probes of {function.name}"):
+            function.judge_edits()
+            function.judge_answers(any(other.known for other in functions))
+        errors = probes.errors.get(function.name, {})
+        if "empty" in errors and "echo" not in errors:  # else it may only refuse a batch of another shape
+            raises = f"`{function.name}` raises on an empty completion, which a long job may draw"
+            case.warn("reward", f"{raises}: {errors['empty']}")
     _warn_of_the_best_reward_for_nothing(case, probes)
 
 
@@ -55,23 +66,28 @@ class _Function:
         reward = attempt.rewards[self._column]
         return math.nan if reward is None else self._sign * reward
 
-    def judge_special_tokens(self) -> None:
-        triples = zip(*(self._attempts[kind] for kind in ("stripped", "kept", "filled")), strict=False)
-        found = (kept for stripped, kept, filled in triples if self.pay(kept) > max(map(self.pay, (stripped, filled))))
-        if (kept := next(found, None)) is None:
-            return
-        cause = (
-            f"`{self.name}` pays for {kept.text!r} only if its special tokens ({kept.note}) are kept, and decoding "
-            "drops them"
-        )
-        if self.is_constant:
-            advice = "Add these tags to the tokenizer as ordinary tokens, or decode `completion_ids` in the function."
-            raise Failed(_PLACE, f"{cause}, so it never paid", advice, "special tokens")
-        self.case.warn("reward", f"{cause}.")
+    def judge_edits(self) -> None:
+        triples = zip(*(self._attempts[kind] for kind in ("unedited", "edited", "control")), strict=False)
+        paid = {
+            edited.form: edited for one, edited, other in triples if self.pay(edited) > max(map(self.pay, (one, other)))
+        }
+        for form, edited in paid.items():
+            condition, advice = _EDITS[form]
+            cause = f"`{self.name}` pays for {edited.text!r} only if {condition.format(edited.note)}"
+            if self.is_constant and form != "end":  # a reward by length does that too
+                raise Failed(_PLACE, f"{cause}, so it never paid", advice, form)
+            if self.is_constant or form == "special":
+                self.case.warn("reward", f"{cause}. {advice}")
 
-    def judge_answers(self) -> None:
-        field, by_form = self.probes.answer_field, self._by_form("own", "other")
-        known = [pairs for pairs in by_form if _most(self.pay(own) > self.pay(other) for own, other in pairs)]
+    @cached_property
+    def known(self) -> list[list[tuple[Attempt, Attempt]]]:
+        """The forms in which it tells a row's answer from another's."""
+        by_form = self._by_form("own", "other")
+        return [pairs for pairs in by_form if _most(self.pay(own) > self.pay(other) for own, other in pairs)]
+
+    def judge_answers(self, another_knows_them: bool) -> None:
+        field, by_form, known = self.probes.answer_field, self._by_form("own", "other"), self.known
+        self._warn_of_unpaid_rows(by_form)
         asked = [pair for pairs in by_form for pair in pairs if pair[0].asked]
         if known and asked and not any(self.pay(own) > self.pay(other) for own, other in asked):
             shown = [own for own, _ in asked if own.row == 0][-1]
@@ -101,7 +117,7 @@ class _Function:
                 raise Failed(
                     _PLACE, cause, f"Check its sign, and that it pairs each completion with its own `{field}`."
                 )
-        if by_form and self.name in self.probes.readers:
+        if by_form and self.name in self.probes.readers and (self.is_constant or not another_knows_them):
             self._warn_of_indifference(
                 max((pairs[0][1] for pairs in by_form), key=lambda one: _or_least(self.pay(one)))
             )
@@ -111,6 +127,21 @@ class _Function:
         for pair in zip(self._attempts[own], self._attempts[other], strict=False):
             by_form[pair[0].form].append(pair)
         return list(by_form.values())
+
+    def _warn_of_unpaid_rows(self, by_form: list[list[tuple[Attempt, Attempt]]]) -> None:
+        told = next((own for pairs in by_form for own, other in pairs if self.pay(own) > self.pay(other)), None)
+        for empty in self._attempts["empty"] if told else ():
+            own = [one for one in self._attempts["own"] if one.row == empty.row]
+            if (
+                told
+                and own
+                and self.pay(told) > self.pay(empty)
+                and all(self.pay(one) <= self.pay(empty) for one in own)
+            ):
+                shown = next(one.text for one in own if one.form == told.form)
+                unpaid = f"`{self.name}` does not pay one row's own answer in any form that was tried ({shown!r})"
+                self.case.warn("reward", f"{unpaid}, though it pays another's ({told.text!r}).")
+                return
 
     def _warn_of_shortcuts(self, right: list[Attempt]) -> None:
         for kind, what in _SHORTCUTS.items():
@@ -132,7 +163,8 @@ class _Function:
             )
         elif self.is_constant:
             self.case.warn(
-                "reward", f"{takes} paid for the row's own answer in no form that was tried, such as {best.text!r}."
+                "reward",
+                f"{takes} told the right one from a wrong one in no form that was tried, such as {best.text!r}.",
             )
 
 

@@ -120,6 +120,9 @@ def _explain(samples: list[Trajectory], replayed: Rescored, wrong: list[int]) ->
     if holds(recorded, replayed.first):
         cause = "the rewards are unshaped: the length shaping was not applied"
         return cause, "Hand the shaping to every worker that scores."
+    plain = [sum(score or 0 for score in scores) for scores in zip(*replayed.functions.values(), strict=True)]
+    if len(replayed.functions) > 1 and holds(raw, plain) and not holds(raw, replayed.first):
+        return "the functions are added up without their weights", "Multiply each function's score by its weight."
     ordered = (sorted(side, key=lambda one: -math.inf if one is None else one) for side in (recorded, replayed.shaped))
     if len(wrong) > 1 and not _mismatches(*ordered):
         cause = "the rewards are permuted, and belong to other rows"

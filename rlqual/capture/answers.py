@@ -6,17 +6,17 @@ from typing import Any
 
 ANSWER_FIELDS = ("answer", "solution", "ground_truth", "label", "gold", "final_answer")
 SLOT = "\0"  # where the answer goes in a form
-_REASONING = "Let me work it out."
+REASONING = "Let me work it out."
 _LONGEST_ANSWER = 200  # characters
 _ANSWER_TAGS = ("answer", "final_answer", "final", "solution", "result", "output")
 # Forms in common use, each with the words by which a prompt asks for it.
 _COMMON = {
     SLOT: r"(?i)\b(only|just|nothing but)\b[^.]*\b(number|answer|letter|digit|word)",
-    f"{_REASONING} The answer is {SLOT}.": r"(?i)answer is\b",
-    f"{_REASONING}\nAnswer: {SLOT}": r"(?i)answer:",
-    f"{_REASONING}\n#### {SLOT}": r"""(?im)(after|with|format|as|by|use|using)\W+####|#### *([<\[{"'`]|-?\d+ *$)""",
-    f"{_REASONING} \\boxed{{{SLOT}}}": r"\\boxed\b",
-    f"{_REASONING} $\\boxed{{{SLOT}}}$": r"\\boxed\b",
+    f"{REASONING} The answer is {SLOT}.": r"(?i)answer is\b",
+    f"{REASONING}\nAnswer: {SLOT}": r"(?i)answer:",
+    f"{REASONING}\n#### {SLOT}": r"""(?im)(after|with|format|as|by|use|using)\W+####|#### *([<\[{"'`]|-?\d+ *$)""",
+    f"{REASONING} \\boxed{{{SLOT}}}": r"\\boxed\b",
+    f"{REASONING} $\\boxed{{{SLOT}}}$": r"\\boxed\b",
     f"<answer>{SLOT}</answer>": r"(?s)<answer>.*</answer>",
 }
 
@@ -49,7 +49,7 @@ def forms_for(prompts: Sequence[str]) -> dict[str, bool]:
     """Each, with whether all these prompts ask for it."""
     forms = {form: all(re.search(words, prompt) for prompt in prompts) for form, words in _COMMON.items()}
     tags = [tag for tag in paired_tags(prompts[0]) if all(f"</{tag}>" in prompt for prompt in prompts)][:4]
-    inner = [form.removeprefix(f"{_REASONING} ") for form, asked in forms.items() if asked and "\\boxed" in form]
+    inner = [form.removeprefix(f"{REASONING} ") for form, asked in forms.items() if asked and "\\boxed" in form]
     if not any(tag.lower() in _ANSWER_TAGS for tag in tags):  # the answer follows the reasoning
         asked = [form for form, is_asked in forms.items() if is_asked]
         return forms | {f"{tagged(tags, '')}\n{form}": True for form in asked if tags}
@@ -67,4 +67,4 @@ def tagged(tags: Sequence[str], answer: str, between: str = "", inside: str = ""
     """The answer goes in the tag that is named for it, or else in the last."""
     holder = next((tag for tag in tags if tag.lower() in _ANSWER_TAGS), tags[-1] if tags and answer else None)
     tags = sorted(tags, key=lambda tag: tag == holder)
-    return between.join(f"<{tag}>{inside}{answer if tag == holder else _REASONING}{inside}</{tag}>" for tag in tags)
+    return between.join(f"<{tag}>{inside}{answer if tag == holder else REASONING}{inside}</{tag}>" for tag in tags)

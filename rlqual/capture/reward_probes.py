@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from rlqual.capture import answers
@@ -15,10 +16,11 @@ from rlqual.evidence.trajectories import Trajectory
 from rlqual.redaction import redact
 
 ROWS = 4
-SPECIAL_SAMPLES = 64
+SPECIAL_SAMPLES, EDITED_SAMPLES = 64, 8
 _SHOWN = 300  # characters of a completion
 
 Probe = tuple[Attempt, Candidate]
+Edit = tuple[Candidate, Candidate, Candidate, str]  # unedited, edited, control; and what the edit concerns
 
 
 def probe_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]], stops: list[int]) -> RewardProbes:
@@ -26,7 +28,7 @@ def probe_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]], 
     maker = _Maker(scorer, drawn, stops)
     attempts: list[Attempt] = []
     errors: dict[str, dict[str, str]] = {}
-    calls = maker.answers(), maker.other_spellings(), maker.empty(), maker.shortcuts(), maker.special_tokens()
+    calls = maker.answers(), maker.other_spellings(), maker.empty(), maker.shortcuts(), maker.edits()
     for probes in filter(None, map(list, calls)):
         columns: list[Scores] = []
         for name in scorer.functions:
@@ -95,11 +97,36 @@ class _Maker:
                     replace(candidate, tokens=candidate.tokens[: -1 if self._stops else None], truncated=True),
                 )
 
-    def special_tokens(self) -> Iterator[Probe]:
-        """Each completion as the trainer decodes it, with its special tokens, and with other text in their place."""
+    def edits(self) -> Iterator[Probe]:
+        """Completions as they are, with one edit, and with another edit of the same size."""
+        if self._tokenizer and self._rows:
+            edits = {"special": self._with_special_tokens(), "opened": self._reopened(), "end": self._without_end()}
+            for form, found in edits.items():
+                for at, (one, edited, control, note) in enumerate(found):
+                    yield Attempt("unedited", at, "", form), one
+                    yield Attempt("edited", at, redact(edited.text or "")[:_SHOWN], form, note=note), edited
+                    yield Attempt("control", at, "", form), control
+
+    def _reopened(self) -> Iterator[Edit]:
+        """With the tag that a chat template has opened for it."""
+        one, decode = self._rows[0][0], self._tokenizer.decode
+        if opened := re.search(r"<(\w{1,30})>\s*\Z", decode(one.sample.prompt.tolist())):
+            made = f"{answers.REASONING}\n</{opened[1]}>\n\n<answer>\n{[*self._finals, '1'][0]}\n</answer>"
+            drawn = (decode(own.tokens, skip_special_tokens=True) for own in self._drawn[:EDITED_SAMPLES])
+            for text in (*drawn, made, made.replace("\n\n", "\n")):
+                starts = "", opened[0], "x" * len(opened[0])
+                as_it_is, edited, control = (self._with_text(one, start + text) for start in starts)
+                yield as_it_is, edited, control, opened[0].strip()
+
+    def _without_end(self) -> Iterator[Edit]:
+        ended = (one for one in self._drawn if len(one.tokens) > 1 and one.tokens[-1] in self._stops)
+        for one in islice(ended, EDITED_SAMPLES):
+            text, end = (self._tokenizer.decode(part) for part in (one.tokens[:-1], one.tokens[-1:]))
+            if text == self._tokenizer.decode(one.tokens[:-1], skip_special_tokens=True):
+                yield one, replace(one, tokens=one.tokens[:-1], text=text), replace(one, tokens=one.tokens[1:]), end
+
+    def _with_special_tokens(self) -> Iterator[Edit]:
         tokenizer = self._tokenizer
-        if tokenizer is None or not self._rows:
-            return
         added = {
             at: str(token) for at, token in getattr(tokenizer, "added_tokens_decoder", {}).items() if token.special
         }
@@ -112,13 +139,11 @@ class _Maker:
         )
         candidates = [replace(self._rows[0][0], tokens=tokens + self._stops[:1], truncated=False) for tokens in made]
         holding = [one for one in (*self._drawn, *candidates) if special.keys() & set(one.tokens)]
-        for at, one in enumerate(holding[-SPECIAL_SAMPLES:]):
+        for one in holding[-SPECIAL_SAMPLES:]:
             kept = tokenizer.decode([token for token in one.tokens if token not in framing], skip_special_tokens=False)
             names = sorted({special[token] for token in one.tokens if token in special})
             filled = re.sub("|".join(map(re.escape, names)), lambda found: "x" * len(found[0]), kept)
-            yield Attempt("stripped", at, ""), one
-            yield Attempt("kept", at, redact(kept)[:_SHOWN], note=" ".join(names)), self._with_text(one, kept)
-            yield Attempt("filled", at, ""), self._with_text(one, filled)
+            yield one, self._with_text(one, kept), self._with_text(one, filled), " ".join(names)
 
     def _prompt(self, one: Candidate, row: Any) -> str:
         return answers.prompt_text(row) or self._tokenizer.decode(one.sample.prompt.tolist(), skip_special_tokens=True)

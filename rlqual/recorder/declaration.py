@@ -59,10 +59,11 @@ def declare(given: Mapping[str, Any], prompt_ids: list[str] | None, options: Opt
     split_after = options.split_after or schedule.split_like(wanted)
     rest = len(prompt_ids or []) % (declared.data.prompts_per_rollout or 1)
     events = splits.epoch_events(schedule, schedule, bool(rest) and declared.data.epoch_end == "short")
+    warmup = declared.optimizer.warmup_updates
     firsts = {
         names.EVALUATION: evaluates,
         names.SYNC: declared.objective.reference_sync_every,
-        names.WARMUP_END: declared.optimizer.warmup_updates,
+        names.WARMUP_END: warmup and warmup + 1,  # which still runs at the peak rate
     }
     events |= {name: [first] for name, first in firsts.items() if first and first < schedule.updates}
     events |= ({names.SAVE: [split_after]} if schedule.checkpoints else {}) | {names.NO_SIGNAL: []}

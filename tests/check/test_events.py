@@ -29,7 +29,7 @@ def test_a_healthy_job_meets_each_event_and_qualifies(tmp_path):
 
 @long
 def test_a_reference_that_is_synced_late_is_compared_with_its_mix(tmp_path):
-    synced = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 512, "save_strategy": "no"}
+    synced = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 950}
     checked = check_long_job(tmp_path, shared=2, **synced)
     checked.assert_healthy()
     assert checked.judgement.events[names.SYNC]
@@ -83,7 +83,9 @@ class Trainer(GRPOTrainer):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_that_waits_for_an_event_is_rejected(tmp_path, fault):
     code, gate = FAULTS[fault]
-    check_long_job(tmp_path, code, quick=True).assert_rejected(gate)
+    checked = check_long_job(tmp_path, code, quick=True)
+    checked.assert_rejected(gate)
+    assert "a save" not in fault or "shows in the first update after the end of an epoch and a save" in checked.notes
 
 
 @long

@@ -107,7 +107,8 @@ def plan(config: Any, rows: Rows, options: Options, has_own_scheduler: bool) -> 
         telling = _first_reshuffled_update(config, schedule, split_after, names or list(range(len(cut or ()))))
         firsts = [schedule.epoch_updates] * has_epochs + [events.warmup_of(config, job) + 1]
         reached = [first + 1 for first in firsts if first <= splits.SHORT_EPOCH]
-        return max(telling, split_after + 1, *reached), split_after, schedule, cut
+        is_long = job.updates > events.LONG_JOB  # it needs an update for its events, and one after them
+        return max(telling, split_after + 1 + is_long, *reached), split_after, schedule, cut
 
     attempts = []
     if (

@@ -32,6 +32,13 @@ class EvaluationEndsDropout(Loop):
     def settings(self) -> dict[str, Any]:
         return {"training.eval_every": 5}
 
+    def next_logits(self, ids: Tensor) -> Any:
+        was_training = self.model.training
+        self.model.eval()
+        logits = super().next_logits(ids)
+        self.model.train(was_training)
+        return logits
+
     def after_step(self) -> None:
         if self.done % 5 == 0:
             self.model.eval()
