@@ -143,8 +143,8 @@ class TrainedBatch:
     def weights_of(self, aggregation: str | None, counting_dropped: bool) -> Floats | None:  # [row]
         shape = self.shape
         if counting_dropped and len(self.dropped) and aggregation != "microbatch_token_mean":
-            lengths, groups = np.append(shape.lengths, self.dropped[:, 0]), np.append(shape.groups, self.dropped[:, 1])
-            shape = replace(shape, lengths=lengths, groups=groups)
+            lengths = np.append(shape.lengths, self.dropped[:, 0]).astype(float)
+            shape = replace(shape, lengths=lengths, groups=np.append(shape.groups, self.dropped[:, 1]))
         weights = row_weights(aggregation, shape)
         return None if weights is None else weights[: len(self.step.segments)]
 

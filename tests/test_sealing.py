@@ -14,7 +14,7 @@ def key_file(tmp_path, monkeypatch):
 
 def test_a_seal_tells_equal_from_different(key_file):
     sealed = seal("hunter2")
-    assert [match_seal(sealed, value) for value in ("hunter2", b"hunter2", "hunter3")] == [
+    assert [match_seal(sealed, value).value for value in ("hunter2", b"hunter2", "hunter3")] == [
         "equal",
         "equal",
         "different",

@@ -107,7 +107,7 @@ def _origin(function: Any) -> str:
     """Empty for the libraries' own."""
     function = getattr(function, "func", function)
     code = getattr(getattr(function, "__func__", function), "__code__", None)
-    homes = tuple(sys.modules[name].__path__[0] + "/" for name in _LIBRARIES if name in sys.modules)
+    homes = tuple(sys.modules[name].__path__[0] + "/" for name in _LIBRARIES if sys.modules.get(name))
     if code is None or code.co_filename.startswith((*homes, str(Path(inspect.__file__).parent) + "/typing")):
         return ""
     return f"`{code.co_name}` of {Path(code.co_filename).name}, line {code.co_firstlineno}"

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 from rlqual.capture.session import Options
 from rlqual.cli.app import app
 from rlqual.pipelines import digests
+from rlqual.redaction import Match
 from tests.check.support import OFFLINE, check_in, run_plainly, warm, write_script
 from tests.support.runs import model_folder, shared_key
 
@@ -219,11 +220,11 @@ def test_the_code_around_a_secret_is_compared_without_the_key(tmp_path, monkeypa
     pin = digests.file_pin(script)
     assert hashlib.sha256(script.read_bytes()).hexdigest() not in pin
     script.write_text('client = Client(api_key="hunter3")\nlr = 1\n')
-    assert digests.match_file(pin, script) == "different"
+    assert digests.match_file(pin, script) is Match.DIFFERENT
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    assert digests.match_file(pin, script) == "cannot be compared"
+    assert digests.match_file(pin, script) is Match.UNKNOWN
     script.write_text('client = Client(api_key="hunter2")\nlr = 2\n')
-    assert digests.match_file(pin, script) == "different"
+    assert digests.match_file(pin, script) is Match.DIFFERENT
 
 
 def test_a_wrappers_variables_a_huge_file_and_a_file_edited_during_the_check(tmp_path, monkeypatch):

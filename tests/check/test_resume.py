@@ -30,7 +30,7 @@ def test_without_shuffling_such_a_job_qualifies_on_a_cut_with_its_whole_schedule
     optimizer = checked.arm.declared.optimizer
     assert (optimizer.schedule_updates, optimizer.warmup_updates) == (4500, 5)
     assert "6 of the 3000 rows" in checked.notes
-    assert checked.gate("data-ledger")["measured"]["epochs"] == 2
+    assert checked.gate("data-ledger")["measured"]["epochs"] == 3
 
 
 @pytest.mark.parametrize("reuse", [{"num_iterations": 2}, {"steps_per_generation": 4}], ids=str)

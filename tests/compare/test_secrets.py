@@ -9,7 +9,7 @@ from rlqual.compare.as_text import markdown, terminal
 from rlqual.compare.comparison import Options, compare_logs
 from rlqual.pipelines.comparison import compare
 from rlqual.receipts import generate_keys
-from rlqual.redaction import match_seal
+from rlqual.redaction import Match, match_seal
 from tests.compare import logs
 from tests.compare.logs import report_of, save
 from tests.compare.test_formats import torch_file
@@ -103,7 +103,7 @@ def test_a_long_value_is_digested_without_its_secret(tmp_path):
 def test_a_digest_is_sealed_where_it_would_give_a_secret_away(tmp_path, secret, sealed):
     (log,) = report_of(tmp_path, [f"export HF_TOKEN={secret}", *logs.COMMAND])["logs"]
     plain = hashlib.sha256((tmp_path / "a.log").read_bytes()).hexdigest()
-    assert match_seal(log["sha256"], plain) == "equal" if sealed else log["sha256"] == plain
+    assert match_seal(log["sha256"], plain) is Match.EQUAL if sealed else log["sha256"] == plain
 
 
 @pytest.mark.parametrize("masked", [{"end_token": "<END_TOKEN>"}, {"judge": "http://[redacted]@a"}, {"key": "*****"}])

@@ -218,7 +218,7 @@ def test_a_row_drawn_twice_and_a_sampler_in_bfloat16_are_no_faults(tmp_path):
 
 def test_the_same_fails_once_it_is_declared(tmp_path):
     check_example(tmp_path, TOP_3, declaring(sampling__top_k=0, sampling__top_p=1.0)).assert_rejected(
-        "logprob-agreement", "narrower top-k"
+        "logprob-agreement", "the filter top_k 3"
     )
 
 
