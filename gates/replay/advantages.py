@@ -93,7 +93,8 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
     rewards, objective = [sample.reward for sample in batch.samples], case.declared.objective
     if not all(math.isfinite(reward or 0) for reward in rewards):
         raise Unmeasured(f"a reward of rollout {batch.index} is not finite")
-    if any(sample.advantage is None and len(sample.sampled) for sample in batch.samples):
+    without = [sample for sample in batch.samples if sample.advantage is None]
+    if any(len(sample.sampled) or not len(sample.completion) for sample in without) or len(without) == len(rewards):
         raise case.lacks("advantages", f"rollout {batch.index} has no advantage for each sample", "advantages=")
     if any(sample.token_advantages is not None for sample in batch.samples):
         raise Unmeasured("there is no reference for advantages that vary along a response")

@@ -166,8 +166,8 @@ def test_a_planted_index_on_another_gpu_is_found(tmp_path, monkeypatch):
         "    keep = keep.to(device)\n    if is_transformers(",
     )
     monkeypatch.setattr(gradients, "forward_any", forward.forward_any)
-    with pytest.raises(DeviceMistake, match="an index on cuda:0 into a tensor on cuda:1"):
-        record_a_split_model(tmp_path)
+    result = judge_gate(record_a_split_model(tmp_path), "gradient-replay")
+    assert "an index on cuda:0 into a tensor on cuda:1" in result.cause
 
 
 def test_a_planted_replay_from_the_cpus_generator_alone_is_found(tmp_path, monkeypatch):

@@ -149,7 +149,7 @@ def test_a_transformers_model_under_ddp_with_tiled_padded_and_shuffled_rows(tmp_
     checked.assert_healthy()
     assert "sampler_gap" in checked.gate("logprob-agreement")["measured"]
     assert "export_gap" in checked.gate("heldout-equality")["measured"]
-    assert checked.warnings == ""
+    assert [warning.about for warning in checked.judgement.warnings] == ["reward"]  # it pays for an echo's length
 
 
 def test_the_top_k_that_generate_applies_by_default_is_a_warning_where_none_is_declared(tmp_path):

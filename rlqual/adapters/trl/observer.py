@@ -253,6 +253,8 @@ def _export(trainer: Any, folder: Path) -> nn.Module | None:
 def _without_adapters(adapted: Any) -> Any:
     """PEFT's own `unload` would keep the trained copy of a module that the adapter saves whole."""
     for module in list(adapted.modules()):
+        for patch in ("forward", "_original_forward"):  # TRL's and accelerate's still call the live model
+            vars(module).pop(patch, None)
         for name, child in module.named_children():
             if hasattr(child, "modules_to_save"):
                 setattr(module, name, getattr(child, "original_module", child))
