@@ -64,6 +64,7 @@ def test_python_from_the_command_line_to_a_receipt_that_guards_the_launch(tmp_pa
     assert all(f"{name} changed" in refused.stdout for name in ("train.py", "scoring.py", "settings.json"))
 
 
+@pytest.mark.long
 def test_held_out_prompts_come_from_the_packet_that_is_named(tmp_path):
     write_script(tmp_path)
     done = check_by_command_line(tmp_path, "--heldout", "sums", "--", *warm())

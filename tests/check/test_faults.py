@@ -340,6 +340,7 @@ model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=tokenizer.bos_token_id,
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("config", [{"bf16": True}, {"disable_dropout": True}], ids=str)
 def test_left_padded_gpt2_is_rejected(tmp_path, config):
     checked = check_script(tmp_path, GPT2, quick=True, **config)

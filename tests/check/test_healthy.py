@@ -45,6 +45,7 @@ def test_lora_with_dropout_and_kl(tmp_path):
     assert_trains_as_unobserved(checked, tmp_path)
 
 
+@pytest.mark.long
 def test_a_real_size_job_is_stopped_early_under_its_own_schedule(tmp_path):
     code = """
     rows = [{"prompt": [{"role": "user", "content": f"Say a {n}"}], "letter": "a"} for n in range(5000)]
@@ -57,6 +58,7 @@ def test_a_real_size_job_is_stopped_early_under_its_own_schedule(tmp_path):
     assert rates == pytest.approx([0, 0.5e-6, 1e-6, 1e-6 * 2497 / 2498], rel=1e-9, abs=0)
 
 
+@pytest.mark.long
 def test_generations_that_span_updates_with_kl_clipping_and_masked_truncation(tmp_path):
     reuse = {"steps_per_generation": 4, "num_iterations": 2, "max_steps": 40, "save_steps": 8, "learning_rate": 1e-2}
     checked = check_script(
@@ -90,6 +92,7 @@ def test_several_rewards_of_which_some_read_the_step_wait_or_abstain(tmp_path):
     ).assert_healthy()
 
 
+@pytest.mark.long
 def test_a_harmless_subclass_with_its_own_optimizer_and_evaluation(tmp_path):
     code = """
     class Trainer(GRPOTrainer):
@@ -126,6 +129,7 @@ def test_a_loss_type_without_a_reference_is_unmeasured(tmp_path):
     assert "TRL 1.99.0 is an untested version" in checked.notes
 
 
+@pytest.mark.long
 def test_a_stream_with_a_reward_declared_random(tmp_path):
     code = """
     import random
@@ -137,6 +141,7 @@ def test_a_stream_with_a_reward_declared_random(tmp_path):
     assert list(checked.judgement.waived) == ["reward-replay"]
 
 
+@pytest.mark.long
 def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
     checked = check_script(tmp_path, "rows = rows[:6]", save_strategy="no")
     checked.assert_healthy()

@@ -4,6 +4,7 @@ import pytest
 
 from rlqual.capture.session import Options
 from tests.check.support import check_script
+from tests.support.marks import long_but
 
 REAL_SIZE = 'rows = [{"prompt": f"Say a {n}", "letter": "a"} for n in range(3000)]'
 THREE_EPOCHS = {"max_steps": -1, "num_train_epochs": 3}
@@ -11,11 +12,14 @@ THREE_EPOCHS = {"max_steps": -1, "num_train_epochs": 3}
 
 @pytest.mark.parametrize(
     ("code", "config", "tested"),
-    [
-        (REAL_SIZE, {**THREE_EPOCHS, "save_strategy": "epoch"}, "at the end of an epoch"),
-        (REAL_SIZE, {**THREE_EPOCHS, "save_steps": 700}, "past the first epoch"),
-        ("rows = rows[:4]", {"save_steps": 2}, "at the end of an epoch"),
-    ],
+    long_but(
+        [
+            (REAL_SIZE, {**THREE_EPOCHS, "save_strategy": "epoch"}, "at the end of an epoch"),
+            (REAL_SIZE, {**THREE_EPOCHS, "save_steps": 700}, "past the first epoch"),
+            ("rows = rows[:4]", {"save_steps": 2}, "at the end of an epoch"),
+        ],
+        0,
+    ),
     ids=["end of a long epoch", "inside a long epoch 2", "end of a short epoch"],
 )
 def test_a_checkpoint_past_the_first_epoch_replays_its_order(tmp_path, code, config, tested):
@@ -24,6 +28,7 @@ def test_a_checkpoint_past_the_first_epoch_replays_its_order(tmp_path, code, con
     assert tested in checked.notes
 
 
+@pytest.mark.long
 def test_without_shuffling_such_a_job_qualifies_on_a_cut_with_its_whole_schedule(tmp_path):
     checked = check_script(tmp_path, REAL_SIZE, shuffle_dataset=False, warmup_steps=0.001, **THREE_EPOCHS)
     checked.assert_healthy()
@@ -33,12 +38,13 @@ def test_without_shuffling_such_a_job_qualifies_on_a_cut_with_its_whole_schedule
     assert checked.gate("data-ledger")["measured"]["epochs"] == 3
 
 
-@pytest.mark.parametrize("reuse", [{"num_iterations": 2}, {"steps_per_generation": 4}], ids=str)
+@pytest.mark.parametrize("reuse", long_but([{"num_iterations": 2}, {"steps_per_generation": 4}], 0), ids=str)
 def test_a_checkpoint_inside_a_generation_samples_again(tmp_path, reuse):
     checked = check_script(tmp_path, max_steps=16, save_steps=5, **reuse)
     checked.assert_rejected("resume-recovery", "samples again", "`save_steps` a multiple of 2")
 
 
+@pytest.mark.long
 def test_a_subclass_that_saves_its_generation_qualifies(tmp_path):
     code = """
     class Trainer(GRPOTrainer):
@@ -56,12 +62,14 @@ def test_a_subclass_that_saves_its_generation_qualifies(tmp_path):
     assert "inside a rollout batch" in checked.notes
 
 
+@pytest.mark.long
 def test_a_synced_reference_is_lost(tmp_path):
     checked = check_script(tmp_path, REAL_SIZE, beta=0.1, sync_ref_model=True, max_steps=1200)
     checked.assert_rejected("resume-recovery", "reference model changed", "sync_ref_model=True")
     assert "not every 512" in checked.notes
 
 
+@pytest.mark.long
 def test_saving_only_the_model_loses_adam(tmp_path):
     checked = check_script(tmp_path, save_only_model=True, save_steps=2)
     checked.assert_rejected("resume-recovery", "Adam's state", "save_only_model=True")
@@ -87,6 +95,7 @@ extra["callbacks"] = [Unseed()]
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("deterministic", [None, pytest.param(False, marks=pytest.mark.long)])
 def test_an_unseeded_sampler_is_judged_in_the_weaker_form(tmp_path, deterministic):
     checked = check_script(tmp_path, UNSEEDED_SAMPLING, options=Options(deterministic=deterministic))
@@ -94,6 +103,7 @@ def test_an_unseeded_sampler_is_judged_in_the_weaker_form(tmp_path, deterministi
     assert "does not repeat itself" in " ".join(checked.judgement.caveats)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "built",
     [

@@ -39,6 +39,7 @@ def test_an_engine_that_never_gets_new_weights_does_not_qualify(tmp_path):
     assert not verify(checked.folder, [shared_key().public_path]).accepted
 
 
+@pytest.mark.long
 def test_a_sampler_with_dropout_is_compared(tmp_path):
     code = """
     from peft import LoraConfig
@@ -53,6 +54,7 @@ def test_a_sampler_with_dropout_is_compared(tmp_path):
     checked.assert_rejected("logprob-agreement", "sampler's", "temperature 0.667")
 
 
+@pytest.mark.long
 def test_bfloat16_rounding_says_how_many_weights_would_move_and_what_cures_it(tmp_path):
     narrow = {"model_init_kwargs": {"dtype": "bfloat16"}, "learning_rate": 1e-6, "bf16": True}
     checked = check_script(tmp_path, quick=True, **narrow)
@@ -61,12 +63,14 @@ def test_bfloat16_rounding_says_how_many_weights_would_move_and_what_cures_it(tm
     checked.assert_rejected("update-replay", f"peak rate of 1e-06 only {share:.1%}", "{'dtype': 'float32'}")
 
 
+@pytest.mark.long
 def test_a_long_warm_up_under_any_schedule_is_not_rejected(tmp_path):
     schedule = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
     checked = check_script(tmp_path, learning_rate=1e-6, max_steps=10_000, warmup_steps=1000, quick=True, **schedule)
     checked.assert_waived("resume-recovery", "heldout-equality")
 
 
+@pytest.mark.long
 def test_a_rate_that_moves_only_weights_of_zero(tmp_path):
     code = "from peft import LoraConfig\nextra['peft_config'] = LoraConfig(task_type='CAUSAL_LM')"
     check_script(tmp_path, code, learning_rate=1e-30).assert_rejected("adam-state-change", "1e-30")

@@ -65,7 +65,7 @@ def is_reported(folder, *files):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(400), *(pytest.param(range(n, n + 2000), marks=pytest.mark.long) for n in range(400, 16_000, 2000))],
+    [range(120), *(pytest.param(range(n, n + 2000), marks=pytest.mark.long) for n in range(120, 16_000, 2000))],
     ids=str,
 )
 def test_mangled_logs(tmp_path, seeds):

@@ -23,6 +23,7 @@ from rlqual.replay import gradients
 from rlqual.trainer.sampler import NextToken, SamplerSettings
 from rlqual.workers.resources import given_gpu
 from tests.cuda.pretend import DeviceMistake, pretended_gpus
+from tests.support.marks import long_but
 from tests.trainer.support import assert_resumed_exactly, evidence_of, shallow_arm, train
 
 SHORT = {"replay": True, "updates": 2, "split_after": 1, "prompts_per_update": 1}
@@ -48,7 +49,7 @@ def train_on_a_gpu(folder, name="grpo", phases=("continuous", "split", "resume")
         return train(folder, shallow_arm(**sections), phases, device="cuda:1")
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", long_but(RECIPES, 0))
 def test_the_trainer_keeps_to_its_gpu(tmp_path, name):
     arm = train_on_a_gpu(tmp_path, name)
     assert_resumed_exactly(arm)

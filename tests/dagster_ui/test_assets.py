@@ -92,6 +92,7 @@ def test_qualified_alone_needs_a_receipt_that_verifies_and_is_for_todays_recipe(
     assert "has no run folder" in refusal()
 
 
+@pytest.mark.long
 def test_overrides_reach_the_run_but_do_not_qualify_the_file(tmp_path, instance):
     settings = settings_in(tmp_path, {"sgd.yaml": FAULTY})
     overrides = {"optimizer": {"name": "adamw", "clip_norm": None}, "set": ["training.seed=7"]}
@@ -153,6 +154,7 @@ def test_a_bad_recipe_fails_its_first_step_with_the_line_and_leaves_no_folder(tm
     assert not settings.runs.exists()
 
 
+@pytest.mark.long
 def test_a_teams_own_asset_runs_only_behind_qualified(tmp_path, instance):
     @dg.asset(deps=[["rlqual", "qualified"]])
     def packet():  # a name of ours, outside our prefix

@@ -102,6 +102,7 @@ def test_a_new_package_version_or_source_launches_everything(tmp_path, sensor, m
     assert sensor.tick() == dict.fromkeys(EVERY, "source changed")
 
 
+@pytest.mark.long
 def test_the_sensor_does_not_repeat_a_whole_run_of_the_file_that_was_launched_by_hand(tmp_path, instance):
     settings = settings_in(tmp_path, {"mine.yaml": FAULTY})
     qualify(settings, instance, "mine.yaml", only=["packet"])

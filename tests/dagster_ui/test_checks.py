@@ -29,6 +29,7 @@ def test_a_trl_script_gets_the_same_gate_results_as_from_rlqual_check(tmp_path, 
     assert (folder_of(result) / pins).read_text() == (direct / pins).read_text()
 
 
+@pytest.mark.long
 def test_a_check_file_names_a_reference(tmp_path, instance):
     from tests.check.support import OFFLINE, warm
     from tests.recorder.example import write_example

@@ -9,6 +9,7 @@ from rlqual.pipelines import stages
 from rlqual.pipelines.standing import definitions
 from rlqual.receipts import verify
 from tests.dagster_ui.support import RECIPE, Sensor, failures, folder_of, made, qualify, saved_gates, settings_in
+from tests.support.marks import long_but
 from tests.support.runs import shared_key
 
 REWARD = """
@@ -54,7 +55,7 @@ def files_of(folder):
     return {path: (sha256_file(path), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("from_failure", [True, False])
+@pytest.mark.parametrize("from_failure", long_but([True, False], 0))
 def test_a_retry_keeps_the_finished_phase_and_overwrites_nothing(settings, launch, from_failure):
     broken = launch()
     folder = folder_of(broken)
@@ -74,6 +75,7 @@ def test_a_retry_keeps_the_finished_phase_and_overwrites_nothing(settings, launc
     assert verify(folder, [shared_key().public_path]).accepted
 
 
+@pytest.mark.long
 def test_a_retry_after_an_edit_never_mixes_the_two_recipes(settings, launch):
     broken = launch()
     before = files_of(folder_of(broken))
@@ -120,6 +122,7 @@ def terminate_in(monkeypatch, lasting_instance):
     return terminate_in
 
 
+@pytest.mark.long
 def test_a_stop_during_gates_costs_no_training_and_a_stopped_edit_is_not_vouched_for(
     settings, launch, terminate_in, lasting_instance
 ):

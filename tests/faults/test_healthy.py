@@ -104,6 +104,7 @@ def test_one_flat_group(run):
     assert {sample.advantage for group in flat_groups(batch) for sample in group} == {0.0}
 
 
+@pytest.mark.long
 def test_one_flat_step(run):
     assert [len(flat_groups(batch)) == len(batch.groups) for batch in run.batches] == [False, True, False]
     assert run.steps[1].gradient_norm == 0
@@ -118,6 +119,7 @@ def test_flat_group_residue(run):
     assert all(0 < abs(sample.advantage) < 1e-3 for sample in flat)
 
 
+@pytest.mark.long
 def test_bf16_logprob_gap(run):
     assert run.steps[0].shares[0].forward_dtype == "bfloat16"
     assert sampler_gap(run) > 5e-3

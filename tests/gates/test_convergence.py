@@ -46,6 +46,7 @@ def test_the_tiny_model_learns(tmp_path):
     assert judgement.verdict is Verdict.QUALIFIED
 
 
+@pytest.mark.long
 def test_a_rate_too_low_to_learn_is_inconclusive(tmp_path):
     _, judgement = run_tiny(tmp_path, ONE_ARM, "require=[convergence]", "optimizer.lr=1e-7")
     assert "which chance explains" in result_of(judgement, "convergence").cause

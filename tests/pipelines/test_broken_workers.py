@@ -50,6 +50,7 @@ def test_of_two_workers_the_one_that_broke_is_named_and_both_end(tmp_path, misha
     assert [psutil.pid_exists(worker.start.process.pid) for worker in workers] == [False, False]
 
 
+@pytest.mark.long
 def test_a_worker_that_hangs_is_stopped_at_the_phases_limit(tmp_path):
     freeze = "(here / 'pid').write_text(str(os.getpid())); os.kill(os.getpid(), signal.SIGSTOP)"
     limit = "workers.timeout_seconds=6"
@@ -140,6 +141,7 @@ def test_secrets_reach_no_file(tmp_path, monkeypatch):
     assert [path for path, content in contents(folder.path).items() if b"horse battery" in content] == []
 
 
+@pytest.mark.long
 def test_a_full_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()

@@ -93,6 +93,7 @@ def test_cuda_without_a_gpu_is_refused(tmp_path):
     assert not driver.out.exists()
 
 
+@pytest.mark.long
 def test_a_plan_trains_nothing_and_foretells_the_checkpoint(tmp_path):
     arguments = ["run", "tiny", "--plan", "--out", tmp_path / "run", "--set", ONE_ARM]
     plan = json.loads(invoke(*arguments, "--json").stdout)["arms"]["grpo"]

@@ -4,6 +4,7 @@ import pytest
 
 from rlqual.evidence.records import Waivers
 from tests.recorder.example import check_example
+from tests.support.marks import long_but
 
 START = ", rows=ROWS, encode=list, reward=reward, declared=SETTINGS)"
 LOSS = "loss = -(advantages[:, None] * logprobs * mask).sum() / mask.sum()"
@@ -76,6 +77,7 @@ def test_a_required_gate_is_not_waived(tmp_path):
     assert (checked.verdict, checked.judgement.waived) == ("inconclusive", {})
 
 
+@pytest.mark.long
 def test_a_formula_that_we_do_not_know_is_no_waiver(tmp_path):
     checked = check_example(tmp_path, declaring(objective__aggregation=None))
     assert (checked.verdict, checked.having("unmeasured")) == ("inconclusive", {"gradient-replay", "convergence"})
@@ -105,12 +107,14 @@ def test_settings_that_the_evidence_shows_are_inferred(tmp_path):
     assert "model.dropout is not declared" in checked.warnings
 
 
+@pytest.mark.long
 def test_a_declared_temperature_that_is_wrong_is_fitted_and_named(tmp_path):
     checked = check_example(tmp_path, declaring(sampling__temperature=1.0))
     checked.assert_rejected("logprob-agreement", "trainer's", "sampler's", "match temperature 0.8, and 1 is declared")
     assert checked.gate("gradient-replay")["explained_by"] == "logprob-agreement"
 
 
+@pytest.mark.long
 def test_a_trainer_at_another_temperature_than_its_sampler_fails_undeclared_too(tmp_path):
     checked = check_example(tmp_path, ("- 1 : -1] / TEMPERATURE", "- 1 : -1]"), declaring(sampling__temperature=...))
     checked.assert_rejected("logprob-agreement", "match temperature 0.8")
@@ -118,40 +122,49 @@ def test_a_trainer_at_another_temperature_than_its_sampler_fails_undeclared_too(
 
 @pytest.mark.parametrize(
     ("edits", "gate", "words"),
-    [
-        ([TOP_3], "logprob-agreement", "`sampling.top_k` is not declared"),
-        (
-            [REFERENCE, KL, NO_BETA, (MICRO_BATCH, MICRO_BATCH[:-1] + ", ref_logprobs=ref)")],
-            "gradient-replay",
-            "kl_beta 0.3",
-        ),
-        (
-            [
-                (
-                    LOSS,
-                    f"{LOSS} + 0.2 * ((logits.softmax(-1) * logits.log_softmax(-1)).sum(-1) * mask).sum() / mask.sum()",
-                )
-            ],
-            "gradient-replay",
-            "entropy_coef 0.2",
-        ),
-        (
-            [("lambda done: 1 - done / UPDATES", "lambda done: min(done / 5, 1)")],
-            "update-replay",
-            "`optimizer.warmup_updates` is not declared",
-        ),
-        (
-            [
-                (
-                    "AdamW(model.parameters()",
-                    "AdamW([{'params': model.head.parameters(), 'lr': 3e-9}, {'params': [*model.parameters()][:-2]}]",
-                )
-            ],
-            "update-replay",
-            "`optimizer.lr_scale` is not declared",
-        ),
-        ([('"token_mean"', '"constant"'), ("/ mask.sum()", "/ (32 * 100)")], "gradient-replay", "constant_length 100"),
-    ],
+    long_but(
+        [
+            ([TOP_3], "logprob-agreement", "`sampling.top_k` is not declared"),
+            (
+                [REFERENCE, KL, NO_BETA, (MICRO_BATCH, MICRO_BATCH[:-1] + ", ref_logprobs=ref)")],
+                "gradient-replay",
+                "kl_beta 0.3",
+            ),
+            (
+                [
+                    (
+                        LOSS,
+                        f"{LOSS} + 0.2 * ((logits.softmax(-1) * logits.log_softmax(-1)).sum(-1) * mask).sum()"
+                        " / mask.sum()",
+                    )
+                ],
+                "gradient-replay",
+                "entropy_coef 0.2",
+            ),
+            (
+                [("lambda done: 1 - done / UPDATES", "lambda done: min(done / 5, 1)")],
+                "update-replay",
+                "`optimizer.warmup_updates` is not declared",
+            ),
+            (
+                [
+                    (
+                        "AdamW(model.parameters()",
+                        "AdamW([{'params': model.head.parameters(), 'lr': 3e-9}, "
+                        "{'params': [*model.parameters()][:-2]}]",
+                    )
+                ],
+                "update-replay",
+                "`optimizer.lr_scale` is not declared",
+            ),
+            (
+                [('"token_mean"', '"constant"'), ("/ mask.sum()", "/ (32 * 100)")],
+                "gradient-replay",
+                "constant_length 100",
+            ),
+        ],
+        1,
+    ),
 )
 def test_what_an_undeclared_key_explains_is_waived_and_warned_of(tmp_path, edits, gate, words):
     checked = check_example(tmp_path, *edits, waivers=QUICK)
@@ -162,32 +175,35 @@ def test_what_an_undeclared_key_explains_is_waived_and_warned_of(tmp_path, edits
 
 @pytest.mark.parametrize(
     ("edits", "gate", "words"),
-    [
-        (
-            [DROPOUT, (CHANCES, "chances = (model.eval()(input_ids)[:, -1] / 0.6).softmax(-1); model.train()")],
-            "logprob-agreement",
-            "temperature 0.6",
-        ),
-        ([("chances.gather(1, input_ids[:, -1:])", "chances.amax(1, True)")], "logprob-agreement", "sampler's"),
-        ([("[:, -1] / TEMPERATURE", "[:, -1] / 0.2"), (", logprobs=drawn", "")], "logprob-agreement", "likelier"),
-        ([("lambda done: 1 - done / UPDATES", "lambda done: 10 + done")], "update-replay", "learning rate"),
-        (
-            [("-(advantages[:, None]", "-((advantages.abs() if done else advantages)[:, None]"), NO_BETA],
-            "gradient-replay",
-            "slopes",
-        ),
-        (
-            [
-                *TWO_PASSES,
-                (
-                    MICRO_BATCH,
-                    f"old = old if done % 2 else logprobs.detach()\n    {MICRO_BATCH[:-1]}, old_logprobs=old)",
-                ),
-            ],
-            "gradient-replay",
-            "ratio is always 1",
-        ),
-    ],
+    long_but(
+        [
+            (
+                [DROPOUT, (CHANCES, "chances = (model.eval()(input_ids)[:, -1] / 0.6).softmax(-1); model.train()")],
+                "logprob-agreement",
+                "temperature 0.6",
+            ),
+            ([("chances.gather(1, input_ids[:, -1:])", "chances.amax(1, True)")], "logprob-agreement", "sampler's"),
+            ([("[:, -1] / TEMPERATURE", "[:, -1] / 0.2"), (", logprobs=drawn", "")], "logprob-agreement", "likelier"),
+            ([("lambda done: 1 - done / UPDATES", "lambda done: 10 + done")], "update-replay", "learning rate"),
+            (
+                [("-(advantages[:, None]", "-((advantages.abs() if done else advantages)[:, None]"), NO_BETA],
+                "gradient-replay",
+                "slopes",
+            ),
+            (
+                [
+                    *TWO_PASSES,
+                    (
+                        MICRO_BATCH,
+                        f"old = old if done % 2 else logprobs.detach()\n    {MICRO_BATCH[:-1]}, old_logprobs=old)",
+                    ),
+                ],
+                "gradient-replay",
+                "ratio is always 1",
+            ),
+        ],
+        3,
+    ),
 )
 def test_a_key_left_out_waives_no_fault_that_it_does_not_explain(tmp_path, edits, gate, words):
     check_example(tmp_path, *edits, waivers=QUICK).assert_rejected(gate, words)
@@ -203,6 +219,7 @@ def test_a_sampler_that_says_that_it_never_moves_does_not_qualify(tmp_path):
     assert "`sampling.lag` is not declared" in checked.gate("sampler-weights")["cause"]
 
 
+@pytest.mark.long
 def test_a_row_drawn_twice_and_a_sampler_in_bfloat16_are_no_faults(tmp_path):
     checked = check_example(
         tmp_path,
@@ -216,18 +233,21 @@ def test_a_row_drawn_twice_and_a_sampler_in_bfloat16_are_no_faults(tmp_path):
     assert "sampler computes in bfloat16" in checked.warnings
 
 
+@pytest.mark.long
 def test_the_same_fails_once_it_is_declared(tmp_path):
     check_example(tmp_path, TOP_3, declaring(sampling__top_k=0, sampling__top_p=1.0)).assert_rejected(
         "logprob-agreement", "the filter top_k 3"
     )
 
 
+@pytest.mark.long
 def test_a_term_that_cannot_be_fitted_does_not_qualify(tmp_path):
     checked = check_example(tmp_path, REFERENCE, KL, NO_BETA)
     assert (checked.verdict, checked.having("fail")) == ("inconclusive", set())
     assert "declare `objective.kl_beta`" in checked.gate("gradient-replay")["cause"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("old", ["old_logprobs=old", "old_logprobs=None"])
 def test_a_rollout_that_serves_two_updates_under_an_undeclared_clip(tmp_path, old):
     checked = check_example(
@@ -245,6 +265,7 @@ def test_a_rollout_that_serves_two_updates_under_an_undeclared_clip(tmp_path, ol
     assert ("clip_high 0.05" if old.endswith("old") else "no old log-prob") in checked.gate("gradient-replay")["cause"]
 
 
+@pytest.mark.long
 def test_right_padding_without_a_mask_keeps_its_replay_under_an_importance_weight(tmp_path):
     weighted = "weight = (logprobs.detach() - nn.utils.rnn.pad_sequence(drawn, True)).exp().clamp(max=2)\n    "
     checked = check_example(
@@ -257,10 +278,12 @@ def test_right_padding_without_a_mask_keeps_its_replay_under_an_importance_weigh
     assert checked.gate("gradient-replay")["measured"]["residual"] < 1e-4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["adam", "adamw"])
 def test_plain_adam(tmp_path, name):
     check_example(tmp_path, ADAM, declaring(optimizer__name=name, optimizer__weight_decay=0.0)).assert_healthy()
 
 
+@pytest.mark.long
 def test_adams_own_decay_is_not_adamws(tmp_path):
     check_example(tmp_path, ("optim.AdamW", "optim.Adam")).assert_rejected("effective-config", "declared adamw")

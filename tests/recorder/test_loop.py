@@ -10,6 +10,7 @@ from rlqual.capture.digests import sha256s
 from rlqual.capture.session import Options
 from tests.check.support import check_in, model_folder, run_plainly, warm
 from tests.recorder.example import EXAMPLE, check_example
+from tests.support.marks import long_but
 
 
 def test_the_example_qualifies_on_every_gate_and_trains_as_it_does_without_its_added_lines(tmp_path):
@@ -37,18 +38,26 @@ def test_importing_the_recorder_loads_nothing_heavy():
 
 @pytest.mark.parametrize(
     ("edit", "gate", "cause"),
-    [
-        (("* mask).sum() / mask.sum()", "* mask).sum(1).div(mask.sum(1)).mean()"), "gradient-replay", "sample_mean"),
-        (("- 1 : -1] / TEMPERATURE", "- 1 : -1]"), "logprob-agreement", "temperature 1"),
-        (('torch.set_rng_state(saved["rng"])', "pass"), "resume-recovery", "RNG"),
-        (("rewards.std(1, keepdim=True)", "rewards.std()"), "advantage-replay", "batch_sample"),
-        (("done * PROMPTS + place", "done + place"), "data-ledger", "declared order"),
-        (
-            ("range(scheduler.last_epoch, UPDATES)", "range(0 if arguments.resume else UPDATES)"),
-            "resume-recovery",
-            "ended after 2",
-        ),
-    ],
+    long_but(
+        [
+            (
+                ("* mask).sum() / mask.sum()", "* mask).sum(1).div(mask.sum(1)).mean()"),
+                "gradient-replay",
+                "sample_mean",
+            ),
+            (("- 1 : -1] / TEMPERATURE", "- 1 : -1]"), "logprob-agreement", "temperature 1"),
+            (('torch.set_rng_state(saved["rng"])', "pass"), "resume-recovery", "RNG"),
+            (("rewards.std(1, keepdim=True)", "rewards.std()"), "advantage-replay", "batch_sample"),
+            (("done * PROMPTS + place", "done + place"), "data-ledger", "declared order"),
+            (
+                ("range(scheduler.last_epoch, UPDATES)", "range(0 if arguments.resume else UPDATES)"),
+                "resume-recovery",
+                "ended after 2",
+            ),
+        ],
+        0,
+        2,
+    ),
 )
 def test_a_fault_in_the_loop_is_rejected(tmp_path, edit, gate, cause):
     check_example(tmp_path, edit).assert_rejected(gate, cause)
@@ -152,12 +161,14 @@ def test_a_transformers_model_under_ddp_with_tiled_padded_and_shuffled_rows(tmp_
     assert [warning.about for warning in checked.judgement.warnings] == ["reward"]  # it pays for an echo's length
 
 
+@pytest.mark.long
 def test_the_top_k_that_generate_applies_by_default_is_a_warning_where_none_is_declared(tmp_path):
     checked = check_transformers_loop(tmp_path)
     checked.assert_healthy()
     assert "sampling.top_k is not declared, and the run shows 50" in checked.warnings
 
 
+@pytest.mark.long
 def test_no_mismatch_hides_another_and_the_loops_own_log_probabilities_are_judged(tmp_path):
     checked = check_transformers_loop(
         tmp_path,
@@ -170,6 +181,7 @@ def test_no_mismatch_hides_another_and_the_loops_own_log_probabilities_are_judge
     assert checked.arm.continuous.batches[0].samples[0].logprobs[0] == -9
 
 
+@pytest.mark.long
 def test_every_call_of_generate_is_watched(tmp_path):
     settings = "do_sample=True, temperature=0.9, max_new_tokens=6, top_k=0"
     stale = f"AutoModelForCausalLM.from_pretrained(MODEL).generate(**batch, {settings})"
@@ -178,6 +190,7 @@ def test_every_call_of_generate_is_watched(tmp_path):
     assert checked.gate("token-ledger")["status"] == "pass"  # each sample is found among twice as many draws
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("row", "gate"), [("ROWS[-1 - done * PROMPTS - place]", "pass"), ("[9, place, done]", "fail")])
 def test_the_order_is_followed_among_more_rows_than_are_saved(tmp_path, row, gate):
     checked = check_example(
@@ -197,7 +210,7 @@ def test_a_reward_of_nan_is_not_taken_for_none(tmp_path):
     checked.assert_rejected("finite-gradients", "non-finite reward")
 
 
-@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("persistent", long_but([True, False], 0))
 def test_a_resume_that_loses_a_buffer(tmp_path, persistent):
     counter = f"\nmodel.register_buffer('seen', torch.zeros(1), persistent={persistent})"
     checked = check_example(

@@ -16,6 +16,7 @@ from tests.check.support import check_in, warm, write_script
 from tests.check.test_command import rlqual
 from tests.recorder.example import check_example
 from tests.recorder.test_left_out import LOSS, MICRO_BATCH, TWO_PASSES, declaring
+from tests.support.marks import long_but
 from tests.support.runs import shared_key
 
 FILE = Path(__file__).parents[2] / "examples" / "own_reference.py"
@@ -86,10 +87,13 @@ def test_without_the_file_it_is_inconclusive_and_no_wrong_grpo(tmp_path):
 
 @pytest.mark.parametrize(
     ("edit", "gate", "words"),
-    [
-        (("ratio.clamp(0.99, 1.01)", "ratio"), "gradient-replay", "clip_low inf"),
-        (("/ (rewards.mean(1,", "/ (rewards.amax(1,"), "advantage-replay", "`over_the_mean`"),
-    ],
+    long_but(
+        [
+            (("ratio.clamp(0.99, 1.01)", "ratio"), "gradient-replay", "clip_low inf"),
+            (("/ (rewards.mean(1,", "/ (rewards.amax(1,"), "advantage-replay", "`over_the_mean`"),
+        ],
+        0,
+    ),
 )
 def test_a_faulty_twin_is_rejected(tmp_path, edit, gate, words):
     checked = check_example(tmp_path, *OWN, edit, waivers=QUICK, reference=load(FILE))
@@ -97,6 +101,7 @@ def test_a_faulty_twin_is_rejected(tmp_path, edit, gate, words):
     assert checked.having("fail") == {gate}
 
 
+@pytest.mark.long
 def test_functions_that_go_wrong_are_blamed_on_their_file(tmp_path):
     broken = tmp_path / "broken.py"
     broken.write_text(FILE.read_text().replace("np.mean(", "np.meen(").replace("std_eps))", "std_eps))[1:]"))
@@ -112,6 +117,7 @@ def test_a_bad_file_stops_the_check_before_any_launch(tmp_path):
     assert "none.py: the reference cannot be read" in result.stderr
 
 
+@pytest.mark.long
 def test_a_trl_loss_type_is_looked_up_by_its_name(tmp_path):
     write_script(tmp_path, loss_type="cispo", epsilon_high=1.02, num_iterations=2)
     checked = check_in(tmp_path, warm(), waivers=QUICK, reference=load(FILE))

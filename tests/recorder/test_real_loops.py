@@ -8,6 +8,7 @@ from rlqual.capture.session import Options
 from rlqual.evidence.records import Waivers
 from tests.check.support import check_in, model_folder, warm
 from tests.recorder.example import check_example
+from tests.support.marks import long_but
 
 LOOP = str(Path(__file__).with_name("agent_loop.py"))
 
@@ -20,13 +21,19 @@ def check_loop(folder, features, **wanted):
 
 @pytest.mark.parametrize(
     "features",
-    [
-        "tool per-token",
-        "packed",
-        "stop-sequence",
-        "moved bare",
-        "tool stop-sequence generate packed dropout moved",
-    ],
+    long_but(
+        [
+            "tool per-token",
+            "packed",
+            "stop-sequence",
+            "moved bare",
+            "tool stop-sequence generate packed dropout moved",
+        ],
+        0,
+        1,
+        2,
+        3,
+    ),
 )
 def test_a_healthy_loop_qualifies_with_nothing_waived(tmp_path, features):
     checked = check_loop(tmp_path, features)
@@ -43,6 +50,7 @@ def test_a_healthy_loop_qualifies_with_nothing_waived(tmp_path, features):
     assert {name for name, did in arose.items() if did} == arose.keys() & set(features.split())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "features",
     [

@@ -7,6 +7,7 @@ import pytest
 from rlqual import receipts
 from rlqual.report.outline import outline
 from tests.replay.support import ONE_PASS, check_loop
+from tests.support.marks import long_but
 from tests.support.runs import shared_key
 
 long = pytest.mark.long
@@ -105,11 +106,15 @@ def test_micro_batches_that_share_a_backward_pass_are_replayed_together(tmp_path
 
 @pytest.mark.parametrize(
     ("words", "launches_again"),
-    [
-        ("unseeded", False),
-        ("late-noise", True),
-        *(pytest.param(words, False, marks=long) for words in ("noise step-seeded", "unseeded dynamic")),
-    ],
+    long_but(
+        [
+            ("unseeded", False),
+            ("late-noise", True),
+            ("noise step-seeded", False),
+            ("unseeded dynamic", False),
+        ],
+        1,
+    ),
 )
 def test_a_stack_that_does_not_repeat_itself_qualifies_and_says_so(tmp_path, words, launches_again):
     checked = check_loop(tmp_path, words)
@@ -120,7 +125,8 @@ def test_a_stack_that_does_not_repeat_itself_qualifies_and_says_so(tmp_path, wor
     assert 3 in checked.arm.resume.workers[0].row_gradients
 
 
-@pytest.mark.parametrize("words", ["unseeded", pytest.param("late-noise", marks=long)])
+@long
+@pytest.mark.parametrize("words", ["unseeded", "late-noise"])
 def test_it_is_inconclusive_if_it_must_repeat_itself(tmp_path, words):
     checked = check_loop(tmp_path, words, deterministic=True)
     checked.assert_healthy(unmeasured=["resume-recovery", "heldout-equality"])
@@ -129,13 +135,16 @@ def test_it_is_inconclusive_if_it_must_repeat_itself(tmp_path, words):
 
 @pytest.mark.parametrize(
     ("words", "own_model"),
-    [
-        ("patched-rms-norm", True),
-        ("fsdp plain exports", False),
-        pytest.param("bfloat16 refuses-float32 exports", True, marks=long),
-        pytest.param("fsdp lora bfloat16", True, marks=long),
-        pytest.param("plain unseeded", False, marks=long),
-    ],
+    long_but(
+        [
+            ("patched-rms-norm", True),
+            ("fsdp plain exports", False),
+            ("bfloat16 refuses-float32 exports", True),
+            ("fsdp lora bfloat16", True),
+            ("plain unseeded", False),
+        ],
+        0,
+    ),
 )
 def test_the_headline_and_the_receipt_say_when_the_architecture_was_trusted(tmp_path, words, own_model):
     checked = check_loop(tmp_path, words, own_model=own_model)

@@ -95,6 +95,7 @@ def test_a_frozen_tensor_that_the_script_changed_is_written(tmp_path):
     assert replay(checked.folder).returncode == 0
 
 
+@pytest.mark.long
 def test_a_large_model_writes_two_versions_in_the_dtype_of_its_forward_pass(tmp_path):
     model = saved_model(tmp_path / "model", "large")
     checked = check_without_replay(tmp_path, "bfloat16 two-passes", model=model, quick=True, updates=4)

@@ -64,6 +64,7 @@ class Deferred:
         return pickle.loads(pickle.dumps(self.service.submit(pickle.loads(pickle.dumps(request)))))
 
 
+@pytest.mark.long
 def test_a_remote_sampler_lags_by_the_declared_rollouts_and_changes_nothing(tmp_path):
     local = train(tmp_path / "local", tiny_arm(**LAGGED), PHASES[:1]).continuous
     for job in jobs_of(tmp_path / "remote", tiny_arm(**LAGGED)).values():
