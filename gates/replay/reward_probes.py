@@ -10,7 +10,7 @@ from functools import cached_property
 
 from rlqual.evidence.replays import Attempt, RewardProbes
 from rlqual.gates.case import Case, Failed, Place
-from rlqual.gates.reward_functions import is_constant, scored_batches, scores_by_function, weight_of
+from rlqual.gates.reward_functions import Scores, is_constant, scored_batches, scores_by_function, weight_of
 
 _PLACE = Place("continuous", 1, "reward probes")
 _SHORTCUTS = {
@@ -41,22 +41,22 @@ def pays_for_the_right_thing(case: Case) -> None:
         case.did_not_arise("a probe with the row's own answer: that needs a tokenizer, and rows that hold answers")
     recorded = scores_by_function(case)
     weighted = (name for name in probes.functions if weight_of(case, name))
-    functions = [_Function(case, probes, name, is_constant(recorded.get(name, []))) for name in weighted]
+    functions = [_Function(case, probes, name, recorded.get(name, [])) for name in weighted]
     for function in functions:
         with case.check(f"probes of {function.name}"):
             function.judge_edits()
-            function.judge_answers(any(other.known for other in functions))
-        errors = probes.errors.get(function.name, {})
-        if "empty" in errors and "echo" not in errors:  # else it may only refuse a batch of another shape
+            function.judge_answers(any(other.known for other in functions if other is not function))
+        if error := probes.errors.get(function.name):
             raises = f"`{function.name}` raises on an empty completion, which a long job may draw"
-            case.warn("reward", f"{raises}: {errors['empty']}")
+            case.warn("reward", f"{raises}: {error}")
     _warn_of_the_best_reward_for_nothing(case, probes)
 
 
 class _Function:
-    def __init__(self, case: Case, probes: RewardProbes, name: str, is_constant: bool) -> None:
-        self.case, self.probes, self.name, self.is_constant = case, probes, name, is_constant
+    def __init__(self, case: Case, probes: RewardProbes, name: str, recorded: Scores) -> None:
+        self.case, self.probes, self.name, self.is_constant = case, probes, name, is_constant(recorded)
         self._column, self._sign = probes.functions.index(name), math.copysign(1, weight_of(case, name))
+        self._most_paid = max((self._sign * score for score in recorded if score is not None), default=-math.inf)
         self._attempts: dict[str, list[Attempt]] = defaultdict(list)
         for attempt in probes.attempts:
             self._attempts[attempt.kind].append(attempt)
@@ -74,7 +74,10 @@ class _Function:
         for form, edited in paid.items():
             condition, advice = _EDITS[form]
             cause = f"`{self.name}` pays for {edited.text!r} only if {condition.format(edited.note)}"
-            if self.is_constant and form != "end":  # a reward by length does that too
+            pays_in_part = any(
+                one.form == form and self.pay(one) > self._most_paid for one in self._attempts["unedited"]
+            )
+            if self.is_constant and not pays_in_part and form != "end":  # which a reward by length rewards too
                 raise Failed(_PLACE, f"{cause}, so it never paid", advice, form)
             if self.is_constant or form == "special":
                 self.case.warn("reward", f"{cause}. {advice}")
@@ -95,9 +98,11 @@ class _Function:
                 f"`{self.name}` does not pay the row's own answer in the form that the prompt asks for "
                 f"({shown.text!r}), though it pays for {known[0][0][0].text!r}"
             )
-            raise Failed(
-                _PLACE, cause, f"Let prompt and reward agree on one form, and `{field}` hold the answer alone."
-            )
+            if self.is_constant:
+                advice = f"Let prompt and reward agree on one form, and `{field}` hold the answer alone."
+                raise Failed(_PLACE, cause, advice)
+            if not another_knows_them:  # else it may pay for brevity, say
+                self.case.warn("reward", f"{cause}.")
         if known:
             self._warn_of_shortcuts([own for own, _ in max(known, key=lambda pairs: self.pay(pairs[0][0]))])
             return
@@ -111,16 +116,15 @@ class _Function:
                 raise Failed(
                     _PLACE, cause, f"Bring `{field}` and what is extracted from the completion to one type and form."
                 )
-        for pairs in by_form:
+        for pairs in [] if another_knows_them else by_form:  # beside it, a penalty may fall on right answers alone
             if len(pairs) > 2 and all(self.pay(own) < self.pay(other) for own, other in pairs):
                 cause = f"`{self.name}` pays more for {pairs[0][0].text!r} under another row than under its own"
                 raise Failed(
                     _PLACE, cause, f"Check its sign, and that it pairs each completion with its own `{field}`."
                 )
-        if by_form and self.name in self.probes.readers and (self.is_constant or not another_knows_them):
-            self._warn_of_indifference(
-                max((pairs[0][1] for pairs in by_form), key=lambda one: _or_least(self.pay(one)))
-            )
+        alike = [pairs[0][1] for pairs in by_form if all(self.pay(own) == self.pay(other) for own, other in pairs)]
+        if alike and self.name in self.probes.readers and (self.is_constant or not another_knows_them):
+            self._warn_of_indifference(max(alike, key=self.pay), len(alike) == len(by_form))
 
     def _by_form(self, own: str, other: str) -> list[list[tuple[Attempt, Attempt]]]:
         by_form = defaultdict(list)
@@ -154,14 +158,14 @@ class _Function:
                     self.case.warn("reward", f"{text}: {shown!r}." if shown else f"{text}.")
                     break
 
-    def _warn_of_indifference(self, best: Attempt) -> None:
+    def _warn_of_indifference(self, best: Attempt, in_every_form: bool) -> None:
         takes = f"`{self.name}` takes `{self.probes.answer_field}`, but"
         if any(self.pay(best) > self.pay(empty) for empty in self._attempts["empty"][:1]):
             self.case.warn(
                 "reward",
                 f"{takes} pays for {best.text!r} under a row that has another answer as it does under its own.",
             )
-        elif self.is_constant:
+        elif self.is_constant and in_every_form:
             self.case.warn(
                 "reward",
                 f"{takes} told the right one from a wrong one in no form that was tried, such as {best.text!r}.",
@@ -186,7 +190,3 @@ def _most(holding: Iterator[bool]) -> bool:
     """All rows but one, which may be so by chance; and at least two."""
     held = list(holding)
     return sum(held) >= max(2, len(held) - 1)
-
-
-def _or_least(pay: float) -> float:
-    return -math.inf if math.isnan(pay) else pay

@@ -9,16 +9,21 @@ SLOT = "\0"  # where the answer goes in a form
 REASONING = "Let me work it out."
 _LONGEST_ANSWER = 200  # characters
 _ANSWER_TAGS = ("answer", "final_answer", "final", "solution", "result", "output")
-# Forms in common use, each with the words by which a prompt asks for it.
-_COMMON = {
-    SLOT: r"(?i)\b(only|just|nothing but)\b[^.]*\b(number|answer|letter|digit|word)",
+# Forms in common use, each with the words by which a prompt asks for it. Those of prose may mean something else.
+_IN_PROSE = {
+    SLOT: r"(?i)\b(only|just|nothing but)\b[^.]*\b(number|answer|letter|digit|word)|(answer( is|:)|####|=)\s*\Z",
     f"{REASONING} The answer is {SLOT}.": r"(?i)answer is\b",
     f"{REASONING}\nAnswer: {SLOT}": r"(?i)answer:",
-    f"{REASONING}\n#### {SLOT}": r"""(?im)(after|with|format|as|by|use|using)\W+####|#### *([<\[{"'`]|-?\d+ *$)""",
-    f"{REASONING} \\boxed{{{SLOT}}}": r"\\boxed\b",
-    f"{REASONING} $\\boxed{{{SLOT}}}$": r"\\boxed\b",
-    f"<answer>{SLOT}</answer>": r"(?s)<answer>.*</answer>",
+    f"{REASONING}\nFinal Answer: {SLOT}": r"(?i)final answer:",
+    f"{REASONING} The final answer is {SLOT}": r"(?i)final answer is\b",
 }
+_MARKED = {
+    f"{REASONING}\n#### {SLOT}": r"""(?im)(after|with|format|as|by|use|using)\W+####|#### *([<\[{"'`]|-?\d+ *$)""",
+    f"{REASONING} \\boxed{{{SLOT}}}": r"\bboxed\b",
+    f"{REASONING} $\\boxed{{{SLOT}}}$": r"\bboxed\b",
+    f"<answer>{SLOT}</answer>": "<answer>",
+}
+_OPENED = {"<answer>": f"{SLOT}</answer>", "\\boxed{": f"{SLOT}}}"}  # by the prompt's end
 
 
 def answer_of(row: Any) -> tuple[str, Any, str] | None:
@@ -46,9 +51,13 @@ def prompt_text(row: Any) -> str:
 
 
 def forms_for(prompts: Sequence[str]) -> dict[str, bool]:
-    """Each, with whether all these prompts ask for it."""
-    forms = {form: all(re.search(words, prompt) for prompt in prompts) for form, words in _COMMON.items()}
+    """Each, with whether all these prompts may ask for it. Prose alone is too unsure to ask for any."""
+    forms = {form: all(re.search(words, one) for one in prompts) for form, words in (_IN_PROSE | _MARKED).items()}
     tags = [tag for tag in paired_tags(prompts[0]) if all(f"</{tag}>" in prompt for prompt in prompts)][:4]
+    if not (any(forms[form] for form in _MARKED) or any(tag.lower() in _ANSWER_TAGS for tag in tags)):
+        return dict.fromkeys([*forms, *([f"{tagged(tags, '')}\n{SLOT}"] if tags else [])], False)
+    for opening, rest in _OPENED.items():
+        forms |= {SLOT: True, rest: True} if prompts[0].rstrip().endswith(opening) else {}
     inner = [form.removeprefix(f"{REASONING} ") for form, asked in forms.items() if asked and "\\boxed" in form]
     if not any(tag.lower() in _ANSWER_TAGS for tag in tags):  # the answer follows the reasoning
         asked = [form for form, is_asked in forms.items() if is_asked]

@@ -1,4 +1,4 @@
-"""Scores made-up completions under a few real rows. Each function is called at most five times."""
+"""Scores made-up completions under a few real rows. Each function gets at most six batches."""
 
 import inspect
 import re
@@ -27,7 +27,7 @@ def probe_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]], 
     drawn = [Candidate.of(index, sample) for index, samples in rollouts.items() for sample in samples]
     maker = _Maker(scorer, drawn, stops)
     attempts: list[Attempt] = []
-    errors: dict[str, dict[str, str]] = {}
+    errors: dict[str, str] = {}
     calls = maker.answers(), maker.other_spellings(), maker.empty(), maker.shortcuts(), maker.edits()
     for probes in filter(None, map(list, calls)):
         columns: list[Scores] = []
@@ -37,8 +37,11 @@ def probe_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]], 
             except Exception as error:  # the user's code, on a completion that it may never have met
                 if not is_the_rewards_error(error):
                     raise
-                errors.setdefault(name, {})[probes[0][0].kind] = redact(f"{type(error).__name__}: {error}")[:_SHOWN]
                 columns.append([None] * len(probes))
+                if probes[0][0].kind == "empty":
+                    with suppress(Exception):  # then it only refuses a batch of this size
+                        scorer.score(name, drawn[: len(probes)])
+                        errors[name] = redact(f"{type(error).__name__}: {error}")[:_SHOWN]
         attempts += [replace(one, rewards=list(own)) for (one, _), *own in zip(probes, *columns, strict=True)]
     readers = [name for name, function in scorer.functions.items() if _names(function, maker.field)]
     return RewardProbes(list(scorer.functions), attempts, maker.field, readers, errors)

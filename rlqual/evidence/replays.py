@@ -104,4 +104,4 @@ class RewardProbes:
     attempts: list[Attempt]
     answer_field: str  # empty if the rows have none
     readers: list[str]  # the functions that take it by name
-    errors: dict[str, dict[str, str]]  # by function, and the first kind in the call that raised
+    errors: dict[str, str]  # by function, what it raised on an empty completion

@@ -307,6 +307,8 @@ def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> No
     )
     for name in ("encode", "export"):
         _require(getattr(loop, name) is None or callable(getattr(loop, name)), f"`{name}` must be a function")
+    is_tokenizer = loop.tokenizer is None or hasattr(loop.tokenizer, "added_tokens_decoder")
+    _require(is_tokenizer, f"`tokenizer` must be one of transformers, and is {type(loop.tokenizer).__name__}")
     for name in ("rows", "heldout"):
         _require(
             getattr(loop, name) is None or hasattr(getattr(loop, name), "__len__"),

@@ -37,6 +37,15 @@ def test_a_reference_that_is_synced_late_is_compared_with_its_mix(tmp_path):
     assert "2 of" in checked.warnings
 
 
+@long
+def test_early_stopping_a_late_first_evaluation_and_a_rate_by_metric_are_no_obstacle(tmp_path):
+    code = "from transformers import EarlyStoppingCallback\nextra['callbacks'] = [EarlyStoppingCallback(1, 1e9)]"
+    settings = {"lr_scheduler_type": "reduce_lr_on_plateau", "metric_for_best_model": "eval_loss"}
+    checked = check_long_job(tmp_path, code, quick=True, eval_steps=1, eval_delay=200, **settings)
+    assert (checked.broke_off, checked.having("fail")) == ("", set())
+    assert checked.arm.declared.events[names.EVALUATION] == [1, 4]
+
+
 FAULTS = {
     "an evaluation leaves the sampler greedy": (
         """

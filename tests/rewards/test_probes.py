@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import transformers
 from trl.rewards import accuracy_reward, think_format_reward
@@ -104,9 +105,20 @@ def inside(text, opening="<answer>", closing="</answer>"):
         (lambda text, answer: text.rpartition("####")[2].strip() == answer, "Give it after ####.", "#### {}"),
         (lambda text, answer: -(inside(text) != answer), XML, "<answer>{}</answer>"),
         (last_number, BOXED, "It is {}."),
+        (lambda text, answer: text.strip() == answer, "\nAnswer:", "{}"),
+        (lambda text, answer: inside(text) == answer and "<answer>" not in text, f"{XML} <answer>", "{}</answer>"),
+        (
+            lambda text, answer: f"<answer>{answer}<" in text,
+            "Only the number, in <answer> tags.",
+            "<answer>{}</answer>",
+        ),
+        (lambda text, answer: text.split("Final Answer: ")[-1] == answer, "End with 'Final Answer: N'.", "{}"),
+        (lambda text, answer: text.endswith(f"{{{answer}}}"), "Make sure the answer is boxed.", "\\boxed{{{}}}"),
+        (lambda text, answer: text.split("Answer: ")[-1].strip("\\boxed{}") == answer, "Answer: \\boxed{N}", "{}"),
     ],
 )
 def test_a_sound_reward_raises_no_alarm(rule, instruction, form):
+    assert judged([by_text(rule)], sums(instruction), [["No", "Hm"]] * 4).status == "pass"
     result = judged([by_text(rule)], sums(instruction), guesses(form))
     true_of_last_number = "cut off before its answer" if rule is last_number else "nothing"
     assert result.status == "pass"
@@ -142,6 +154,27 @@ def test_what_is_only_suspect_is_a_warning(rule, words):
     result = judged([by_text(rule)], sums(), guesses())
     assert result.status == "pass"
     assert any(words in text and "`accuracy`" in text for text in warnings(result)), warnings(result)
+
+
+def brevity(completions, answer, **_):
+    lengths = [len(own[0]["content"]) for own in completions]
+    bonuses = [0.5 - (length - min(lengths)) / (max(lengths) - min(lengths) or 1) for length in lengths]
+    rights = [last_number(own[0]["content"], right) for own, right in zip(completions, answer, strict=True)]
+    return [bonus if right else min(0, bonus) for bonus, right in zip(bonuses, rights, strict=True)]
+
+
+def in_eights(completions, **_):
+    return np.array([len(own[0]["content"]) % 2 for own in completions]).reshape(-1, 8).ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    "other", [brevity, by_text(lambda text, answer: -0.001 * len(text) * last_number(text, answer), "cost"), in_eights]
+)
+def test_a_function_beside_a_sound_one_need_not_pay_for_the_answer(other):
+    sound = by_text(lambda text, answer: f"\\boxed{{{answer}}}" in text)
+    result = judged([sound, other], sums(BOXED), guesses("\\boxed{{{}}}"))
+    assert result.status == "pass", result.cause
+    assert not any("raises" in text or "asks for" in text for text in warnings(result))
 
 
 def test_an_echo_that_holds_the_answer_is_shown():
@@ -201,7 +234,7 @@ def test_the_calls_are_bounded_whatever_the_rollout():
 
     few, many = (calls_and_completions((sums(XML) * n, guesses() * n)) for n in (1, 20))
     assert few == many
-    assert len(few) <= 5
+    assert len(few) <= 6
     assert sum(few) <= 400
 
 

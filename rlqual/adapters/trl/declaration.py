@@ -11,6 +11,7 @@ import trl
 from torch import nn
 from transformers import get_scheduler
 
+from rlqual.adapters.trl.events import BY_METRIC
 from rlqual.adapters.trl.limits import absent_gates, advice_for
 from rlqual.adapters.trl.rollouts import reward_names
 from rlqual.adapters.trl.short_run import ShortRun, prompts_per_generation
@@ -35,7 +36,6 @@ _DEVIATIONS = {"group": "group_sample", "batch": "batch_sample", "none": "none"}
 _STD_EPS = 1e-4
 _NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "sgd": "sgd"}
 _SCHEDULES = {"constant": "constant", "constant_with_warmup": "constant", "linear": "linear", "cosine": "cosine"}
-_BY_METRIC = ("reduce_lr_on_plateau", "greedy")
 _SETTINGS = {"betas": ("adam_beta1", "adam_beta2"), "eps": ("adam_epsilon",), "weight_decay": ("weight_decay",)}
 
 
@@ -199,7 +199,7 @@ def declared_optimizer(trainer: Any, job_updates: int, updates: int) -> tuple[De
 
     kind, rate = config.lr_scheduler_type.value, declared.lr
     warmup = 0 if kind == "constant" else config.get_warmup_steps(job_updates)
-    if rate is None or (trainer.lr_scheduler is None and kind in _BY_METRIC):
+    if rate is None or (trainer.lr_scheduler is None and kind in BY_METRIC):
         return declared, read_off
     if trainer.lr_scheduler is not None:
         declared = dataclasses.replace(declared, rates=_own_rates(trainer.lr_scheduler, rate, updates))

@@ -7,6 +7,7 @@ from typing import Any
 from rlqual.capture import splits
 from rlqual.evidence import declaration as names
 
+BY_METRIC = ("reduce_lr_on_plateau", "greedy")  # schedules
 LONG_JOB = 50  # updates; a shorter job keeps its own rewards and rates
 
 
@@ -32,7 +33,8 @@ def bring_forward(
 
     if 0 < (every := interval(config.eval_strategy, config.eval_steps, job)) < job.updates:
         every = run.epoch_updates if config.eval_strategy == "epoch" else every
-        own = list(range(every, updates, every))
+        delay = (config.eval_delay or 0) * (run.epoch_updates if config.eval_strategy == "epoch" else 1)
+        own = [at for at in range(every, updates, every) if at >= delay]
         sides = {1: any(at <= split_after for at in own), late: any(at >= late for at in own) or not has_room}
         events.evaluations = [update for update, is_met in sides.items() if not is_met]
         events.after[names.EVALUATION] = sorted(own + events.evaluations)
@@ -66,7 +68,9 @@ def interval(strategy: Any, steps: float | None, job: splits.Schedule) -> int:
 
 
 def warmup_of(config: Any, job: splits.Schedule) -> int:
-    return 0 if config.lr_scheduler_type.value == "constant" else int(config.get_warmup_steps(job.updates))
+    return (
+        0 if config.lr_scheduler_type.value in ("constant", *BY_METRIC) else int(config.get_warmup_steps(job.updates))
+    )
 
 
 def sync_before_a_checkpoint(config: Any, job: splits.Schedule) -> int:

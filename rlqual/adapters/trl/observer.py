@@ -120,8 +120,10 @@ class _Observer(TrainerCallback):
     def _log_save_evaluate(self, method: Any, *arguments: Any, **keywords: Any) -> None:
         if self.phase.is_complete:
             self.phase.finish()
-        self.trainer.control.should_save = self._checkpoint_due
+        self.trainer.control.should_save, stops = self._checkpoint_due, self.trainer.control.should_training_stop
         method(*arguments, **keywords)
+        if self.capture.updates_done in self._run.events.evaluations:  # early stopping does not expect so early a one
+            self.trainer.control.should_training_stop = stops
         self._has_saved |= self._checkpoint_due
         if self._checkpoint_due and self.phase.wants_checkpoint:
             self.phase.finish()
