@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlqual.evidence import DeclaredObjective, Floats
+from rlqual.evidence.declaration import with_inferred
 from rlqual.gates.case import Case, Failed, Unmeasured
 from rlqual.gates.objective import TrainedBatch, forward_dtype
 from rlqual.gates.phrases import NO_OLD_LOGPROBS, some
@@ -82,7 +83,7 @@ def gradient_replay(case: Case) -> None:
             case.cover(f"updates by {how}", recorded=1)
         case.cover("trained tokens", recorded=sum(len(segment.trained) for segment in step.segments))
         with case.check("gradient"):
-            batch = TrainedBatch(timeline, step, case.declared)
+            batch = _with_its_denominator(case, TrainedBatch(timeline, step, case.declared))
             replayed = _replay(case, batch, sizes)
             if replayed and batch.has_signal:
                 seen.replayed.append(step.index)
@@ -123,7 +124,6 @@ def _replay(case: Case, batch: TrainedBatch, sizes: _Sizes) -> bool:
             raise Unmeasured(f"`{needs}` is not declared, so the loss's normaliser is not known", needs)
         raise Unmeasured(f"there is no reference formula for the aggregation `{objective.aggregation}`")
     declared = Hypothesis("", "", batch.weights, objective)
-    _require_known_denominator(case, batch, declared)
     _check_slopes(case, batch, declared)
     size = _exact_size(case, batch, declared, sizes)
     if not replays and not any(step.index in worker.row_gradients for worker in step.workers):
@@ -159,18 +159,22 @@ def _unless_routers_have_a_loss(batch: TrainedBatch) -> Iterator[None]:
         ) from None
 
 
-def _require_known_denominator(case: Case, batch: TrainedBatch, declared: Hypothesis) -> None:
-    """Skipped rows may stay in it or not, and a loop need not have said which."""
-    sums, counting = batch.accumulation, batch.weights_of(declared.objective.aggregation, True)
-    if not (batch.dropped.size and sums and case.declared.omits("data.dropped_rows_count")) or counting is None:
-        return
-    fits = [fit_slopes(batch, replace(declared, weights=weights)) for weights in (declared.weights, counting)]
-    right = [
-        fit and abs(fit.scale * sums.factor - 1) <= fit.tolerance + passes.tolerance_of(batch, sums) for fit in fits
-    ]
-    if right[1] and not right[0]:
-        cause = f"the gradient of update {batch.step.index} fits denominators that count the rows that were skipped"
-        raise case.unless_left_out(Failed(batch.step, cause, ""), "data.dropped_rows_count")
+def _with_its_denominator(case: Case, batch: TrainedBatch) -> TrainedBatch:
+    """Skipped rows may stay in it or not. If a loop has not said which, the first update that shows it decides."""
+    key, objective = "data.dropped_rows_count", case.declared.objective
+    is_open = case.declared.omits(key) and key not in case.declared.inferred
+    if not (is_open and batch.dropped.size and (sums := batch.accumulation)):
+        return batch
+    right = []
+    for counted in (False, True):
+        weights = batch.weights_of(objective.aggregation, counted)
+        fit = None if weights is None else fit_slopes(batch, Hypothesis("", "", weights, objective))
+        if fit and abs(fit.scale * sums.factor - 1) <= fit.tolerance + passes.tolerance_of(batch, sums):
+            right.append(counted)
+    if len(right) == 1:
+        case.declared = with_inferred(case.declared, {key: right[0]})
+        case.infer(key, right[0])
+    return TrainedBatch(batch.timeline, batch.step, case.declared)
 
 
 def _exact_size(case: Case, batch: TrainedBatch, declared: Hypothesis, sizes: _Sizes) -> float | None:

@@ -176,9 +176,6 @@ class FilterOnShapedReward(_DropsFlatGroups):
 class FlatGroupsSkipped(_DropsFlatGroups):
     prompts = 8
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"data.dropped_rows_count": True}
-
     def denominator(self, trained: Batch, drawn: Batch) -> Tensor:
         return drawn.mask.sum()
 
