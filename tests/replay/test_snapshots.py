@@ -169,8 +169,8 @@ def test_replay_signs_only_what_a_trusted_key_signed(waiting, tmp_path_factory):
         replay(waiting, "--key", stranger.path, "--signed-by", shared_key().public_path)
     predicate = receipts.verify(waiting, [stranger]).predicate
     assert predicate["hardware"]["host"] != predicate["replay_hardware"]["host"] == "larger"
-    (waiting / "report.md").write_text("Qualified.")
-    assert "report.md was changed after signing" in replay(waiting, "--key", stranger.path).stderr
+    (waiting / "summary.md").write_text("Qualified.")
+    assert "summary.md was changed after signing" in replay(waiting, "--key", stranger.path).stderr
 
 
 def test_replay_runs_no_interpreter_that_a_run_folder_names(waiting):
