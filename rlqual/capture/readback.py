@@ -46,7 +46,8 @@ def optimizer_name(optimizer: Any) -> str:
         groups = optimizer.param_groups
         if any(group.get("amsgrad") for group in groups):
             return "adam with amsgrad"
-        coupled = any(group["weight_decay"] and not group.get("decoupled_weight_decay") for group in groups)
+        by_class = isinstance(optimizer, torch.optim.AdamW)  # an older torch has no such setting
+        coupled = any(group["weight_decay"] and not group.get("decoupled_weight_decay", by_class) for group in groups)
         return "adam" if coupled else "adamw"
     name = type(optimizer).__name__.lower()
     return f"{name} of {type(optimizer).__module__}" if name in ("adam", "adamw") else name

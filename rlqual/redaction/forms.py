@@ -36,7 +36,7 @@ _SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 _COLOUR = r"(?:\x1b\[[\d;]*m){0,3}"
 _NAME = re.compile(
-    rf"""(?:\x1b\[[\d;]*m|(?<![\w.-]))(?P<name>[\w.-]++){_COLOUR}(?P<sign>
+    rf"""(?:\x1b\[[\d;]*m|(?<![\w.-]))(?P<name>[\w.-]+)(?![\w.-]){_COLOUR}(?P<sign>
         \\?['"],[ ]?(?=b?\\?['"])  # in a list of arguments, or a pair
       | ['"],[^()]{{0,80}}?default=(?=['"])  # in a source file, as is the next
       | :[ ][\w.\[\] |]{{1,40}}[ ]=[ ](?=['"])
