@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ from rlqual.gates.result import Breakage, GateResult, Judgement, Status
 from rlqual.gates.table import GATES, Gate
 
 _UNDECLARED = Declaration(updates=1, split_after=1)
+_DOTTED_KEY = re.compile(r"(?<![\w.])[A-Za-z]+\.[a-z_]+\b(?!\.\w|\()")
 
 
 def judge(run: RunEvidence) -> Judgement:
@@ -72,7 +74,16 @@ def _judge_arm(arm: ArmEvidence) -> list[GateResult]:
         if gate.chain and results[-1].rejects:
             broken_link = gate.name
     failures = sorted((result for result in results if result.status is Status.FAIL), key=_earliness)
-    return [_explained(result, failures) for result in results]
+    names = arm.declared.names if arm.declared else {}
+    return [_in_the_trainers_words(_explained(result, failures), names) for result in results]
+
+
+def _in_the_trainers_words(result: GateResult, names: dict[str, str]) -> GateResult:
+    def reworded(text: str) -> str:
+        return _DOTTED_KEY.sub(lambda key: names.get(key[0].lower(), key[0]), text)
+
+    warnings = [dataclasses.replace(warning, text=reworded(warning.text)) for warning in result.warnings]
+    return dataclasses.replace(result, cause=reworded(result.cause), advice=reworded(result.advice), warnings=warnings)
 
 
 def _judge_gate(arm: ArmEvidence, gate: Gate, complete: Callable[[], Declaration]) -> GateResult:

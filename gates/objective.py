@@ -13,8 +13,9 @@ from rlqual.evidence import Floats, Integers, Segment, Step, Timeline, Trajector
 from rlqual.evidence.declaration import Declaration, DeclaredObjective
 from rlqual.gates.accumulation import Accumulation
 from rlqual.reference import tolerances
-from rlqual.reference.aggregation import BatchShape, row_weights
-from rlqual.reference.slopes import RowSlopes, row_slopes, with_logprobs
+from rlqual.reference.aggregation import BatchShape, RolloutSizes, row_weights
+from rlqual.reference.formulas import ratio_of
+from rlqual.reference.slopes import RowSlopes, row_slopes, with_entropy_cutoffs, with_logprobs
 from rlqual.reference.token_loss import fixed_loop_weights
 
 
@@ -22,7 +23,7 @@ def is_truncated(sample: Trajectory, declared: Declaration) -> bool:
     """By its tokens, where they tell: an episode of several turns may end for reasons of its own."""
     if declared.sampling.stops is None or not 0 < len(sample.sampled) == len(sample.completion):
         return sample.finish == "length"
-    return not declared.sampling.is_stopped(sample.completion)
+    return not declared.sampling.stops_at(sample, sample.prompt_length, len(sample.tokens))
 
 
 def trainable_tokens(sample: Trajectory, declared: Declaration) -> int:
@@ -95,7 +96,8 @@ class TrainedBatch:
     @cached_property
     def scored_rows(self) -> list[Segment]:
         replayed = (worker.replayed_updates.get(self.step.index) for worker in self.step.workers)
-        segments, seen = self.step.segments, [own for update in replayed if update for own in update.rows]
+        segments = list(chain(*with_entropy_cutoffs(self.step.segments_by_rank, self.declared.objective)))
+        seen = [own for update in replayed if update for own in update.rows]
         if len(seen) != len(segments):
             return segments
         return [with_logprobs(one, own) if own else one for one, own in zip(segments, seen, strict=True)]
@@ -120,7 +122,21 @@ class TrainedBatch:
             micro_batches=_numbered(self.ranks.tolist(), [segment.micro_batch for segment in rows]),
             constant_length=self.declared.objective.constant_length or self.declared.sampling.max_new_tokens,
             rollout_tokens=self.rollout_tokens * data.passes / data.updates_per_rollout,
+            rollouts=self._rollout_sizes()
+            if str(self.declared.objective.aggregation).startswith("generation")
+            else None,
         )
+
+    def _rollout_sizes(self) -> RolloutSizes | None:
+        sizes = {
+            batch.index: np.sum(
+                [(1, trainable_tokens(one, self.declared), len(one.sampled)) for one in batch.samples], 0
+            )
+            for batch in self.timeline.batches_of(self.step)
+        }
+        if not sizes or sizes.keys() != self.step.rollouts:
+            return None
+        return RolloutSizes(*np.array([sizes[segment.rollout] for segment in self.step.segments], float).T)
 
     @cached_property
     def weights(self) -> Floats | None:  # [row], as declared
@@ -162,7 +178,8 @@ class TrainedBatch:
     @cached_property
     def ratios(self) -> Floats:  # [token], of the current probability to the old
         scored = [(row.logprobs, row.old_logprobs) for row in self.scored_rows if row.logprobs is not None]
-        return np.exp(joined(np.subtract(now, now if old is None else old, dtype=float) for now, old in scored))
+        gaps = (np.subtract(now, now if old is None else old, dtype=float) for now, old in scored)
+        return joined(ratio_of(own, self.declared.objective.ratio_level) for own in gaps)
 
     @property
     def advantages(self) -> Floats:  # [token], 0 where none was recorded

@@ -18,6 +18,7 @@ class ProbedTensor:
     clipped: Floats
     before: AdamState
     after: AdamState
+    spacing: Floats  # [moment, probe]; 0 unless the moments are quantised
 
     @property
     def ulp(self) -> Floats:
@@ -28,12 +29,15 @@ def probed_tensors(update: Update, probes: Probes) -> Iterator[ProbedTensor]:
     bounds = np.searchsorted(probes.tensor, np.arange(len(update.tensors) + 1))
     before = probes.weight_before, probes.first_before, probes.second_before
     after = probes.weight_after, probes.first_after, probes.second_after
-    values = np.array([probes.gradient, probes.clipped, *before, *after], dtype=float)
+    spacing = [
+        np.zeros(len(probes.index)) if own is None else own for own in (probes.first_spacing, probes.second_spacing)
+    ]
+    values = np.array([probes.gradient, probes.clipped, *before, *after, *spacing], dtype=float)
     for record, start, end in zip(update.tensors, bounds, bounds[1:], strict=False):
         own = values[:, start:end]
         if end > start:
-            states = AdamState(*own[2:5]), AdamState(*own[5:])
-            yield ProbedTensor(record, probes.index[start:end], own[0], own[1], *states)
+            states = AdamState(*own[2:5]), AdamState(*own[5:8])
+            yield ProbedTensor(record, probes.index[start:end], own[0], own[1], *states, own[8:])
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def _weights_stood_still(case: Case, fastest: Step) -> Failed | Unmeasured:
 
 def _require_counting(case: Case, steps: list[Step]) -> None:
     counts: dict[str, int] = {}
-    for step in steps:
+    for step in (step for step in steps if not step.overflowed):
         for tensor in step.shares[0].tensors:
             if tensor.step_after is None or tensor.gradient_norm is None or not step.shares[0].optimizer_steps:
                 continue
@@ -138,7 +138,7 @@ def _moved(tensor: ProbedTensor, what: str, decoupled: bool, least_ulp: float) -
     idle = adam_step(before, np.zeros_like(before.weight), settings)
     if what == "moments":
         relative = 1e-4 + 4 * epsilon(record.dtype)
-        first = abs(after.first - idle.first) > relative * abs(idle.first)
+        first = abs(after.first - idle.first) > relative * abs(idle.first) + tensor.spacing[0]
         return np.asarray(first & (after.first != before.first) & (after.second > idle.second))
     resting = idle.weight if what == "weights" else before.weight * (1 - record.lr * decay)
     rounding = ROUNDING_ULPS * np.maximum(tensor.ulp, least_ulp) + 1e-4 * abs(resting - before.weight)

@@ -40,9 +40,10 @@ def workers_hold_the_inputs(case: Case) -> None:
 
     for _, batch in case.all_batches():
         for sample in batch.samples:
-            case.cover("prompts", recorded=1, compared=sample.prompt_id in prompts)
+            due = prompts.get(sample.prompt_id) if sample.encoded_prompt is None else sample.encoded_prompt.tolist()
+            case.cover("prompts", recorded=1, compared=due is not None)
             with case.check("prompt"):
-                _audit_prompt(batch, sample, prompts.get(sample.prompt_id))
+                _audit_prompt(batch, sample, due)
     if case.declared.omits("rows="):
         case.could_not_look("the training rows were not given, so they have no hash", "rows=")
     wanted = hashes.keys() | plan.pins.keys()

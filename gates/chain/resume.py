@@ -19,6 +19,8 @@ _WEAKER = (
 )
 _ADVICE = {
     "weights": "Save every trained tensor, in the dtype that it is trained in, and load it before training.",
+    "dtype": "Load the checkpoint into the dtype that was trained in.",
+    "loss_scale": "Save the scaler's state, and load it with the optimizer's.",
     "optimizer": "Save the optimizer's state, and load it after the optimizer is built.",
     "reference": "Take the reference from the initial weights before loading the checkpoint, or save it too.",
     "buffer": "Register the buffer as persistent, and save the model's whole state_dict.",
@@ -140,6 +142,9 @@ def _restoration(case: Case) -> dict[str, str]:
         if not saved.weights:
             raise Unmeasured("the checkpoint's weights were not recorded")
         case.measured.update(tensors_restored=len(saved.weights) + len(saved.optimizer), parts=sorted(saved.parts))
+        before, after = (start.settings.get("model.master_dtype") for start in (saver.start, loader.start))
+        if before != after:
+            lost.setdefault("dtype", f"the trained tensors were {before}, and are {after} after the restart")
         if saved.updates != held.updates:
             lost.setdefault("updates", f"it counts {held.updates} updates done for {saved.updates}")
         for found in state_differences(saved, held):

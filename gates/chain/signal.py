@@ -159,6 +159,13 @@ def reward_makes_a_gradient(case: Case) -> None:
         case.could_not_look(f"only {len(steps)} of {len(timeline.steps)} updates have a recorded gradient")
     case.measured["gradient_norms"] = [step.gradient_norm for step in timeline.steps]
     with_signal = [step for step in steps if has_signal(case, step)]
+    if overflowed := [step.index for step in steps if step.overflowed]:
+        case.measured["overflowed_updates"] = overflowed
+        if not (with_signal := [step for step in with_signal if not step.overflowed]):
+            raise Unmeasured(
+                f"the scaled gradient overflowed in update {some(overflowed, 8)}, and no other has a signal. Raise "
+                "--updates until the loss scale has settled, or start from a lower scale"
+            )
     moving = [step.index for step in steps if step.gradient_norm]
     if not with_signal:
         of_other_updates = TRAINED_ROWS.met(case) and not any(step.segments for step in steps)
@@ -201,6 +208,8 @@ def _nonfinite_rewards(timeline: Timeline) -> Iterator[Failed]:
 
 def _nonfinite_gradients(timeline: Timeline) -> Iterator[Failed]:
     for step in timeline.steps:
+        if step.overflowed and all(np.isfinite(joined([row.logprobs, *_loops(row)])).all() for row in step.segments):
+            continue  # the loss is sound, so a lower scale may cure it
         tensors = (tensor for share in step.shares for tensor in share.tensors)
         bad = list(dict.fromkeys(t.name for t in tensors if t.nonfinite or not math.isfinite(t.gradient_norm or 0)))
         if bad and step.segments and not step.trained_rows:
@@ -209,6 +218,10 @@ def _nonfinite_gradients(timeline: Timeline) -> Iterator[Failed]:
         elif bad:
             advice = "Look for 0 times infinity under the mask, an overflowing ratio or KL term, or too high a rate."
             yield Failed(step, f"the gradient is non-finite in {some(bad, 2)}", advice)
+
+
+def _loops(segment: Segment) -> list[Floats]:
+    return [] if segment.slopes is None else list(segment.slopes)
 
 
 def _has_advantage(timeline: Timeline, segment: Segment) -> bool:

@@ -183,4 +183,5 @@ def _probed(step: Step) -> dict[str, ProbedTensor]:
 
 def _at(tensor: ProbedTensor, at: np.ndarray) -> ProbedTensor:
     before, after = (AdamState(s.weight[at], s.first[at], s.second[at]) for s in (tensor.before, tensor.after))
-    return ProbedTensor(tensor.record, tensor.index[at], tensor.gradient[at], tensor.clipped[at], before, after)
+    gradients = tensor.gradient[at], tensor.clipped[at]
+    return ProbedTensor(tensor.record, tensor.index[at], *gradients, before, after, tensor.spacing[:, at])

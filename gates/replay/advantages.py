@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlqual.evidence import Batch, Floats, Step
+from rlqual.evidence import Batch, Floats, Step, joined
 from rlqual.evidence.declaration import LOOP, with_inferred
 from rlqual.evidence.trajectories import Segment, Trajectory, advantage_fields
 from rlqual.gates.case import Case, Failed, Unmeasured
@@ -16,9 +16,10 @@ from rlqual.gates.objective import TrainedBatch
 from rlqual.gates.phrases import some
 from rlqual.gates.replay.estimates import ROUNDING, Estimate, NamedEstimate
 from rlqual.gates.replay.hypotheses import Hypothesis, fit_slopes
-from rlqual.reference.advantages import BASELINES, DEVIATIONS, group_relative
+from rlqual.reference.advantages import BASELINES, DEVIATIONS, group_relative, normalized_then_summed
 from rlqual.reference.formulas import ESTIMATOR
 from rlqual.reference.registry import IN_FORCE
+from rlqual.reference.token_loss import KL_ESTIMATORS
 
 COMMON_EPSILONS = (0.0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 SUSPECT_RESIDUE = 0.01
@@ -100,6 +101,7 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
         raise Unmeasured("there is no reference for advantages that vary along a response")
     groups = [sample.group for sample in batch.samples]
     declared = Estimate(rewards, groups, str(objective.baseline), str(objective.std), objective.std_eps)
+    declared = _with_kl_penalty(case, batch, _with_each_normalized(case, batch, declared))
     if not _is_built_in(case):
         formula = IN_FORCE.get().find(ESTIMATOR, objective.estimator)
         declared = NamedEstimate(**vars(declared), formula=formula, objective=objective)
@@ -118,6 +120,30 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
                 case.measured["inferred"] = settings
                 return other
     return declared
+
+
+def _with_each_normalized(case: Case, batch: Batch, plain: Estimate) -> Estimate:
+    if not case.declared.objective.normalize_each_reward:
+        return plain
+    weights = case.declared.reward.weights
+    scores = [[(sample.rewards or {}).get(name) for sample in batch.samples] for name in weights]
+    totals, size = normalized_then_summed(scores, list(weights.values()), plain.groups, plain.eps)
+    rewards = [None if own is None else float(total) for own, total in zip(plain.rewards, totals, strict=True)]
+    return replace(plain, rewards=rewards, inherited=size)
+
+
+def _with_kl_penalty(case: Case, batch: Batch, plain: Estimate) -> Estimate:
+    objective = case.declared.objective
+    if not objective.kl_in_reward:
+        return plain
+    if objective.reward_kl_estimator not in KL_ESTIMATORS or any(one.reference_gaps is None for one in batch.samples):
+        raise Unmeasured(f"the KL term of the reward (`{objective.reward_kl_estimator}`) could not be computed again")
+    terms = [KL_ESTIMATORS[objective.reward_kl_estimator](joined([one.reference_gaps])).value for one in batch.samples]
+    penalties = [objective.kl_in_reward * float(own.sum()) for own in terms]
+    rewards = [None if own is None else own - less for own, less in zip(plain.rewards, penalties, strict=True)]
+    # k3 is a small difference of numbers near 1.
+    size = max(float(abs(own).sum()) + np.count_nonzero(own) * (objective.reward_kl_estimator == "k3") for own in terms)
+    return replace(plain, rewards=rewards, inherited=plain.inherited + objective.kl_in_reward * size)
 
 
 def _recorded(batch: Batch, declared: Estimate) -> Floats:
@@ -280,6 +306,9 @@ def _faults(batch: Batch, declared: Estimate) -> Iterator[tuple[str, str, Estima
         zeros: list[float | None] = [reward or 0.0 for reward in declared.rewards]
         advice = "Leave unscored rows out of the statistics, with advantage 0."
         yield "an unscored row is counted as reward 0", advice, replace(declared, rewards=zeros)
+    if declared.rewards != (given := [sample.reward for sample in batch.samples]):
+        cause = "they follow from the plain sum of the rewards, without the declared normalization or KL term"
+        yield cause, "Follow the setting to the estimator.", replace(declared, rewards=given)
     raw = [sample.raw_reward for sample in batch.samples]
     if any(reward is not None for reward in raw):
         yield "they follow from the unshaped rewards", "Shape the rewards first.", replace(declared, rewards=raw)
@@ -301,7 +330,7 @@ def _faults(batch: Batch, declared: Estimate) -> Iterator[tuple[str, str, Estima
 def _other_estimators(declared: Estimate) -> Iterator[tuple[str, str, Estimate]]:
     advice = "Make the estimator the declared one, or declare the one that you mean."
     for baseline in BASELINES:
-        for std in DEVIATIONS:
+        for std in (std for std in DEVIATIONS if std != "batch_advantages" or declared.std == "none"):
             other = Estimate(declared.rewards, declared.groups, baseline, std, declared.eps, episodes=declared.episodes)
             yield f"they are those of {other} (declared is {declared})", advice, other
     yield "epsilon is added to the variance, inside the root", advice, replace(declared, eps_inside_root=True)

@@ -21,7 +21,7 @@ _HOLDERS = {
 _MEANINGS = {"optimizer.eps": " (Adam's epsilon)", "reward.shaping": " (the length reward)"}
 # Found though not declared, these change what is trained on, and are often a library's default or a slip.
 _SUSPECT = (
-    *("sampling.top_k", "sampling.top_p", "sampling.other_filters", "model.dropout"),
+    *("sampling.top_k", "sampling.top_p", "sampling.other_filters", "sampling.suppressed_tokens", "model.dropout"),
     *("objective.mask_truncated", "data.drops_flat_groups", "data.passes", "optimizer.undecayed"),
 )
 

@@ -47,9 +47,10 @@ class _Pair(NamedTuple):
     def gaps(self, case: Case) -> Floats:
         """Less what a filter explains: it raises the sampler's values, within a bound."""
         gaps, sampling = joined([self.sampler]) - self.trainer, case.declared.sampling
-        if not sampling.filtered or case.declared.objective.score_centering:
+        if not sampling.filtered or case.declared.objective.score_centering or case.declared.objective.renormalised:
             return gaps
-        return gaps - np.clip(gaps, 0, np.inf if sampling.top_k else -np.log(sampling.top_p))
+        is_unbounded = sampling.top_k or sampling.min_p or sampling.suppressed_tokens
+        return gaps - np.clip(gaps, 0, np.inf if is_unbounded else -np.log(sampling.top_p))
 
 
 def _on_policy_pairs(timeline: Timeline, step: Step) -> Iterator[_Pair]:
@@ -148,7 +149,7 @@ def check_sampler(case: Case, noise: Noise) -> None:
     earlier = len(case.mismatches)
     for batch in case.continuous.batches:
         with case.check("sampler"):
-            pairs = _as_sampled(case, batch)
+            pairs = as_sampled(case, batch)
             drawn += [seen for _, seen in pairs]
             _check_batch(case, batch, pairs, noise.of_sampler(replays_of(case, batch)))
     filtered = any(spot.needs in FILTERS for spot in case.blind_spots.values())
@@ -156,11 +157,13 @@ def check_sampler(case: Case, noise: Noise) -> None:
         _check_draws(case, drawn)
     for timeline, step in case.all_steps():
         with case.check("on-policy"):
-            if not case.mismatches:  # a side that differs from the replay differs from the other side too
+            if not (
+                case.mismatches or case.declared.sampling.raw_logprobs
+            ):  # a side that differs from the replay differs from the other side too
                 _check_on_policy(case, timeline, step, noise, drawn)
 
 
-def _as_sampled(case: Case, batch: Batch) -> list[tuple[Trajectory, ReplayedSample]]:
+def as_sampled(case: Case, batch: Batch) -> list[tuple[Trajectory, ReplayedSample]]:
     """The samples that the replay scored, under the very weights that they claim to be drawn with."""
     replays = replays_of(case, batch)
     if len(replays) < len(batch.shares) and (replays or batch.index == case.continuous.batches[0].index):
@@ -192,16 +195,25 @@ def _check_batch(
     if not samples:
         return
     recorded = joined(sample.logprobs for sample, _ in pairs)
-    low, high = joined(seen.filtered_low for seen in samples), joined(seen.filtered_high for seen in samples)
-    gaps = recorded - np.clip(recorded, low, high)
+    gaps = sampler_gaps(case, pairs)
     allowance = allowance.with_dropout(case, gaps, samples)
     case.cover("sampled tokens", compared=len(gaps))
     within = allowance.admits(case, "sampler", gaps)
-    if within and (sampling.filtered or not _has_rival(case, batch, samples, recorded)):
+    if within and (sampling.filtered or sampling.raw_logprobs or not _has_rival(case, batch, samples, recorded)):
         return
     cause, advice, *keys = _explain(case, batch, samples, recorded, allowance)
     off = f"the sampler's log-probabilities are {allowance.describe(gaps)} from a plain forward pass"
     raise case.unless_left_out(Failed(batch, f"{off}; {cause}", advice), *keys)
+
+
+def sampler_gaps(case: Case, pairs: list[tuple[Trajectory, ReplayedSample]]) -> Floats:
+    """How far the sampler's log-probabilities, where it gave any, lie outside what the replay allows."""
+    samples = [seen for sample, seen in pairs if sample.logprobs is not None]
+    recorded = joined(sample.logprobs for sample, _ in pairs)
+    if case.declared.sampling.raw_logprobs:
+        return recorded - joined(seen.untempered for seen in samples)
+    low, high = joined(seen.filtered_low for seen in samples), joined(seen.filtered_high for seen in samples)
+    return np.asarray(recorded - np.clip(recorded, low, high))
 
 
 def _has_rival(case: Case, batch: Batch, samples: list[ReplayedSample], recorded: Floats) -> bool:

@@ -22,6 +22,7 @@ class Estimate:
     eps: float
     eps_inside_root: bool = False
     episodes: list[int | None] | None = None  # if the parts of one count once
+    inherited: float = 0.0  # the size of what the rewards were computed from, whose rounding they carry
 
     def centred_and_divisors(self) -> tuple[Floats, Floats]:
         if self.baseline == "none":
@@ -45,13 +46,14 @@ class Estimate:
         values = centred / divisors
         rounding = ROUNDING * np.array([largest[group] for group in self.groups]) / divisors
         rounding[self._exactly_flat()] = 0.0
+        rounding += 2 * ROUNDING * self.inherited / divisors
         return values, rounding * (1 + abs(values) * (self.std != "none")) + ROUNDING * abs(values)
 
     def gives(self, recorded: Floats) -> bool:
         values, tolerances = self.values_and_tolerances()
         # Rounding leaves the same on every member of a flat group.
         alike = all(np.ptp(recorded[members]) <= 1e-6 * tolerances[members].max() for members in self._flat_groups())
-        return alike and bool((abs(recorded - values) <= tolerances).all())
+        return (alike or self.inherited > 0) and bool((abs(recorded - values) <= tolerances).all())
 
     def fitted_eps(self, recorded: Floats) -> float:
         centred, divisors = replace(self, eps=0.0).centred_and_divisors()

@@ -38,6 +38,7 @@ class _Exercised:
     ratios: list[float] = field(default_factory=list)  # each update's least and greatest, of tokens with an advantage
     accumulated: bool = False
     sampler_mismatch: float = 0.0
+    dropped_off_policy: bool = False
     # How far from the evidence each other formula stays, in the update that shows it best, and whether that parts them.
     residuals: dict[str, float] = field(default_factory=dict)
     told_apart: set[str] = field(default_factory=set)
@@ -49,6 +50,10 @@ class _Exercised:
             self.with_signal.append(batch.step.index)
         ratios = batch.ratios[batch.credited]  # their slopes were checked, replayed or not
         self.ratios += [float(ratios.min()), float(ratios.max())]
+        if (objective := batch.declared.objective).off_policy_threshold is not None and batch.weights is not None:
+            unmasked = replace(objective, off_policy_threshold=None)
+            masked, whole = (batch.expected_slopes(batch.weights, own) for own in (objective, unmasked))
+            self.dropped_off_policy |= not np.array_equal(masked, whole)
         if not replayed:
             return
         self.accumulated |= any(segment.micro_batch != 0 for segment in batch.step.segments)
@@ -77,7 +82,7 @@ def gradient_replay(case: Case) -> None:
     seen, sizes = _Exercised(), _Sizes()
     note_trust(case)
     for timeline, step in case.all_steps():
-        if not step.segments:
+        if not step.segments or step.overflowed:
             continue
         for how in ("their slopes", "their gradient", "the sum of their passes"):
             case.cover(f"updates by {how}", recorded=1)
@@ -336,6 +341,8 @@ def _note_idle_ratios(case: Case, seen: _Exercised) -> None:
             case.did_not_arise("the clipped ratio: every update is on-policy")
         elif objective.name == "grpo" and 1 - objective.clip_low <= least and greatest <= 1 + objective.clip_high:
             case.did_not_arise("the clip's bounds: no ratio reached them")
+    if objective.off_policy_threshold is not None and not seen.dropped_off_policy:
+        case.did_not_arise("the off-policy mask: no row drifted so far")
     if _corrects_for_the_sampler(objective) and seen.sampler_mismatch < VISIBLE_MISMATCH:
         what = "importance weights" if objective.score_centering is None else "score centering"
         case.did_not_arise(f"{what}: the sampler's probabilities equal the trainer's, which leaves nothing to correct")

@@ -131,6 +131,9 @@ def _token_losses(declared: Hypothesis) -> Iterator[Hypothesis]:
     objective = declared.objective
     changes: list[Changes] = [
         *({"name": name} for name in IN_FORCE.get().names(LOSS)),
+        *({"ratio_level": level} for level in token_loss.RATIO_LEVELS),
+        {"top_entropy_quantile": 1.0},
+        {"off_policy_threshold": None},
         *({"kl_estimator": name} for name in token_loss.KL_ESTIMATORS),
         *({"importance": mode} for mode in token_loss.IMPORTANCE_MODES),
         *({"score_centering": name} for name in ("none", "tis", "mis")),

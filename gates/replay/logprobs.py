@@ -78,6 +78,10 @@ def _check_trainer(case: Case, step: Step, noise: Noise) -> None:
     case.count("tokens", len(recorded))
     case.cover("trained tokens", compared=len(recorded))
     if allowance.admits(case, "trainer", recorded - plain) and not far_closer(recorded, untempered, plain):
+        gaps = joined(segment.entropies for segment, _ in pairs) - joined(seen.entropies for _, seen in pairs)
+        if len(gaps) and not allowance.times(2).covers(gaps):
+            cause = f"the entropies by which the trainer masks tokens are {_off(gaps, allowance.times(2))}"
+            raise Failed(step, cause, "Take them of the distribution that the log-probabilities are from.")
         return
 
     fitted = next((replayed.temperature for replayed in replays if replayed and replayed.temperature), None)
@@ -134,7 +138,7 @@ def _check_old(case: Case, step: Step, noise: Noise) -> None:
     objective = case.declared.objective
     if objective.score_centering and case.declared.sampling.filtered:
         return  # renormalised over a support of their own, and that loss does not read them
-    reads_old = objective.name == "grpo" and not objective.score_centering
+    reads_old = objective.name in ("grpo", "cispo", "sapo", "vespo", "gmpo") and not objective.score_centering
     reads_old |= objective.importance != "none" or objective.kl_times_ratio
     seen = _seen_rows(case, step)
     rows = [one for one in seen if one.segment.old_logprobs is not None or (one.off_policy and reads_old)]
@@ -143,7 +147,7 @@ def _check_old(case: Case, step: Step, noise: Noise) -> None:
         raise Unmeasured("the trainer's log-probabilities were not recorded")
     if case.declared.omits("old_logprobs=") and any(one.segment.old_logprobs is None for one in rows):
         raise Unmeasured(NO_OLD_LOGPROBS, "old_logprobs=")
-    gaps = [one.sample.logprobs[one.offsets] - joined([values]) for one, values in zip(rows, old, strict=True)]
+    gaps = [one.sample.as_trained[one.offsets] - joined([values]) for one, values in zip(rows, old, strict=True)]
     if found := _disagreement(case, "old", rows, gaps, noise):
         segment, off = found
         is_current = segment.old_logprobs is None or np.array_equal(segment.old_logprobs, joined([segment.logprobs]))
@@ -203,7 +207,7 @@ def _note_unexercised(case: Case, noise: Noise) -> None:
         case.did_not_arise("a temperature other than 1")
     seen = [one for batch in case.continuous.batches for one in _replayed_samples(case, batch.index)]
     seen = [one for one in seen if one.initial is not None]
-    if seen and noise.allowance([]).covers(joined(s.logprobs for s in seen) - joined(s.initial for s in seen)):
+    if seen and noise.allowance([]).covers(joined(s.as_trained for s in seen) - joined(s.initial for s in seen)):
         case.did_not_arise("telling stale or initial log-probabilities from current ones: they moved too little")
 
 

@@ -12,6 +12,8 @@ from rlqual.gates.needs import RANDOM_REWARD, ROLLOUTS
 from rlqual.gates.phrases import some
 
 TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passed through float32
+# Likewise for a reward model, which is given one row at a time, and rounds otherwise than in a batch.
+MODEL_TOLERANCE, NARROW_MODEL_TOLERANCE = 2e-3, 0.1
 
 Rewards = Sequence[float | None]
 
@@ -23,7 +25,8 @@ def reward_replay(case: Case) -> None:
     if keyword := next(filter(declared.omits, ("reward=", "training.replay")), None):
         raise Unmeasured("the rewards were not scored again", keyword)
     ROLLOUTS.require(case)
-    case.measured["tolerance"] = TOLERANCE
+    by_model = MODEL_TOLERANCE if declared.reward.model_dtype == "float32" else NARROW_MODEL_TOLERANCE
+    tolerance = case.measured["tolerance"] = by_model if declared.reward.model_dtype else TOLERANCE
     recorded: set[float | None] = set()
     shaped = False
     for phase in case.arm.phases:
@@ -37,7 +40,7 @@ def reward_replay(case: Case) -> None:
                 if declared.trainer == LOOP and _is_unshaped(samples, replayed):
                     case.did_not_arise("the loop's shaping: `reward` gives the reward before it")
                     samples = [replace(sample, reward=sample.raw_reward) for sample in samples]
-                _check(batch, samples, replayed)
+                _check(batch, samples, replayed, tolerance)
                 case.count("completions", len(batch.samples))
                 case.cover("completions", compared=len(batch.samples))
     if not all(math.isfinite(reward or 0) for reward in recorded):
@@ -74,8 +77,8 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
     )
 
 
-def _check(batch: Batch, samples: list[Trajectory], replayed: Rescored) -> None:
-    if unstable := _mismatches(replayed.first, replayed.second):
+def _check(batch: Batch, samples: list[Trajectory], replayed: Rescored, tolerance: float) -> None:
+    if unstable := _mismatches(replayed.first, replayed.second, tolerance):
         at = unstable[0]
         raise Failed(
             batch,
@@ -86,22 +89,26 @@ def _check(batch: Batch, samples: list[Trajectory], replayed: Rescored) -> None:
             "random",
         )
     recorded = [sample.reward for sample in samples]
-    if wrong := _mismatches(recorded, replayed.shaped):
+    if wrong := _mismatches(recorded, replayed.shaped, tolerance):
         at = wrong[0]
         cause, advice = _explain(samples, replayed, wrong)
         example = f"sample {samples[at].id} has {_number(recorded[at])} for {_number(replayed.shaped[at])}"
-        example += _which(_changed_functions(samples, replayed), replayed)
+        example += _which(_changed_functions(samples, replayed, tolerance), replayed)
         raise Failed(batch, f"{cause} ({len(wrong)} of {len(samples)} differ; {example})", advice)
-    if changed := _changed_functions(samples, replayed):
+    if changed := _changed_functions(samples, replayed, tolerance):
         cause = f"the total reward is right, but not what {some(f'`{name}`' for name in changed)} gave"
         raise Failed(batch, cause, "Keep each function's scores in its own column.")
 
 
-def _changed_functions(samples: list[Trajectory], replayed: Rescored) -> list[str]:
+def _changed_functions(samples: list[Trajectory], replayed: Rescored, tolerance: float) -> list[str]:
     known = {
         name: scores for name, scores in replayed.functions.items() if all(name in (s.rewards or {}) for s in samples)
     }
-    return [name for name, scores in known.items() if _mismatches([(s.rewards or {})[name] for s in samples], scores)]
+    return [
+        name
+        for name, scores in known.items()
+        if _mismatches([(s.rewards or {})[name] for s in samples], scores, tolerance)
+    ]
 
 
 def _which(names: list[str], replayed: Rescored) -> str:
@@ -123,8 +130,8 @@ def _explain(samples: list[Trajectory], replayed: Rescored, wrong: list[int]) ->
     plain = [sum(score or 0 for score in scores) for scores in zip(*replayed.functions.values(), strict=True)]
     if len(replayed.functions) > 1 and holds(raw, plain) and not holds(raw, replayed.first):
         return "the functions are added up without their weights", "Multiply each function's score by its weight."
-    ordered = (sorted(side, key=lambda one: -math.inf if one is None else one) for side in (recorded, replayed.shaped))
-    if len(wrong) > 1 and not _mismatches(*ordered):
+    ours, theirs = (sorted(own, key=lambda r: -math.inf if r is None else r) for own in (recorded, replayed.shaped))
+    if len(wrong) > 1 and not _mismatches(ours, theirs):
         cause = "the rewards are permuted, and belong to other rows"
         return cause, "Reorder the rewards whenever the rows are reordered."
     if holds(raw, replayed.first) and any(sample.raw_reward is not None for sample in samples):
@@ -142,8 +149,8 @@ def _explain(samples: list[Trajectory], replayed: Rescored, wrong: list[int]) ->
     return cause, "Check which text and row fields it is handed."
 
 
-def _mismatches(some: Rewards, others: Rewards) -> list[int]:
-    allowed = TOLERANCE * max((abs(value) for value in others if value and math.isfinite(value)), default=0.0)
+def _mismatches(some: Rewards, others: Rewards, tolerance: float = TOLERANCE) -> list[int]:
+    allowed = tolerance * max((abs(value) for value in others if value and math.isfinite(value)), default=0.0)
     return [
         at
         for at, (a, b) in enumerate(zip(some, others, strict=True))

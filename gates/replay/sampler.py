@@ -1,10 +1,13 @@
 """sampler-weights: the sampler held the policy that it claims, and all replicas agree."""
 
+import numpy as np
+
 from rlqual.evidence import Batch, Step, Timeline
 from rlqual.evidence.records import Rollout, SamplerReport
 from rlqual.gates.case import Case, Failed, Place, Unmeasured
 from rlqual.gates.needs import ROLLOUTS, needs
 from rlqual.gates.phrases import some
+from rlqual.gates.replay.staleness import judge_by_logprobs
 
 Versions = dict[int, dict[str, str]]  # the weights' fingerprints, by the updates in them
 
@@ -71,17 +74,14 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
         raise Unmeasured(f"the trainer's weights of step {claimed} were not recorded")
     due = versions[claimed]
     trained = {tensor.name for step in timeline.steps[:1] for tensor in step.shares[rank].tensors if tensor.trainable}
+    if rollout.sampler.engine:
+        return _check_engine(case, batch, rank, versions, trained)
     for call in rollout.sampler.calls:
         _check_adapter(batch, call, trained)
         held = call.fingerprints
         comparable = {name for name, mark in due.items() if _dtype(held.get(name, "")) == _dtype(mark)}
         case.cover("tensors", recorded=len(due), compared=len(comparable))
-        if stale := [name for name in due if name in comparable and held[name] != due[name]]:
-            like = [step for step, marks in versions.items() if all(held[name] == marks.get(name) for name in stale)]
-            where = "" if trained <= set(stale) else f"in {len(stale)} tensors ({some(stale, 1)}) "
-            found = f"{where}the weights of " + (f"step {like[0]}" if like else "no step of this run")
-            advice = f"{_SYNC} {_LAG}" if like and case.declared.omits("sampling.lag") else _SYNC
-            raise Failed(batch, f"worker {rank}'s sampler holds {found}, and claims those of step {claimed}", advice)
+        _require_due(case, batch, rank, {name: held[name] for name in due if name in comparable}, versions, trained)
         if unread := [name for name in due if name not in comparable]:
             raise Unmeasured(
                 f"the sampler holds {len(unread)} of {len(due)} tensors under other names or dtypes ({some(unread, 1)})"
@@ -91,6 +91,55 @@ def _check_rollout(case: Case, timeline: Timeline, batch: Batch, rollout: Rollou
     case.count("rollouts")
     case.cover("rollouts", compared=1)
     return due != versions.get(0)
+
+
+def _require_due(
+    case: Case, batch: Batch, rank: int, held: dict[str, str], versions: Versions, trained: set[str]
+) -> None:
+    claimed = batch.shares[rank].policy_version
+    if stale := [name for name, mark in held.items() if mark != versions[claimed][name]]:
+        like = [step for step, marks in versions.items() if all(held[name] == marks.get(name) for name in stale)]
+        where = "" if trained <= set(stale) else f"in {len(stale)} tensors ({some(stale, 1)}) "
+        found = f"{where}the weights of " + (f"step {like[0]}" if like else "no step of this run")
+        advice = f"{_SYNC} {_LAG}" if like and case.declared.omits("sampling.lag") else _SYNC
+        raise Failed(batch, f"worker {rank}'s sampler holds {found}, and claims those of step {claimed}", advice)
+
+
+def _check_engine(case: Case, batch: Batch, rank: int, versions: Versions, trained: set[str]) -> bool:
+    """An engine may keep a tensor quantised or laid out otherwise. Its first rollout shows which compare."""
+    rollout, first = batch.shares[rank], case.continuous.batches[0].shares[rank]
+    assert rollout.sampler is not None
+    due, initial = versions[rollout.policy_version], _versions(case.continuous, rank).get(first.policy_version, {})
+    alike = {
+        name for name, mark in (first.sampler or rollout.sampler).fingerprints.items() if initial.get(name) == mark
+    }
+    alike -= rollout.sampler.probes.keys()
+    held = {name: mark for name, mark in rollout.sampler.fingerprints.items() if name in alike}
+    _require_due(case, batch, rank, held, versions, trained)
+    merged = [name for name in rollout.merged if name in rollout.sampler.probes and _holds(first, first, name)]
+    if stale := [name for name in merged if not _holds(rollout, rollout, name)]:
+        what = "no adapter" if all(_holds(rollout, first, name) for name in stale) else "another version of the adapter"
+        cause = (
+            f"worker {rank}'s sampler has {what} merged into {len(stale)} of {len(merged)} tensors ({some(stale, 1)})"
+        )
+        raise Failed(batch, f"{cause}, and claims the weights of step {rollout.policy_version}", _SYNC)
+    read = held.keys() | {part for name in merged for part in rollout.merged[name].parts}
+    case.cover("tensors", recorded=len(trained), compared=len(trained & read))
+    if unread := sorted(trained - read):
+        lack = f"{len(unread)} trained tensors ({some(unread, 1)}) could not be read inside {rollout.sampler.engine}"
+        return judge_by_logprobs(case, case.declared.unsaved.get("engine", lack))
+    case.count("rollouts")
+    case.cover("rollouts", compared=1)
+    moved = any(due[name] != initial[name] for name in held)
+    return moved or not all(_holds(rollout, first, name) for name in merged)
+
+
+def _holds(sampled: Rollout, due: Rollout, name: str) -> bool:
+    """Whether the sampler of one rollout has the merged weight that was due in another."""
+    if sampled.sampler is None or name not in sampled.sampler.probes or name not in due.merged:
+        return False
+    merged = due.merged[name]
+    return bool((abs(np.subtract(sampled.sampler.probes[name], merged.values)) <= merged.tolerances).all())
 
 
 def _check_adapter(batch: Batch, sampler: SamplerReport, trained: set[str]) -> None:

@@ -72,7 +72,8 @@ def responses_end_as_declared(case: Case) -> None:
 
 
 def has_turns(case: Case) -> bool:
-    return any(len(sample.spans) > 1 for _, batch in case.all_batches() for sample in batch.samples)
+    samples = (sample for _, batch in case.all_batches() for sample in batch.samples)
+    return any(len(sample.spans) > 1 or sample.encoded_prompt is not None for sample in samples)
 
 
 def _lengths(sample: Trajectory) -> list[int]:
@@ -89,11 +90,16 @@ def _check_ending(case: Case, batch: Batch, sample: Trajectory, longest: Integer
             found = f"end token (id {stop[0]}" if len(stop) == 1 else f"stop sequence (ids {stop}"
             position = start + early[0] - sample.prompt_length
             raise Failed(batch, f"{which} goes on after its first {found}, position {position})", _STOPS)
+    for position in () if sample.string_stops is None else sample.string_stops:
+        if position + 1 not in [end for _, end in spans]:
+            cause = f"{which} goes on after a stop string (position {position - sample.prompt_length})"
+            raise Failed(batch, cause, _STOPS)
     start, end = spans[-1] if spans else (sample.prompt_length, sample.prompt_length)
-    limit, is_stopped = sampling.max_new_tokens, sampling.is_stopped(sample.tokens[start:end])
+    limit, is_stopped = sampling.max_new_tokens, sampling.stops_at(sample, start, end)
     is_at_a_limit = len(sample.completion) >= (limit or 0)
     if longest is not None:
         is_at_a_limit = limit in _lengths(sample)[:3] or bool((longest == _lengths(sample)).any())
+    is_at_a_limit |= len(sample.tokens) >= (sampling.max_context or np.inf)
     if end < len(sample.tokens):  # the policy did not end it, unless the mask hides that it did
         tail = len(sample.tokens) - end
         hidden = any(

@@ -15,11 +15,13 @@ from rlqual.reference.tolerances import SMALLEST_NORMAL, epsilon
 
 NORM = 2e-3  # relative; a float32 norm over millions of values
 SWALLOWED = 0.5
+_PATIENCE = 4  # updates; DeepSpeed lets an overflow pass before it lowers the scale
 
 _UNTOUCHED = "Let nothing but the optimizer's one step an update change the weights and its state."
 WEIGHT_ULPS = 2.0
 SIGNED_MEAN_ULPS = 0.85  # rounding the decay's factor to float32 alone can shift the mean by about 0.65
 ARITHMETIC = 1e-4  # relative; a kernel may round 1 - beta2 to float32
+FAST_ARITHMETIC = 1e-3  # the 8-bit kernels take approximate powers and quotients
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,16 @@ class _Stepped:
     settings: AdamSettings
 
     def expected_weight(self) -> Floats:
-        return adam_weight(self.tensor.before.weight, self.tensor.after.first, self.tensor.after.second, self.settings)
+        tensor, moments = self.tensor, self.tensor.after[1:]
+        if tensor.record.quantised:  # the step is taken before they are rounded
+            moments = adam_moments(tensor.before, tensor.clipped, self.settings)
+        return adam_weight(tensor.before.weight, *moments, self.settings)
 
     def errors(self) -> tuple[Floats, Floats]:
         """In units in the last place, positive away from zero; and what the step's own rounding explains."""
         tensor, expected = self.tensor, self.expected_weight()
-        own = (ARITHMETIC + 4 * epsilon(tensor.record.dtype)) * abs(expected - tensor.before.weight)
+        arithmetic = FAST_ARITHMETIC if tensor.record.quantised else ARITHMETIC
+        own = (arithmetic + 4 * epsilon(tensor.record.dtype)) * abs(expected - tensor.before.weight)
         away = np.where(tensor.before.weight < 0, -1, 1)
         return (tensor.after.weight - expected) * away / tensor.ulp, own / tensor.ulp
 
@@ -43,8 +49,8 @@ class _Stepped:
         rounding, underflow = epsilon(tensor.record.dtype), SMALLEST_NORMAL.get(tensor.record.dtype, 2.0**-126)
         relative = ARITHMETIC + 4 * rounding
         fed = abs(tensor.clipped) + (0 if settings.decoupled else settings.weight_decay * abs(before.weight))
-        first_limit = relative * (abs(before.first) + (1 - settings.betas[0]) * fed) + underflow
-        second_limit = relative * second + rounding * (fed**2 + before.second) + underflow
+        first_limit = relative * (abs(before.first) + (1 - settings.betas[0]) * fed) + underflow + tensor.spacing[0]
+        second_limit = relative * second + rounding * (fed**2 + before.second) + underflow + tensor.spacing[1]
         holds = (abs(tensor.after.first - first) <= first_limit) & (abs(tensor.after.second - second) <= second_limit)
         return bool(holds.all())
 
@@ -89,6 +95,9 @@ def update_replay(case: Case) -> None:
 
 
 def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTensor]) -> None:
+    if update.overflowed:
+        _check_skipped(case, step, update, tensors)
+        return
     norm = update.gradient_norm or 0.0
     if not math.isfinite(norm):
         raise Unmeasured(f"the gradient of update {step.index} is not finite")
@@ -117,6 +126,17 @@ def _check_step(case: Case, step: Step, update: Update, tensors: list[ProbedTens
             raise Failed(step, *_explain_weights(stepped, errors))
     with case.check("rounding"):
         _check_not_swallowed(case, step, [one.tensor for one in stepped])
+
+
+def _check_skipped(case: Case, step: Step, update: Update, tensors: list[ProbedTensor]) -> None:
+    case.count("skipped_steps")
+    if changed := [tensor.record.name for tensor in tensors if not np.array_equal(tensor.before, tensor.after)]:
+        cause = f"the scaled gradient overflowed, and yet the step changed {some(changed, 2)}"
+        raise Failed(step, cause, "Step through the scaler, which skips such an update.")
+    worker = step.workers[0]
+    scales = [worker.updates[at].loss_scale for at in range(step.index, step.index + _PATIENCE) if at in worker.updates]
+    if len(scales) == _PATIENCE and len(set(scales)) == 1:
+        case.warn("optimizer", f"The loss scale stays at {update.loss_scale:g} after an overflow, so more may follow.")
 
 
 def _has_gradient(tensor: ProbedTensor) -> bool:
@@ -170,8 +190,14 @@ def _check_rate(case: Case, step: Step, tensor: str, used: float) -> None:
         needs = "optimizer.lr" if declared.lr is None else "optimizer.schedule"
         raise Unmeasured("the schedule is not known, so each step was replayed at the rate that it used", needs)
     due = peak if rate is None else rate * scale
-    if math.isclose(used, due, rel_tol=1e-6, abs_tol=1e-9 * (declared.lr or 0)):
-        return
+    # Trainers differ on whether the schedule waits while steps are skipped.
+    timeline = case.continuous if step.phase == "continuous" else case.restarted
+    waited = scheduled_rate(
+        case.declared, step.index, sum(s.overflowed for s in timeline.steps if s.index < step.index)
+    )
+    for allowed in (due, due if waited is None else waited * scale):
+        if math.isclose(used, allowed, rel_tol=1e-6, abs_tol=1e-9 * (declared.lr or 0)):
+            return
     cause = f"the learning rate used at step {step.index} is {used:.6g}, and the declared schedule gives "
     cause += f"at most {due:.5g}" if rate is None else f"{due:.6g}"
     rates = [t.lr or 0.0 for one in case.continuous.steps for t in one.shares[0].tensors if t.name == tensor]

@@ -7,7 +7,9 @@ from typing import Literal
 
 from rlqual.errors import OWN_BUG, RlqualError, is_own_error
 
-UNOBSERVED = "It must train with TRL's GRPOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
+UNOBSERVED = (
+    "It must train with TRL's GRPOTrainer or RLOOTrainer, or call rlqual.recorder.start (see docs/recorder.md)."
+)
 
 
 def explain(error: BaseException) -> tuple[str, Literal["error", "own bug"]]:

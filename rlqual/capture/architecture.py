@@ -15,7 +15,7 @@ from rlqual.evidence.snapshots import Architecture
 from rlqual.models.forward import damped_loop, is_transformers, loop_mix, unwrapped
 from rlqual.tensors.shards import dtype_name, saved_buffers, stock_name
 
-_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "kernels", "rlqual")
+_LIBRARIES = ("torch", "transformers", "peft", "accelerate", "kernels", "deepspeed", "rlqual")
 
 
 def stock_twin(model: nn.Module) -> tuple[Architecture, list[str]]:
@@ -77,7 +77,7 @@ def _describe(model: nn.Module) -> Architecture:
 
 def _shapes(model: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
     tensors = dict(model.named_parameters()) | saved_buffers(model)
-    return {(stock_name(name), tuple(tensor.shape)) for name, tensor in tensors.items()}
+    return {(stock_name(name), tuple(getattr(tensor, "ds_shape", tensor.shape))) for name, tensor in tensors.items()}
 
 
 def _foreign_code(model: nn.Module) -> Iterator[str]:

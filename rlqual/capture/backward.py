@@ -44,7 +44,9 @@ class BackwardWatch:
         batch.on_slopes = functools.partial(self._enter, len(self._pass_of))
         self._pass_of.append(len(self._pass_of))
 
-    def finish(self, batches: Sequence[MicroBatch]) -> PassGradients:
+    def finish(self, batches: Sequence[MicroBatch], loss_scale: float = 1.0) -> PassGradients:
+        for batch in batches:
+            batch.unscale(loss_scale)
         replayed = self.coordinates.replayed
         starts = dict(zip(replayed, np.cumsum([0, *map(len, replayed.values())]), strict=False))
         passes = sorted({self._pass_of[number] for number, _, _ in self._added})
@@ -52,7 +54,7 @@ class BackwardWatch:
         with np.errstate(all="ignore"):
             for number, name, values in self._added:
                 columns = slice(starts[name], starts[name] + len(values))
-                gradients[passes.index(self._pass_of[number]), columns] += values.cpu().numpy()
+                gradients[passes.index(self._pass_of[number]), columns] += values.cpu().numpy() / loss_scale
         served = [passes.index(own) if own in passes else -1 for own in self._pass_of]
         # A gradient that came by no recorded tensor may be that of any micro-batch without slopes.
         if set(range(len(passes))) <= {own for own, batch in zip(served, batches, strict=True) if batch.has_slopes}:

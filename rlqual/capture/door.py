@@ -18,6 +18,7 @@ from rlqual.capture.coordinates import Coordinates
 from rlqual.capture.digests import combine, sha256s
 from rlqual.capture.heldout import Heldout, narrowest_dtype
 from rlqual.capture.ledger import Ledger
+from rlqual.capture.merged import merged_weights
 from rlqual.capture.micro_batch import Forward, ForwardWatch, MicroBatch
 from rlqual.capture.probes import StepProbe, probe_reference, probed_weights
 from rlqual.capture.prompts import undisturbed_generators
@@ -106,7 +107,7 @@ class Capture:
         self.updates_done = updates_done
         frozen = None if reference is None else TensorSource(unwrap_model(reference))
         live = self._live = LiveState(self.source, unwrap_optimizer(optimizer), scheduler, frozen, state)
-        self._step_hook = live.optimizer.register_step_pre_hook(lambda *_: self._before_step())
+        self._step_hook = live.optimizer.register_step_pre_hook(self._before_step)
         now = fingerprints(self.source.weights())
         digests = self._initial_digests if now == self._initial_fingerprints else None
         self.start.save(
@@ -146,9 +147,9 @@ class Capture:
             self.start.add_prompts({name: ids for own in from_every_rank(encoded) for name, ids in own.items()})
         self.start.add_rows(sample.prompt_id for sample in samples)
         version = self.updates_done if policy_version is None else policy_version
-        rollout = records.Rollout(
-            index, self.updates_done, version, sampler, self._as_sampler_holds(sampler), flattened
-        )
+        merged = merged_weights(self.source, sampler) if sampler and sampler.probes else {}
+        cast = self._as_sampler_holds(sampler)
+        rollout = records.Rollout(index, self.updates_done, version, sampler, cast, flattened, merged)
         samples = self._with_text(index, samples)
         if not flattened:
             self._samples[index] = samples
@@ -170,16 +171,17 @@ class Capture:
         if self._plan and not self._plan.snapshots.settings:
             self._plan.snapshots.settings = module_settings(self.model)
 
-    def gradient(self) -> None:
+    def gradient(self, loss_scale: float | None = None) -> None:
         """When the gradient is accumulated and reduced, and not yet clipped."""
         index, batches = self.updates_done + 1, [batch for batch, _ in self._passes]
-        self._backward_drew = self._backward.drew
-        write_arrays(self._folder.arrays("passes", index), vars(self._backward.finish(batches)))
+        self._backward_drew, self._loss_scale = self._backward.drew, loss_scale
+        write_arrays(self._folder.arrays("passes", index), vars(self._backward.finish(batches, loss_scale or 1.0)))
         self._segments = self._identified_segments(batches)
         draws = [batch.draw(forward) if forward and forward.drew else None for batch, forward in self._passes]
         if self.start.is_open("model.dropout") and any(from_every_rank(any(draws))):
             self.start.infer({"model.dropout": True})
-        self._probe = StepProbe(self.source.weights(), self._live.optimizer, self._backward.coordinates.probed)
+        probed = self._backward.coordinates.probed
+        self._probe = StepProbe(self.source.weights(), self._live.optimizer, probed, loss_scale or 1.0)
         if self.declared.objective.reference_sync_every and self._live.reference:
             write_arrays(
                 self._folder.arrays("reference", index), vars(probe_reference(self._live.reference, self.source))
@@ -187,6 +189,7 @@ class Capture:
         if self._plan:
             started, segments = time.monotonic(), self._segments
             has_signal = any(len(one.trained) and advantage_of(one, self.ledger.sample_of(one)) for one in segments)
+            has_signal &= loss_scale is None or self._probe.is_finite
             declared_draws = draws if self.declared.model.dropout else []
             rollouts = {one.rollout for one in segments}
             self._plan.update(index, has_signal, rollouts, declared_draws, self.declared, self._forward)
@@ -212,6 +215,7 @@ class Capture:
             seconds=time.monotonic() - self._clock,
             backward_drew=self._backward_drew,
             gave_router_logits=self._forward.gave_router_logits,
+            loss_scale=self._loss_scale,
         )
         write_arrays(self._folder.arrays("probes", update.index), vars(probes))
         write_record(self._folder.record("segments", update.index), self._segments)
@@ -305,6 +309,7 @@ class Capture:
         packed = any(batch.is_packed for batch in batches)
         return self.ledger.identify(segments, packed, self.declared.objective.mask_truncated)
 
-    def _before_step(self) -> None:
+    def _before_step(self, optimizer: Any, _: Any, keywords: Mapping[str, Any]) -> None:
         if self._probe is not None:
-            self._probe.before_step()
+            divisor = keywords.get("grad_scale", getattr(optimizer, "grad_scale", None))
+            self._probe.before_step(1.0 if divisor is None else float(divisor))

@@ -1,6 +1,8 @@
 """Watches calls of transformers' `generate`: the model, the settings in force, and each token's probability."""
 
+import copy
 import functools
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -37,7 +39,6 @@ _OTHER_FILTERS: dict[str, object] = {
     "no_repeat_ngram_size": 0,
     "bad_words_ids": [],
     "sequence_bias": [],
-    "suppress_tokens": [],
     "begin_suppress_tokens": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
@@ -126,36 +127,82 @@ def watch_generate(policy: nn.Module) -> Iterator[Generated]:
         return
     mixin = module.GenerationMixin
     generate, get_processors = mixin.generate, mixin._get_logits_processor
+    batching = getattr(module, "ContinuousMixin", None)
+    generate_batch: Any = getattr(batching, "generate_batch", None)
     prefix = next((f"{name}." for name, part in policy.named_modules() if name and isinstance(part, mixin)), "")
     prefix = "" if isinstance(policy, mixin) else prefix
     taps: list[_Tap] = []
+    running: list[nn.Module] = []
 
     @functools.wraps(get_processors)
     def tapped_processors(model: Any, generation_config: Any, *arguments: Any, **keywords: Any) -> Any:
         processors = theirs(get_processors, model, generation_config, *arguments, **keywords)
+        if not running:  # continuous batching asks too, and calls them with other arguments
+            return processors
         neftune = max(vars(module).get("neftune_noise_alpha") or 0 for module in model.modules())
         mask = (keywords.get("model_kwargs") or {}).get("attention_mask")
         taps.append(_Tap(generation_config, mask, neftune))
         return type(processors)([*processors, taps[-1]])
 
+    def note(report: SamplerReport) -> None:
+        fingerprints = {prefix + name: mark for name, mark in report.fingerprints.items()}
+        generated.note(SamplerReport(fingerprints, [prefix + name for name in report.ran], report.settings))
+
     @functools.wraps(generate)
     def watched_generate(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        return watched(model, functools.partial(generate, model), *arguments, **keywords)
+
+    def watched(model: Any, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if model in running:
+            return theirs(method, *arguments, **keywords)
         taps.clear()
-        with watch_sampler(model) as report:
-            output = theirs(generate, model, *arguments, **keywords)
+        with watch_sampler(model) as report, ExitStack() as call:
+            running.append(model)
+            call.callback(running.pop)
+            output = theirs(method, *arguments, **keywords)
         if len(taps) == 1:
             report.settings.update(taps[0].settings())
             generated.drawn += taps[0].drawn(getattr(output, "sequences", output))
-        fingerprints = {prefix + name: mark for name, mark in report.fingerprints.items()}
-        ran = [prefix + name for name in report.ran]
-        generated.note(SamplerReport(fingerprints, ran, report.settings))
+        note(report)
         return output
 
+    def watched_batch(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = theirs(inspect.signature(generate_batch).bind, model, *arguments, **keywords)
+        if batching_config := copy.copy(call.arguments.get("continuous_batching_config")):
+            batching_config.return_logprobs = True  # which changes no draw
+            call.arguments["continuous_batching_config"] = batching_config
+        with watch_sampler(model) as report:
+            outputs = theirs(generate_batch, *call.args, **call.kwargs)
+        report.settings.update(_settings(call.arguments.get("generation_config") or model.generation_config))
+        for one in outputs.values():
+            logprobs = one.logprobs if len(one.logprobs) == len(one.generated_tokens) else None
+            generated.drawn.append(Trajectory.of(one.prompt_ids, one.generated_tokens, logprobs=logprobs))
+        note(report)
+        return outputs
+
+    watchers: list[Any] = [(mixin, "generate", watched_generate), (mixin, "_get_logits_processor", tapped_processors)]
+    if generate_batch:
+        watchers.append((batching, "generate_batch", watched_batch))
+    if isinstance(policy, mixin) and "generate" in vars(policy):  # FSDP2 binds the class's method, to gather first
+        watchers.append((policy, "generate", functools.partial(watched, policy, policy.generate)))
     with ExitStack() as undo:
-        for name, watcher in (("generate", watched_generate), ("_get_logits_processor", tapped_processors)):
-            undo.callback(setattr, mixin, name, getattr(mixin, name))
-            setattr(mixin, name, watcher)
+        for owner, name, watcher in watchers:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, watcher)
         yield generated
+
+
+def _settings(config: Any, neftune: float = 0.0) -> dict[str, Any]:
+    settings = {
+        "sampling.temperature": float(config.temperature or 1.0) if config.do_sample else 0.0,
+        "sampling.top_p": float(config.top_p or 1.0),
+        "sampling.top_k": max(0, config.top_k or 0),
+        "sampling.max_new_tokens": config.max_new_tokens,
+        "sampling.stop_tokens": token_list(config.eos_token_id),
+        "sampling.suppressed_tokens": sorted(token_list(config.suppress_tokens)),
+        "sampling.other_filters": other_filters(vars(config) | {"neftune_noise_alpha": neftune}),
+    }
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 class _Tap:
@@ -177,16 +224,7 @@ class _Tap:
         return scores
 
     def settings(self) -> dict[str, Any]:
-        config = self._config
-        settings = {
-            "sampling.temperature": float(config.temperature or 1.0) if config.do_sample else 0.0,
-            "sampling.top_p": float(config.top_p or 1.0),
-            "sampling.top_k": max(0, config.top_k or 0),
-            "sampling.max_new_tokens": config.max_new_tokens,
-            "sampling.stop_tokens": token_list(config.eos_token_id),
-            "sampling.other_filters": other_filters(vars(config) | {"neftune_noise_alpha": self._neftune}),
-        }
-        return {key: value for key, value in settings.items() if value is not None}
+        return _settings(self._config, self._neftune)
 
     def drawn(self, sequences: Tensor) -> list[Trajectory]:
         if self._distribution is None or (self._config.num_beams or 1) > 1 or not self._prompt_width:

@@ -7,12 +7,9 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
-from rlqual.evidence.arrays import Integers
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.layout import WorkerFolder
-from rlqual.evidence.trajectories import Segment, Trajectory, begin_alike
+from rlqual.evidence.trajectories import Segment, Trajectory, begin_alike, shared_start
 from rlqual.tensors.ranks import from_every_rank, rank_and_world_size
 
 Key = tuple[int, int]  # rollout and sample
@@ -141,7 +138,7 @@ class _Index:
 
         def unlikeness(at: int) -> tuple[float, ...]:
             other = known[at]
-            shared = 0 if same else _shared_start(other.tokens, segment.tokens)
+            shared = 0 if same else shared_start(other.tokens, segment.tokens)
             gap = abs((other.advantage or 0.0) - (segment.advantage or 0.0))
             return _targets(other) != targets, at != place, gap, -shared, at
 
@@ -154,7 +151,3 @@ def _up_to_last_target(segment: Segment) -> bytes:
 
 def _targets(segment: Segment) -> bytes:
     return segment.tokens[segment.trained[(segment.trained >= 0) & (segment.trained < len(segment.tokens))]].tobytes()
-
-
-def _shared_start(tokens: Integers, others: Integers) -> int:
-    return int(np.argmin(np.append(tokens[: len(others)] == others[: len(tokens)], False)))

@@ -13,6 +13,7 @@ from rlqual.errors import RecorderError
 from rlqual.evidence.arrays import Floats, Integers, integers
 from rlqual.evidence.snapshots import DropoutDraw
 from rlqual.evidence.trajectories import Segment, advantage_fields
+from rlqual.models.forward import is_transformers, unwrapped
 from rlqual.tensors.generators import devices_of, generators_sha256, read_generators
 
 UNKNOWN = -1, -1  # a segment's rollout and sample, until its tokens tell them
@@ -42,6 +43,7 @@ class MicroBatch:
         advantages: Tensor | None = None,  # [row], [segment], or per token
         old_logprobs: Tensor | None = None,
         ref_logprobs: Tensor | None = None,
+        entropies: Tensor | None = None,
         samples: Sequence[tuple[int, int]] | None = None,  # each segment's rollout and sample, if the trainer knows
     ) -> None:
         self.samples = samples
@@ -51,6 +53,7 @@ class MicroBatch:
         self._starts = [self._starts_in(row) for row in range(len(self._ids))]
         self._logprobs = None if logprobs is None else _by_loop(logprobs)[-1]
         self._old, self._ref = (None if given is None else _by_loop(given)[0] for given in (old_logprobs, ref_logprobs))
+        self._entropies = None if entropies is None else _by_loop(entropies)[0]
         self._slopes: Floats | None = None
         self._advantages: Floats | None = None
         if advantages is not None:
@@ -64,6 +67,10 @@ class MicroBatch:
     @property
     def has_slopes(self) -> bool:
         return self._slopes is not None
+
+    def unscale(self, loss_scale: float) -> None:
+        if self._slopes is not None:
+            self._slopes = self._slopes / np.float32(loss_scale)
 
     def had_no_backward(self) -> None:
         if self._slopes is None and self._slopes_shape:
@@ -136,6 +143,7 @@ class MicroBatch:
             old_logprobs=own(self._old),
             ref_logprobs=own(self._ref),
             slopes=own(self._slopes),
+            entropies=own(self._entropies),
             **advantage_fields(advantages),
         )
 
@@ -154,6 +162,11 @@ class ForwardWatch:
         self.dtype: str | None = None
         self.autocast = False
         embedding = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+        if is_transformers(model):  # a vision tower's may come first
+            embedding = next(
+                (own for own in unwrapped(model).get_input_embeddings().modules() if isinstance(own, nn.Embedding)),
+                embedding,
+            )
         self.gave_router_logits = False
         self._hooks = [] if embedding is None else [embedding.register_forward_pre_hook(_Unshared(self._note))]
         if hasattr(getattr(model, "config", None), "output_router_logits"):

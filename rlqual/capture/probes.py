@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 from torch import Tensor
 
 from rlqual.capture.coordinates import fixed_coordinates
+from rlqual.capture.moments import Quantised, moment_in
 from rlqual.capture.wrappers import stepped_tensors
 from rlqual.evidence.arrays import Floats, Integers, Probes, ReferenceProbes, floats
 from rlqual.evidence.records import TensorStep
-from rlqual.tensors.shards import Shard, TensorSource, dtype_name, over_shards, stock_name
+from rlqual.tensors.shards import Shard, TensorSource, dtype_name, is_sharded, over_shards, stock_name
+from rlqual.tensors.zero import ZeroOptimizer
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _SLAB = 2**22  # elements
 _REFERENCE_PROBES = 16  # a tensor
 
@@ -34,27 +36,48 @@ def probe_reference(reference: TensorSource, policy: TensorSource) -> ReferenceP
     return ReferenceProbes(values[0], values[1], floats(np.repeat(epsilons, list(map(len, indices.values())))))
 
 
+def values_at(tensors: Mapping[str, Tensor], indices: Mapping[str, Integers]) -> dict[str, Floats]:
+    """Of the flattened wholes. All ranks ask together."""
+    values = _joined(tensors, indices, [_read(tensors, indices)])[0]
+    return dict(zip(indices, np.split(values, np.cumsum(list(map(len, indices.values())))), strict=False))
+
+
 class StepProbe:
     """Made when the gradient is complete and not yet clipped; `before_step` and `after_step` follow."""
 
-    def __init__(self, weights: Mapping[str, Tensor], optimizer: Any, indices: Mapping[str, Integers]) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], optimizer: Any, indices: Mapping[str, Integers], loss_scale: float = 1.0
+    ) -> None:
         self._optimizer, self._indices = optimizer, indices
         self._stepped = stepped_tensors(weights, optimizer)
         self._own = {name: weights[name] for name in indices}
         self._tensors = {name: self._stepped.get(name, (weight,))[0] for name, weight in self._own.items()}
-        gradients = {name: self._tensors[name].grad if w.grad is None else w.grad for name, w in self._own.items()}
-        shards = {name: Shard.of(gradient) for name, gradient in gradients.items() if gradient is not None}
-        layout = {name: Shard.of(weight) for name, weight in self._own.items()}
-        sizes = over_shards(layout, {name: _size(shards.get(name)) for name in indices})
+        # A master copy may get its gradient only later, unless it is a part of the tensor.
+        own = {name: None if is_sharded(self._tensors[name]) else w.grad for name, w in self._own.items()}
+        gradients = {name: self._tensors[name].grad if grad is None else grad for name, grad in own.items()}
+        layout = {name: Shard.of(tensor) for name, tensor in self._tensors.items()}
+        sizes = over_shards(layout, {name: _size(gradient, loss_scale) for name, gradient in gradients.items()})
         self._records = {name: self._describe(name, list(filter(None, sizes[name]))) for name in indices}
-        self._gradient = self._clipped = self._read(gradients)
-        self._before = self._read_state()
-        self.steps = 0
+        self._gradient = self._read(gradients, loss_scale)
+        self._clipped, self._before = dict(self._gradient), self._read_state()
+        self._steps = Counter[str]()
 
-    def before_step(self) -> None:
-        self.steps += 1
-        self._clipped = self._read({name: tensor.grad for name, tensor in self._tensors.items()})
-        for name, (_, group) in self._stepped.items():
+    @property
+    def steps(self) -> int:
+        return max(self._steps.values(), default=0)
+
+    @property
+    def is_finite(self) -> bool:
+        return not any(record.nonfinite for record in self._records.values())
+
+    def before_step(self, divisor: float = 1.0) -> None:
+        """A fused step may be told to divide the gradient itself."""
+        names = self._optimizer.stepping() if isinstance(self._optimizer, ZeroOptimizer) else self._tensors.keys()
+        self._steps.update(names or [""])
+        clipped = self._read({name: self._tensors[name].grad for name in names}, divisor)
+        self._clipped |= {name: clipped[name] for name in names}
+        for name in names & self._stepped.keys():
+            group = self._stepped[name][1]
             betas = group.get("betas")
             self._records[name] = dataclasses.replace(
                 self._records[name],
@@ -65,16 +88,13 @@ class StepProbe:
             )
 
     def after_step(self) -> tuple[list[TensorStep], Probes]:
-        records = [
-            dataclasses.replace(record, step_after=self._adam_step(name), moments_read=self._has_moments(name))
-            for name, record in self._records.items()
-        ]
-        moves = (side for pair in zip(self._before, self._read_state(), strict=True) for side in pair)
+        records, after = list(map(self._completed, self._records.values())), self._read_state()
+        moves = [side for pair in zip(self._before[:3], after, strict=False) for side in pair]
+        spacings = after[3:] if any(record.quantised for record in records) else []
         tensor = np.repeat(np.arange(len(records), dtype=np.int32), list(map(len, self._indices.values())))
         index = np.concatenate([np.zeros(0, np.int64), *self._indices.values()])
-        return records, Probes(
-            tensor, index, *_joined(self._own, self._indices, [self._gradient, self._clipped, *moves])
-        )
+        readings = [self._gradient, self._clipped, *moves, *spacings]
+        return records, Probes(tensor, index, *_joined(self._tensors, self._indices, readings))
 
     def _describe(self, name: str, sizes: list[tuple[float, int]]) -> TensorStep:
         weight = self._own[name]
@@ -89,28 +109,42 @@ class StepProbe:
             step_before=self._adam_step(name),
         )
 
-    def _slot(self, name: str, slot: str) -> Any:
-        return self._optimizer.state.get(self._tensors[name], {}).get(slot)
+    def _completed(self, record: TensorStep) -> TensorStep:
+        """An optimizer with no state at all hides nothing."""
+        moments = [self._moment(record.name, number) for number in (0, 1)]
+        return dataclasses.replace(
+            record,
+            step_after=self._adam_step(record.name),
+            moments_read=all(moment is not None for moment in moments) or not self._state(record.name),
+            quantised=isinstance(moments[0], Quantised),
+        )
+
+    def _state(self, name: str) -> Any:
+        return self._optimizer.state.get(self._tensors[name], {})
+
+    def _moment(self, name: str, number: int) -> Any:
+        return moment_in(self._state(name), number, self._own[name].numel())
 
     def _adam_step(self, name: str) -> int | None:
-        step = self._slot(name, "step")
+        step = self._state(name).get("step")
         return None if step is None else int(step)
 
-    def _has_moments(self, name: str) -> bool:
-        """As torch's Adam keeps them. An optimizer with no state at all hides nothing."""
-        slots, size = [self._slot(name, slot) for slot in _MOMENTS], self._own[name].numel()
-        readable = all(isinstance(s, Tensor) and s.is_floating_point() and s.numel() == size for s in slots)
-        return readable or not self._optimizer.state.get(self._tensors[name])
-
     def _read_state(self) -> list[dict[str, Floats]]:
-        moments = [{name: self._slot(name, slot) for name in self._own} for slot in _MOMENTS]
-        return list(map(self._read, [self._tensors, *moments]))
+        """The weights, the two moments, and the spacing of each."""
+        readings, spacings = [self._read(self._tensors)], [self._read({}), self._read({})]
+        for number, spacing in enumerate(spacings):
+            moments = {name: self._moment(name, number) for name in self._own}
+            quantised = {name: moments.pop(name) for name in self._own if isinstance(moments[name], Quantised)}
+            readings.append(self._read(moments))
+            for name, moment in quantised.items():
+                readings[-1][name], spacing[name] = moment.take(self._indices[name])
+        return readings + spacings
 
-    def _read(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Floats]:
+    def _read(self, tensors: Mapping[str, Tensor | None], divisor: float = 1.0) -> dict[str, Floats]:
         fitting = {
             name: own for name, own in tensors.items() if own is not None and own.numel() == self._own[name].numel()
         }
-        return _read(fitting, self._indices)
+        return {name: values / np.float32(divisor) for name, values in _read(fitting, self._indices).items()}
 
 
 def _read(tensors: Mapping[str, Tensor], indices: Mapping[str, Integers]) -> dict[str, Floats]:
@@ -138,18 +172,19 @@ def _joined(
     return np.concatenate(whole, axis=1)
 
 
-def _size(gradient: Shard | None) -> tuple[float, int] | None:
+def _size(gradient: Tensor | None, loss_scale: float) -> tuple[float, int] | None:
     """Its norm, and the count of elements that are not finite."""
     if gradient is None:
         return None
     # By rows, as one long float32 sum loses digits; in float64 only where float32 overflows or underflows.
-    slabs = [slab.local for slab in gradient.slabs(_SLAB)]
-    wide = torch.promote_types(gradient.local.dtype, torch.float32)
+    if not (slabs := [slab.local for slab in Shard.of(gradient).slabs(_SLAB)]):
+        return 0.0, 0
+    wide = torch.promote_types(slabs[0].dtype, torch.float32)
     rows = torch.cat([torch.linalg.vector_norm(slab, dim=-1, dtype=wide).flatten() for slab in slabs])
     norm = float(torch.linalg.vector_norm(rows.double()))
     if not 1e-15 < norm < 1e15:
         norm = math.hypot(*(float(torch.linalg.vector_norm(slab, dtype=torch.float64)) for slab in slabs))
-    return norm, 0 if math.isfinite(norm) else sum(int((~slab.isfinite()).sum()) for slab in slabs)
+    return norm / loss_scale, 0 if math.isfinite(norm) else sum(int((~slab.isfinite()).sum()) for slab in slabs)
 
 
 def _number(value: Any) -> float | None:

@@ -15,6 +15,7 @@ from rlqual.capture.wrappers import stepped_tensors
 from rlqual.evidence.records import Process
 from rlqual.models.forward import is_transformers, loop_count
 from rlqual.tensors.shards import TensorSource, dtype_name
+from rlqual.tensors.zero import ZeroOptimizer
 
 _IMPORTED = {os.getpid(): time.time_ns()}
 
@@ -41,7 +42,13 @@ def peak_memory(model: nn.Module) -> dict[str, float]:
 
 
 def optimizer_name(optimizer: Any) -> str:
-    """`adamw` or `adam` by what torch's own classes will do; any other optimizer by its class."""
+    """`adamw` or `adam` by what the known classes will do; any other optimizer by its class."""
+    optimizer = optimizer.inner if isinstance(optimizer, ZeroOptimizer) else optimizer
+    library = type(optimizer).__module__.partition(".")[0]
+    if library == "bitsandbytes" and getattr(optimizer, "optimizer_name", "") == "adam":
+        return "adamw"  # its Adam decays so too
+    if library == "deepspeed" and type(optimizer).__name__ in ("FusedAdam", "DeepSpeedCPUAdam"):
+        return "adamw" if optimizer.adam_w_mode else "adam"
     if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
         groups = optimizer.param_groups
         if any(group.get("amsgrad") for group in groups):
@@ -60,6 +67,9 @@ def live_settings(source: TensorSource, optimizer: Any) -> dict[str, Any]:
         "optimizer.name": optimizer_name(optimizer),
         "model.trainable_parameters": sum(weight.numel() for weight in weights.values() if weight.requires_grad),
     }
+    settings["model.sharding"] = "fsdp2" if source.is_sharded else "none"
+    if isinstance(optimizer, ZeroOptimizer):
+        settings["model.sharding"] = f"zero{optimizer.stage}"
     if is_transformers(model):
         settings["model.loops"] = loop_count(model)
     dtypes = [tensor.dtype for tensor, _ in stepped_tensors(weights, optimizer).values() if tensor.requires_grad]

@@ -8,6 +8,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from torch import nn
+
 from rlqual.capture import answers
 from rlqual.capture.answers import SLOT
 from rlqual.capture.rewards import Candidate, Scorer, Scores, is_the_rewards_error
@@ -26,12 +28,14 @@ Edit = tuple[Candidate, Candidate, Candidate, str]  # unedited, edited, control;
 def probe_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]], stops: list[int]) -> RewardProbes:
     drawn = [Candidate.of(index, sample) for index, samples in rollouts.items() for sample in samples]
     maker = _Maker(scorer, drawn, stops)
+    # What a model makes of a made-up text proves nothing about it.
+    functions = {name: own for name, own in scorer.functions.items() if not isinstance(own, nn.Module)}
     attempts: list[Attempt] = []
     errors: dict[str, str] = {}
     calls = maker.answers(), maker.other_spellings(), maker.empty(), maker.shortcuts(), maker.edits()
-    for probes in filter(None, map(list, calls)):
+    for probes in filter(None, map(list, calls if functions else ())):
         columns: list[Scores] = []
-        for name in scorer.functions:
+        for name in functions:
             try:
                 columns.append(scorer.score(name, [candidate for _, candidate in probes]))
             except Exception as error:  # the user's code, on a completion that it may never have met
@@ -43,8 +47,8 @@ def probe_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]], 
                         scorer.score(name, drawn[: len(probes)])
                         errors[name] = redact(f"{type(error).__name__}: {error}")[:_SHOWN]
         attempts += [replace(one, rewards=list(own)) for (one, _), *own in zip(probes, *columns, strict=True)]
-    readers = [name for name, function in scorer.functions.items() if _names(function, maker.field)]
-    return RewardProbes(list(scorer.functions), attempts, maker.field, readers, errors)
+    readers = [name for name, function in functions.items() if _names(function, maker.field)]
+    return RewardProbes(list(functions), attempts, maker.field, readers, errors)
 
 
 class _Maker:

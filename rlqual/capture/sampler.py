@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from rlqual.capture.wrappers import computing_dtype, unwrap_model
 from rlqual.evidence.records import SamplerReport
 from rlqual.tensors.fingerprints import fingerprints
-from rlqual.tensors.shards import is_sharded
+from rlqual.tensors.shards import is_partitioned, is_sharded, zero_partition
 
 
 @contextmanager
@@ -20,10 +20,14 @@ def watch_sampler(model: nn.Module) -> Iterator[SamplerReport]:
     model = unwrap_model(model)
     report = SamplerReport()
     hooks: dict[str, RemovableHandle] = {}
+    is_spread = any(is_sharded(own) or (is_partitioned(own) and not own.numel()) for own in model.parameters())
 
     def read_weights() -> None:
         weights = dict(model.named_parameters())
-        by_identity = {id(weights[name]): mark for name, mark in fingerprints(weights).items()}
+        marks = fingerprints(
+            {name: zero_partition(own) if is_partitioned(own) and is_spread else own for name, own in weights.items()}
+        )
+        by_identity = {id(weights[name]): mark for name, mark in marks.items()}
         named = model.named_parameters(remove_duplicate=False)  # a tied weight, under each of its names
         report.fingerprints.update({name: by_identity[id(weight)] for name, weight in named})
 
@@ -34,7 +38,7 @@ def watch_sampler(model: nn.Module) -> Iterator[SamplerReport]:
         report.ran.extend(name for name, _ in module.named_parameters(prefix, recurse=False))
         hooks.pop(prefix).remove()
 
-    if any(map(is_sharded, model.parameters())):
+    if is_spread:
         read_weights()  # shards are added up by all ranks together, also those with nothing to sample
     for prefix, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is not None:

@@ -45,7 +45,6 @@ class Data:
     encode: Callable[[Any], list[int]] | None  # a row's prompt, by other means than the trainer's
     heldout: Iterable[Any] | None  # rows that the user set apart
     spare: Iterable[Any]  # else training rows, of which the short run may leave some alone
-    encodes_samples: bool = True  # False where the trainer builds its prompts from more than the row
 
 
 class ScriptPhase:
@@ -87,7 +86,7 @@ class ScriptPhase:
             model,
             inputs=records.Inputs(hashes),
             heldout=self._heldout,
-            encode=data.encode if data.encodes_samples else None,
+            encode=data.encode,
             tokenizer=tokenizer,
             replay=ReplayRequest(Path(session.snapshots), tokens, own_model) if session.snapshots else None,
             scorer=scorer,

@@ -79,7 +79,7 @@ class Snapshots:
         changed = [name for name in tensors if now[name] != self._held.get(name)]
         self.written += any(from_every_rank(any(tensors[name].requires_grad for name in changed)))
         shards = {name: Shard.of(tensors[name]) for name in changed}
-        self._write(version, {name: own for name, own in shards.items() if 0 in own.holders and own.local.numel()})
+        self._write(version, [(name, box) for name, own in shards.items() if 0 in own.holders for box in own.boxes()])
         self._held = now
         self.versions.append(version)
 
@@ -120,16 +120,15 @@ class Snapshots:
             write_record(self.folder.model, record)
             self._note(self.folder.model)
 
-    def _write(self, version: int, shards: dict[str, Shard]) -> None:
+    def _write(self, version: int, waiting: list[tuple[str, Shard]]) -> None:
         folder, pieces = WorkerFolder.of(self.folder.path, self._rank).path, list[Piece]()
         folder.mkdir(parents=True, exist_ok=True)
-        waiting = list(shards)
         while waiting:
             file, batch = folder / f"weights-{version}-{len(pieces)}.safetensors", dict[str, Tensor]()
             while waiting and sum(tensor.nbytes for tensor in batch.values()) < _FILE_BYTES:
-                name = waiting.pop()
-                batch[name] = shards[name].local.to("cpu", copy=True).to(self._used_as[name]).contiguous()
-                pieces.append(Piece(name, file.name, list(shards[name].offset)))
+                name, box = waiting.pop()
+                pieces.append(Piece(name, file.name, list(box.offset), f"{name} at {box.offset}"))
+                batch[pieces[-1].key] = box.local.to("cpu", copy=True).to(self._used_as[name]).contiguous()
             save_file(batch, file)
             self._note(file)
         write_record(self.folder.pieces(self._rank, version), pieces)

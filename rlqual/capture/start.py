@@ -39,6 +39,10 @@ class StartRecord:
         self.declared = replace(self.declared, notes=[*self.declared.notes, *notes])
         self.save()
 
+    def add_absent(self, gate: str, reason: str) -> None:
+        self.declared = replace(self.declared, absent={gate: reason} | self.declared.absent)
+        self.save()
+
     def add_prompts(self, prompt_tokens: Mapping[str, list[int]]) -> None:
         """Of a script's data set, only the prompts that come up are encoded."""
         self._inputs = replace(self._inputs, prompt_tokens={**prompt_tokens, **self._inputs.prompt_tokens})

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlqual.capture.digests import describe, sha256s
 from rlqual.capture.wrappers import stepped_tensors
@@ -30,7 +29,7 @@ class LiveState:
         """With SHA-256 if `in_full`, else with fingerprints. `weights` are digests already at hand."""
         digests = sha256s if in_full else fingerprints
         slots = dict(self._optimizer_slots())
-        arrays = {name: slot for name, slot in slots.items() if isinstance(slot, Tensor) and slot.dim()}
+        arrays = {name: slot for name, slot in slots.items() if getattr(slot, "shape", ())}
         scalars = {name: describe(slot) for name, slot in slots.items() if name not in arrays}
         return State(
             updates=updates,

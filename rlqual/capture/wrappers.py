@@ -7,16 +7,21 @@ import torch
 from torch import Tensor, nn
 
 from rlqual.tensors.shards import dtype_name
+from rlqual.tensors.zero import ZeroOptimizer
 
 
 def unwrap_model(model: nn.Module) -> nn.Module:
     while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) or _is_deepspeed(model):
+            model = model.get_submodule("module")
         elif "_orig_mod" in model._modules:  # torch.compile
             model = model.get_submodule("_orig_mod")
         else:
             return model
+
+
+def _is_deepspeed(model: nn.Module) -> bool:
+    return any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
@@ -34,6 +39,8 @@ def computing_dtype(module: nn.Module) -> str:
 
 def stepped_tensors(weights: Mapping[str, Tensor], optimizer: Any) -> dict[str, tuple[Tensor, dict[str, Any]]]:
     """By the model's names: the tensor that the optimizer steps, and its parameter group."""
+    if isinstance(optimizer, ZeroOptimizer):
+        return optimizer.stepped()
     held = [(tensor, group) for group in optimizer.param_groups for tensor in group["params"]]
     by_identity = {id(tensor): (tensor, group) for tensor, group in held}
     own = {name: by_identity[id(weight)] for name, weight in weights.items() if id(weight) in by_identity}

@@ -1,6 +1,5 @@
 """The launches of all files and folders, each under a name of its own, with its secrets compared but never shown."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -53,6 +52,8 @@ def _trl_checkpoint(path: Path, logs: dict[str, Log]) -> Log:
 def _run_folder(path: Path) -> Log:
     """A launch for each arm."""
     from rlqual.evidence import read_run  # slow to load, and no log needs it
+    from rlqual.evidence.codec import to_json
+    from rlqual.evidence.declaration import chosen_settings
     from rlqual.evidence.metrics import step_metrics
 
     run = read_run(path)
@@ -75,7 +76,8 @@ def _run_folder(path: Path) -> Log:
                 config.put(key, value, 0)
         elif arm.declared:
             launch.source = "declaration"
-            config.put("declared", dataclasses.asdict(arm.declared), 0)
+            for key, value in to_json(chosen_settings(arm.declared)).items():
+                config.put(key, value, 0)
         for key, setting in config.settings.items():
             place = places.get(f"recipe.arms.{arm.name}.{key}")
             launch.config[key] = Setting(setting.value, place.line if place else 0)

@@ -40,6 +40,8 @@ class Probes:
     first_after: Floats
     second_before: Floats
     second_after: Floats
+    first_spacing: Floats | None = None  # of quantised moments: how far the next value that they can take lies
+    second_spacing: Floats | None = None
 
 
 @dataclass(frozen=True)

@@ -72,16 +72,17 @@ def read_record(path: Path, kind: type[Record], lift: Callable[[dict[str, Any]],
 
 
 def write_arrays(path: Path, arrays: Columns) -> None:
-    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
     write_atomically(path, safetensors.numpy.save(contiguous, metadata={"format": FORMAT, "version": str(VERSION)}))
 
 
 def read_arrays(path: Path, kind: type[Record]) -> Record:
     """For a record that holds arrays alone."""
     arrays = _load_arrays(path)
-    if missing := typing.get_type_hints(kind).keys() - arrays.keys():
+    fields = typing.get_type_hints(kind).keys()
+    if missing := {name for name in fields - arrays.keys() if not hasattr(kind, name)}:  # those without a default
         raise DamagedEvidence(f"{path}: cannot be read: it lacks `{min(missing)}`")
-    return kind(**{name: arrays[name] for name in typing.get_type_hints(kind)})
+    return kind(**{name: arrays[name] for name in fields & arrays.keys()})
 
 
 def to_json(value: Any, place_array: Callable[[str, np.ndarray], Any] | None = None, field: str = "") -> Any:

@@ -1,6 +1,5 @@
 """Whether records that each read well also fit together. No trainer's fault can make them differ in these ways."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -69,13 +68,14 @@ def _of_updates(worker: WorkerEvidence) -> Iterator[str]:
         if 0 in loops or len(loops) > 1:
             yield f"the rows of update {index} have slopes for different numbers of loops"
         for one in segments:
-            values = [one.token_advantages, one.logprobs, one.old_logprobs, one.ref_logprobs]
+            values = [one.token_advantages, one.logprobs, one.old_logprobs, one.ref_logprobs, one.entropies]
             if not (_follow(one.tokens) and _follow(one.trained, *values, *([] if one.slopes is None else one.slopes))):
                 yield f"a row of update {index} has other counts of tokens and values"
         replayed = worker.replayed_updates.get(index)
         pairs = [(one, seen) for one, seen in zip(segments, replayed.rows if replayed else [], strict=False) if seen]
         if (replayed and len(replayed.rows) not in (0, len(segments))) or not all(
-            _follow(one.trained, seen.logprobs, seen.untempered, seen.unrenormalised) for one, seen in pairs
+            _follow(one.trained, seen.logprobs, seen.untempered, seen.unrenormalised, seen.entropies)
+            for one, seen in pairs
         ):
             yield f"the replay of update {index} speaks of other rows"
         if not _arrays_fit(worker, index, len(pairs) if replayed else len(segments)):
@@ -86,7 +86,7 @@ def _arrays_fit(worker: WorkerEvidence, index: int, rows: int) -> bool:
     update, probes, gradients = worker.updates[index], worker.probes.get(index), worker.row_gradients.get(index)
     if probes is None:
         return True
-    shapes = {getattr(probes, key.name).shape for key in dataclasses.fields(probes)}
+    shapes = {array.shape for array in vars(probes).values() if array is not None}
     if shapes != {(probes.tensor.size,)} or not np.isin(probes.tensor, np.arange(len(update.tensors))).all():
         return False
     if (passes := worker.passes.get(index)) and not _passes_fit(passes, worker.segments[index], probes.tensor.size):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlqual.evidence.arrays import Integers
+from rlqual.evidence.trajectories import Trajectory
 
 LOOP = "a PyTorch loop"
 CRITIC = "critic"  # as a baseline: the advantages are not relative to a group
@@ -30,6 +31,7 @@ class DeclaredModel:
     dropout: bool = False
     loops: int = 1
     trainable_parameters: int | None = None
+    sharding: str | None = None  # none, fsdp2, or zero1 to zero3
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,16 @@ class DeclaredSampling:
     stop_sequences: list[list[int]] | None = None
     lag: int = 0  # in rollout batches
     candidates: int | None = None
-    other_filters: list[str] = field(default_factory=list)  # min_p, penalties: these have no reference
+    other_filters: list[str] = field(default_factory=list)  # such as penalties: these have no reference
+    suppressed_tokens: list[int] = field(default_factory=list)
+    min_p: float = 0.0  # before top-k, as vLLM applies it
+    stop_strings: list[str] = field(default_factory=list)
+    max_context: int | None = None  # the engine's limit on prompt and completion together
+    raw_logprobs: bool = False  # the engine reports them from before its temperature and filter
 
     @property
     def filtered(self) -> bool:
-        return self.top_p < 1 or self.top_k > 0
+        return self.top_p < 1 or self.top_k > 0 or self.min_p > 0 or bool(self.suppressed_tokens)
 
     @property
     def stops(self) -> list[list[int]] | None:
@@ -73,12 +80,18 @@ class DeclaredSampling:
     def is_stopped(self, completion: Integers) -> bool:
         return any(completion[-len(stop) :].tolist() == stop for stop in self.stops or [])
 
+    def stops_at(self, sample: Trajectory, start: int, end: int) -> bool:
+        """Whether these of its tokens end on a stop of any kind."""
+        by_text = sample.string_stops is not None and end - 1 in sample.string_stops
+        return by_text or self.is_stopped(sample.tokens[start:end])
+
 
 @dataclass(frozen=True)
 class DeclaredReward:
     random: bool = False
     shaping: str = "{}"  # canonical JSON
     weights: dict[str, float] = field(default_factory=dict)  # by function; 1 if it is not here
+    model_dtype: str | None = None  # of a reward model, whose scores move with the shape of its batch
 
 
 @dataclass(frozen=True)
@@ -86,9 +99,7 @@ class DeclaredObjective:
     """The keys mean what they mean in a recipe. A name that has no reference formula leaves its replay unmeasured."""
 
     name: str | None = "grpo"
-    aggregation: str | None = (
-        None  # a recipe's, or `rollout_token_mean`: over an update's share of the rollout's tokens
-    )
+    aggregation: str | None = None  # see `rlqual.reference.aggregation`
     constant_length: int | None = None
     client_weighting: bool = False
     mask_truncated: bool = False
@@ -99,6 +110,16 @@ class DeclaredObjective:
     clip_low: float = 0.2
     clip_high: float = 0.2
     dual_clip: float | None = None
+    ratio_level: str = "token"  # or one ratio for the row: from the `sequence`'s mean log-ratio, or its `sequence_sum`
+    sapo_temperatures: tuple[float, float] = (1.0, 1.05)  # for positive advantages, and for the others
+    vespo_shapes: tuple[float, float, float, float] = (2.0, 3.0, 3.0, 2.0)  # k and lambda; likewise
+    top_entropy_quantile: float = 1.0  # the share of tokens that the reward term keeps
+    off_policy_threshold: float | None = None  # a row with a negative advantage is dropped beyond this mean KL
+    off_policy_from: str = "old"  # or `sampler`
+    renormalised: bool = False  # all log-probabilities are over the tokens that the sampler's filter kept
+    normalize_each_reward: bool = False  # within its group, before the weighted sum
+    kl_in_reward: float = 0.0  # the coefficient of a row's summed KL, taken off its reward
+    reward_kl_estimator: str = "k1"
     kl_beta: float | None = 0.0
     kl_estimator: str = "k3"
     kl_times_ratio: bool = False
@@ -162,6 +183,8 @@ class Declaration:
     left_out: list[str] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)  # keys that hold what the run showed
     events: dict[str, list[int]] = field(default_factory=dict)  # of the real job: the updates that each follows here
+    names: dict[str, str] = field(default_factory=dict)  # what the trainer's own configuration calls each dotted key
+    config: dict[str, Any] = field(default_factory=dict)  # that configuration, without secrets and output paths
     # For files that a trainer saved by itself, which leave these to the user's flags.
     resumed_at: int | None = None  # the first update after the restart; the resume phase may hold earlier ones too
     logprob_tolerance: float | None = None  # the largest healthy mean gap between sampler and trainer, in nats
@@ -185,6 +208,14 @@ class Declaration:
 def settings_of(declared: Declaration) -> dict[str, Any]:
     """By dotted key."""
     return {f"{name}.{key}": value for name in SECTIONS for key, value in vars(getattr(declared, name)).items()}
+
+
+def chosen_settings(declared: Declaration, in_own_words: bool = True) -> dict[str, Any]:
+    """What its user chose, without what the check made of that."""
+    if in_own_words and declared.config:
+        return dict(declared.config)
+    derived = ("data.prompt_ids", "data.evaluation_overlap", "optimizer.skipped_steps", "optimizer.rates")
+    return {key: value for key, value in settings_of(declared).items() if key not in derived}
 
 
 def with_inferred(declared: Declaration, settings: Mapping[str, Any]) -> Declaration:

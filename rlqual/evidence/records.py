@@ -114,10 +114,21 @@ class SamplerReport:
     ran: list[str] = field(default_factory=list)  # the tensors whose modules ran
     settings: dict[str, Any] = field(default_factory=dict)  # as `Start.settings`
     later: list["SamplerReport"] = field(default_factory=list)  # further calls with other weights or settings
+    engine: str = ""  # another program than the trainer's model, whose tensors need not all be readable
+    probes: dict[str, list[float]] = field(default_factory=dict)  # of the tensors that an adapter is merged into
 
     @property
     def calls(self) -> list["SamplerReport"]:
         return [self, *self.later]
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The probes of a weight with its adapter added, as a sampler should hold it."""
+
+    parts: list[str]  # the adapter's tensors
+    values: list[float]
+    tolerances: list[float]
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,7 @@ class Rollout:
     sampler: SamplerReport | None = None
     cast: dict[str, str] = field(default_factory=dict)  # the learner's fingerprints now, in the sampler's other dtypes
     flattened: bool = False  # the check set its rewards to 0, to meet a batch with no signal
+    merged: dict[str, Merged] = field(default_factory=dict)  # by the name of the base's weight
 
 
 @dataclass(frozen=True)
@@ -150,6 +162,7 @@ class TensorStep:
     step_before: int | None = None
     step_after: int | None = None
     moments_read: bool = True  # False: the optimizer keeps them under other names or sizes, and the probes hold 0
+    quantised: bool = False  # its moments are kept in 8 bits
 
 
 @dataclass(frozen=True)
@@ -166,12 +179,18 @@ class Update:
     seconds: float = 0.0
     backward_drew: bool = False  # a backward pass moved the generators on
     gave_router_logits: bool = False  # so the loss may have a router's auxiliary term
+    loss_scale: float | None = None  # of fp16; gradients and slopes are recorded without it
+
+    @property
+    def overflowed(self) -> bool:
+        """The scaled gradient is not finite, which is how a scaler finds its scale. The step is to be skipped."""
+        return self.loss_scale is not None and any(tensor.nonfinite for tensor in self.tensors)
 
     @property
     def gradient_norm(self) -> float | None:
-        """Before clipping; None if no tensor has a gradient."""
+        """Before clipping; None if no tensor has a gradient, or it overflowed."""
         norms = [tensor.gradient_norm for tensor in self.tensors if tensor.gradient_norm is not None]
-        return math.hypot(*norms) if norms else None
+        return math.hypot(*norms) if norms and not self.overflowed else None
 
 
 @dataclass(frozen=True)

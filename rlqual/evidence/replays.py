@@ -19,6 +19,11 @@ class ReplayedSample:
     initial: Floats | None = None  # as `logprobs`, under the initial weights
     inside: dict[str, float] = field(default_factory=dict)  # narrower filters that keep every token: the log-chance
     with_dropout: Floats | None = None  # as `logprobs`, under one fresh draw of the model's dropout
+    renormalised: Floats | None = None  # over the sampler's support, where the trainer scores so; `initial` then too
+
+    @property
+    def as_trained(self) -> Floats:
+        return self.logprobs if self.renormalised is None else self.renormalised
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class ReplayedRow:
     logprobs: Floats
     untempered: Floats
     unrenormalised: Floats | None = None  # where `logprobs` are renormalised over the sampler's support
+    entropies: Floats | None = None  # if the trainer's were recorded
 
 
 @dataclass(frozen=True)

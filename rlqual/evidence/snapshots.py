@@ -40,11 +40,12 @@ class ModelRecord:
 
 @dataclass(frozen=True)
 class Piece:
-    """One rank's shard of one tensor, under its name in a safetensors file."""
+    """A box of one tensor that a rank holds, under a key in a safetensors file."""
 
     name: str
     file: str
     offset: list[int]
+    key: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,9 +32,12 @@ class Trajectory:
     episode: int | None = None  # samples that share one are parts of a single attempt
     text: str | None = None  # of the completion
     prompt_text: str | None = None
-    candidate_ids: Integers | None = None  # [sampled, candidate], for score centering; -1 in unused slots
+    candidate_ids: Integers | None = None  # [sampled, candidate]: the likeliest, or a filter's support; -1 is unused
     candidate_logprobs: Floats | None = None  # -inf in unused slots
     second_hand: bool = False  # the draw itself was not seen, so the tokens are the trainer's own copy
+    string_stops: Integers | None = None  # the positions in `tokens` at which a span's text first holds a stop string
+    encoded_prompt: Integers | None = None  # by other means than the trainer's, where its row alone does not tell it
+    reference_gaps: Floats | None = None  # its log-probabilities less the KL reference's, for a KL in the reward
 
     @classmethod
     def of(cls, prompt: Any, completion: Any, mask: Any = None, logprobs: Any = None, **fields: Any) -> "Trajectory":
@@ -78,6 +81,8 @@ class Segment:
     old_logprobs: Floats | None = None
     ref_logprobs: Floats | None = None
     slopes: Floats | None = None  # [loop, trained]: d loss / d logprob, as the backward pass had it
+    entropies: Floats | None = None  # only for an entropy mask
+    entropy_cutoff: float | None = None  # not recorded, but worked out over all workers
 
     def offsets_in(self, sample: Trajectory | None) -> Integers | None:
         """Each trained token's place among the sampled ones; None unless it is that sample, and all were sampled."""
@@ -104,6 +109,10 @@ class Segment:
 def begin_alike(tokens: Integers, others: Integers) -> bool:
     """A row may be padded on the right, or trimmed where it is masked."""
     return bool(np.array_equal(tokens[: len(others)], others[: len(tokens)]))
+
+
+def shared_start(tokens: Integers, others: Integers) -> int:
+    return int(np.argmin(np.append(tokens[: len(others)] == others[: len(tokens)], False)))
 
 
 def advantage_fields(values: Any) -> dict[str, Any]:

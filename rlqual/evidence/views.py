@@ -137,6 +137,10 @@ class Step:
         """On the first worker."""
         return self.shares[0].gradient_norm
 
+    @property
+    def overflowed(self) -> bool:
+        return any(share.overflowed for share in self.shares)
+
 
 @dataclass
 class PhaseEvidence:

@@ -66,7 +66,8 @@ def in_effect(member: Member) -> InEffect:
     taught = [step for step in timeline.steps if TrainedBatch(timeline, step, member.declared).has_signal]
     steps = [step for step in taught if np.isfinite(step.gradient_norm or 0)]
     shapes = [TrainedBatch(timeline, step, member.declared).shape for step in steps]
-    names = [name for name in AGGREGATIONS if all(row_weights(name, shape) is not None for shape in shapes)]
+    known = dict.fromkeys([*AGGREGATIONS, *filter(None, [declared])])
+    names = [name for name in known if all(row_weights(name, shape) is not None for shape in shapes)]
     if all(shape.rollout_tokens == shape.lengths.sum() for shape in shapes):  # it is `token_mean` here
         names = [name for name in names if name != "rollout_token_mean"]
         declared = "token_mean" if declared == "rollout_token_mean" else declared

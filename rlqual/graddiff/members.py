@@ -10,16 +10,14 @@ from typing import Any
 from rlqual.errors import InputError
 from rlqual.evidence import ArmEvidence, Declaration, Timeline, read_run
 from rlqual.evidence.codec import to_json
+from rlqual.evidence.declaration import chosen_settings
 from rlqual.evidence.records import Inputs
 from rlqual.gates.divergence.walk import start_of
 from rlqual.gates.phrases import short, some
 from rlqual.text import suggest
 
 SEED = "training.seed"
-_NO_EFFECT = (
-    *("require", "allow_unmeasured", "accept", "notes", "absent", "advice", "left_out", "inferred"),
-    *("data.prompt_ids", "workers.address", "workers.wait_seconds"),
-)
+_NO_EFFECT = ("require", "allow_unmeasured", "accept", "workers.address", "workers.wait_seconds")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +53,10 @@ class Member:
         return self.settings().get(SEED)
 
     def settings(self, declared: bool = False) -> dict[str, Any]:
-        """By dotted key: the recipe's, or the declaration's, which any trainer has."""
+        """By dotted key: the recipe's or the script's own, or those of the declaration, which any trainer has."""
         if declared or self.recipe is None:
-            settings = dict(_flattened(to_json(self.declared))) | {"workers.count": len(self.arm.continuous.workers)}
+            chosen = chosen_settings(self.declared, in_own_words=not declared)
+            settings = dict(_flattened(to_json(chosen))) | {"workers.count": len(self.arm.continuous.workers)}
         else:
             settings = dict(_flattened(self.recipe))
             for key in ("packet", "reward"):  # a path says nothing of what lay there
@@ -77,7 +76,10 @@ class Lineup:
 
 
 def differing_settings(one: Member, other: Member) -> dict[str, tuple[Any, Any]]:
-    ours, theirs = (member.settings(declared=None in (one.recipe, other.recipe)) for member in (one, other))
+    languages = {
+        (own.recipe is None, own.declared.trainer.split()[0], bool(own.declared.config)) for own in (one, other)
+    }
+    ours, theirs = (member.settings(declared=len(languages) > 1) for member in (one, other))
     return {key: (ours.get(key), theirs.get(key)) for key in ours | theirs if ours.get(key) != theirs.get(key)}
 
 

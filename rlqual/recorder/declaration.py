@@ -13,7 +13,7 @@ from rlqual.evidence.codec import from_json
 from rlqual.evidence.declaration import NONE_MEANS_OFF, SECTIONS, Declaration, DeclaredData, settings_of
 from rlqual.reference.advantages import BASELINES, DEVIATIONS
 from rlqual.reference.aggregation import AGGREGATIONS
-from rlqual.reference.token_loss import KL_ESTIMATORS
+from rlqual.reference.token_loss import KL_ESTIMATORS, RATIO_LEVELS
 from rlqual.text import suggest
 
 _TRAINING = ("training.updates", "training.checkpoint_every", "training.eval_every")
@@ -21,14 +21,22 @@ _CHOICES = {
     "data.epoch_end": ("wrap", "drop", "short"),
     "data.filter_on": ("reward", "raw_reward"),
     "objective.entropy_aggregation": AGGREGATIONS,
-    "objective.aggregation": AGGREGATIONS,
+    "objective.aggregation": (*AGGREGATIONS, "sample_sum"),
+    "objective.ratio_level": RATIO_LEVELS,
+    "objective.off_policy_from": ("old", "sampler"),
     "objective.baseline": tuple(BASELINES),
     "objective.std": tuple(DEVIATIONS),
     "objective.kl_estimator": tuple(KL_ESTIMATORS),
     "optimizer.schedule": ("constant", "linear", "cosine"),
 }
 _NONE_IS_A_CHOICE = (*_CHOICES, *NONE_MEANS_OFF, "objective.name", "objective.estimator", "objective.kl_beta")
-_NOT_THE_USERS = ("data.prompt_ids", "data.evaluation_overlap", "optimizer.skipped_steps")
+_NOT_THE_USERS: tuple[str, ...] = ("data.prompt_ids", "data.evaluation_overlap", "optimizer.skipped_steps")
+# These need evidence that the recorder does not take.
+_NOT_THE_USERS += (
+    *("model.sharding", "sampling.stop_strings", "sampling.raw_logprobs", "reward.model_dtype"),
+    *("objective.top_entropy_quantile", "objective.renormalised", "objective.normalize_each_reward"),
+    *("objective.kl_in_reward", "objective.reward_kl_estimator"),
+)
 _KEYS = [key for key in settings_of(Declaration(0, 0)) if key not in _NOT_THE_USERS]
 
 

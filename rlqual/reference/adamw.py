@@ -31,11 +31,12 @@ def clip_factor(norm: float, limit: float | None) -> float:
     return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
 
 
-def scheduled_rate(declared: Declaration, update: int) -> float | None:
-    """The rate of `update`, counted from 1; None if it is not declared."""
+def scheduled_rate(declared: Declaration, update: int, waited: int = 0) -> float | None:
+    """The rate of `update`, counted from 1; None if it is not declared. The schedule has `waited` so many updates."""
     optimizer = declared.optimizer
     if optimizer.skipped_steps and update > optimizer.skipped_steps[0]:
         update += optimizer.skipped_steps[1]
+    update -= waited
     if optimizer.rates is not None:
         return optimizer.rates[update - 1] if update <= len(optimizer.rates) else None
     if optimizer.lr is None or optimizer.schedule not in ("constant", "linear", "cosine"):

@@ -6,6 +6,7 @@ import numpy as np
 
 from rlqual.evidence import DeclaredObjective, Floats, Integers
 from rlqual.reference.formulas import estimator
+from rlqual.reference.tolerances import fits_16_bits
 
 
 def _spread_of_the_others(group: Floats, batch_spread: float, eps: float) -> Floats:
@@ -33,6 +34,7 @@ DEVIATIONS: dict[str, Callable[[Floats, float, float], Floats | float]] = {
     "batch_sample": lambda _, batch_spread, eps: batch_spread + eps or 1.0,
     "leave_one_out_sample": _spread_of_the_others,
     "none": lambda *_: 1.0,
+    "batch_advantages": lambda *_: 1.0,  # the deviation of the centred rewards, which is taken once all are known
 }
 
 
@@ -67,4 +69,21 @@ def centred_and_divisors(
             divisors[members] = DEVIATIONS[std](group, batch_spread, eps)
         if group.min() < group.max():
             centred[members] = group - BASELINES[baseline](group)
+    if std == "batch_advantages" and len(scored) > 1:
+        divisors[:] = float(centred[~np.isnan(values)].std(ddof=1)) + eps or 1.0
     return centred, divisors
+
+
+def normalized_then_summed(
+    by_function: Sequence[Sequence[float | None]], weights: Sequence[float], groups: Sequence[int], eps: float
+) -> tuple[Floats, float]:
+    """Each function's scores are normalized within their groups. With the most that this multiplies a score by."""
+    total, gains = np.zeros(len(groups)), np.zeros(len(groups))
+    for scores, weight in zip(by_function, weights, strict=True):
+        centred, divisors = centred_and_divisors(scores, groups, "group_mean", "group_sample", eps)
+        total += weight * centred / divisors
+        sizes = abs(np.nan_to_num(np.array(scores, float)))
+        for members in scored_groups(scores, groups):
+            is_exact = len(members).bit_count() == 1 and fits_16_bits(sizes[members]) and not centred[members].any()
+            gains[members] += 0 if is_exact else abs(weight) * sizes[members].max() / divisors[members]
+    return total, float(gains.max(initial=0))

@@ -1,6 +1,7 @@
 """Aggregations, each as the weight that it gives to every token of a row."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,15 @@ class BatchShape:
     micro_batches: Integers  # numbered over all workers
     constant_length: int | None = None
     rollout_tokens: float | None = None  # this update's share of its rollout's trainable tokens
+    rollouts: "RolloutSizes | None" = None
+
+
+class RolloutSizes(NamedTuple):
+    """Of the rollout that each row is from: [row]."""
+
+    rows: Floats
+    trainable: Floats  # tokens
+    sampled: Floats
 
 
 def row_weights(aggregation: str | None, shape: BatchShape) -> Floats | None:
@@ -36,6 +46,12 @@ def row_weights(aggregation: str | None, shape: BatchShape) -> Floats | None:
         divisor = float(rows * shape.constant_length)
     elif aggregation == "rollout_token_mean" and shape.rollout_tokens is not None:
         divisor = shape.rollout_tokens or 1.0
+    elif aggregation == "sample_sum":
+        divisor = float(rows)
+    elif aggregation == "generation_token_mean" and shape.rollouts:  # `rollout_token_mean`, for rows of several
+        divisor = np.maximum(shape.rollouts.trainable, 1) * rows / shape.rollouts.rows
+    elif aggregation == "generation_sampled_tokens" and shape.rollouts:  # all of them, masked or not
+        divisor = np.maximum(shape.rollouts.sampled, 1)
     else:
         return None
     return np.where(shape.lengths > 0, 1 / divisor, 0.0)

@@ -27,10 +27,12 @@ class Tokens:
     advantages: Floats
     find_ref: Callable[[], Floats]  # these two raise `Unmeasured` for what was not recorded
     find_sampler: Callable[[], Floats]
+    level: str = "token"  # as `objective.ratio_level`
+    kept: Floats | float = 1.0  # 0 where an entropy mask drops the reward term
 
     @property
     def ratio(self) -> Floats:
-        return np.exp(self.logprobs - self.old)
+        return ratio_of(self.logprobs - self.old, self.level)
 
     @property
     def ref(self) -> Floats:
@@ -39,6 +41,12 @@ class Tokens:
     @property
     def sampler(self) -> Floats:
         return self.find_sampler()
+
+
+def ratio_of(log_ratios: Floats, level: str) -> Floats:
+    if level == "token" or not len(log_ratios):
+        return np.exp(log_ratios)
+    return np.full(len(log_ratios), np.exp(log_ratios.mean() if level == "sequence" else log_ratios.sum()))
 
 
 def _no_mistakes(objective: DeclaredObjective) -> Sequence[Changes]:

@@ -28,10 +28,10 @@ class Registry:
         return (str(self.path), self.file.sha256) if self.file else None
 
     def names(self, kind: str) -> list[str]:
-        return [formula.name for formula in self.formulas if formula.kind == kind]
+        return list(dict.fromkeys(formula.name for formula in self.formulas if formula.kind == kind))
 
     def find(self, kind: str, name: str | None) -> Formula:
-        for formula in self.formulas:
+        for formula in reversed(self.formulas):  # a user's comes before ours
             if (formula.kind, formula.name) == (kind, name):
                 return formula
         raise Unmeasured(f"there is no reference formula for the {kind} `{name}`; {self.remedy}")
@@ -51,6 +51,7 @@ def _formulas_in(module: ModuleType) -> tuple[Formula, ...]:
 
 
 BUILT_IN = Registry((*_formulas_in(token_loss), *_formulas_in(advantages)))
+_REPLACEABLE = (token_loss.cispo, token_loss.sapo, token_loss.vespo, token_loss.gmpo)  # trainers differ on these
 IN_FORCE = ContextVar("formulas", default=BUILT_IN)
 
 
@@ -79,8 +80,8 @@ def load(path: Path | None) -> Registry:
         )
     registry = BUILT_IN
     for formula in own:
-        if formula.name in registry.names(formula.kind):
-            holder = registry.find(formula.kind, formula.name)
+        holder = registry.find(formula.kind, formula.name) if formula.name in registry.names(formula.kind) else None
+        if holder and holder not in _REPLACEABLE:
             raise InputError(f"{path}: the name `{formula.name}` is taken by {holder}. Choose another.")
         registry = Registry((*registry.formulas, replace(formula, file=path.name)))
     file = ReferenceFile(path.name, hashlib.sha256(source).hexdigest())

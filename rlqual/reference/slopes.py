@@ -3,8 +3,11 @@
 They are taken at the trainer's own log-probabilities, so rounding cannot put a token on the other side of a clip.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -27,13 +30,39 @@ def row_slopes(segment: Segment, sample: Trajectory | None, objective: DeclaredO
     formula = loss_of(objective)
     if not len(segment.trained):
         return RowSlopes(np.zeros(0), np.zeros(0))
-    tokens = tokens_of(segment, sample)
-    reward = formula.values(len(tokens.logprobs), tokens, objective)
-    if objective.importance != "none":
-        reward = reward * token_loss.importance(tokens.old, tokens.sampler, objective)
+    tokens = replace(tokens_of(segment, sample), level=objective.ratio_level, kept=_kept(segment, objective))
+    reward = token_loss.reward_slopes(formula, tokens, objective)
     if not objective.kl_beta:
         return RowSlopes(reward, np.zeros_like(reward))
     return RowSlopes(reward, token_loss.kl(tokens.logprobs, tokens.old, tokens.ref, objective).slope)
+
+
+def with_entropy_cutoffs(by_rank: Sequence[Sequence[Segment]], objective: DeclaredObjective) -> list[list[Segment]]:
+    """The quantile is over the micro-batch of that number on all workers."""
+    pools = defaultdict(list)
+    for segment in chain(*by_rank) if objective.top_entropy_quantile < 1 else ():
+        if segment.entropies is not None and len(segment.entropies):
+            pools[segment.micro_batch].append(segment.entropies)
+    cutoffs = {at: _quantile(np.concatenate(pool), 1 - objective.top_entropy_quantile) for at, pool in pools.items()}
+    return [
+        [replace(one, entropy_cutoff=cutoffs.get(one.micro_batch)) if cutoffs else one for one in own]
+        for own in by_rank
+    ]
+
+
+def _quantile(values: Floats, share: float) -> float:
+    """In float32 as torch takes it, which decides about a token that lies right at it."""
+    rank = np.float32(share) * np.float32(len(values) - 1)
+    below, above = np.sort(values)[[int(np.floor(rank)), int(np.ceil(rank))]]
+    return float(below + (rank - np.floor(rank)) * (above - below))
+
+
+def _kept(segment: Segment, objective: DeclaredObjective) -> Floats | float:
+    if objective.top_entropy_quantile >= 1:
+        return 1.0
+    if segment.entropies is None or segment.entropy_cutoff is None:
+        raise Unmeasured("the objective has an entropy mask, and the entropies were not recorded")
+    return (segment.entropies >= segment.entropy_cutoff).astype(float)
 
 
 def loss_of(objective: DeclaredObjective) -> Formula:

@@ -7,10 +7,12 @@ import numpy as np
 
 from rlqual.errors import Unmeasured
 from rlqual.evidence import DeclaredObjective, Floats
-from rlqual.reference.formulas import Changes, Tokens, loss
+from rlqual.reference.formulas import Changes, Formula, Tokens, loss
 
 IMPORTANCE_MODES = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+RATIO_LEVELS = ("token", "sequence", "sequence_sum")
 TAIL_FLOOR = 1e-6
+_VESPO_LOG_BOUNDS = float(np.log(1e-8)), 20.0
 
 
 class Term(NamedTuple):
@@ -33,6 +35,43 @@ def grpo(tokens: Tokens, objective: DeclaredObjective) -> Floats:
     floor = np.where(advantages >= 0, 0.0, 1 - objective.clip_low)
     ceiling = np.where(advantages >= 0, 1 + objective.clip_high, objective.dual_clip or np.inf)
     return np.where((floor <= ratio) & (ratio <= ceiling), -advantages * ratio, 0.0)
+
+
+@loss("cispo", mistakes=lambda _: [{"clip_high": np.inf}])
+def cispo(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    """`clip_high` is the cap itself, as in TRL."""
+    return -tokens.advantages * np.minimum(tokens.ratio, objective.clip_high)
+
+
+@loss("sapo", mistakes=lambda objective: [{"sapo_temperatures": objective.sapo_temperatures[::-1]}])
+def sapo(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    temperature = np.where(tokens.advantages > 0, *objective.sapo_temperatures)
+    return np.asarray(-tokens.advantages * tokens.ratio / np.cosh(temperature * (tokens.ratio - 1) / 2) ** 2)
+
+
+@loss("vespo")
+def vespo(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    """One weight for the row, which takes in the importance weights, and carries no gradient."""
+    correction = _correction(tokens, objective)
+    used = correction > 0
+    log_ratios = np.clip(tokens.logprobs - tokens.old, -20, 20)[used]
+    log_weight = log_ratios.sum() + np.clip(np.log(correction[used]), *_VESPO_LOG_BOUNDS).sum()
+    log_weight = np.clip(log_weight, *_VESPO_LOG_BOUNDS)
+    power, rate = np.where(tokens.advantages[:, None] >= 0, objective.vespo_shapes[:2], objective.vespo_shapes[2:]).T
+    weight = np.exp(power * log_weight + np.maximum(rate, 1e-4) * (1 - np.exp(log_weight)))
+    return np.asarray(-tokens.advantages * weight * used)
+
+
+@loss("gmpo", mistakes=lambda _: [{"clip_low": np.inf, "clip_high": np.inf}])
+def gmpo(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    """The geometric mean of the tokens' ratios, each clipped as a logarithm. It goes with `sample_mean`."""
+    gaps = tokens.logprobs - tokens.old
+    bounded = np.where(
+        tokens.advantages > 0, np.minimum(gaps, objective.clip_high), np.maximum(gaps, -objective.clip_low)
+    )
+    kept = np.broadcast_to(tokens.kept, gaps.shape)
+    count = max(1.0, kept.sum())
+    return np.asarray(-tokens.advantages * np.exp(bounded @ kept / count) * (bounded == gaps) * len(gaps) / count)
 
 
 @loss("rltt", mistakes=lambda _: [{"loop_weights": name} for name in ("uniform", "progressive", "last")])
@@ -62,6 +101,24 @@ def kl(logprobs: Floats, old: Floats, reference: Floats, objective: DeclaredObje
         return Term(value, slope)
     ratio = np.exp(logprobs - old)
     return Term(ratio * value, ratio * (value + slope))
+
+
+def reward_slopes(formula: Formula, tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    """A loss's own, under the masks and importance weights that go with any."""
+    slopes = formula.values(len(tokens.logprobs), tokens, objective) * tokens.kept
+    if formula is not vespo:
+        slopes = slopes * _correction(tokens, objective)
+    if objective.off_policy_threshold is not None:
+        drift = np.mean((tokens.sampler if objective.off_policy_from == "sampler" else tokens.old) - tokens.logprobs)
+        slopes = slopes * ((tokens.advantages >= 0) | (drift <= objective.off_policy_threshold))
+    # A ratio of the whole row spreads each token's term over all its tokens, unless it is only a weight.
+    is_pooled = tokens.level != "token" and formula not in (cispo, vespo, gmpo)
+    return np.full(len(slopes), slopes.mean()) if is_pooled else slopes
+
+
+def _correction(tokens: Tokens, objective: DeclaredObjective) -> Floats:
+    is_off = objective.importance == "none"
+    return np.ones(len(tokens.old)) if is_off else importance(tokens.old, tokens.sampler, objective)
 
 
 def importance(old: Floats, sampler: Floats, objective: DeclaredObjective) -> Floats:

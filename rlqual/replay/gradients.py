@@ -21,6 +21,7 @@ from rlqual.reference.slopes import RowSlopes, advantage_of, row_slopes, with_lo
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.replay.plain import PlainModel
 from rlqual.replay.rivals import hidden_token
+from rlqual.replay.samples import within
 from rlqual.replay.taps import Taps
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
 from rlqual.tensors.generators import generators_sha256, set_generators
@@ -166,7 +167,8 @@ class _Replay:
                 yield _Finding(ReplayedRow(floats([]), floats([])), np.zeros((3, self.width)))
                 continue
             inputs = [segment.tokens, segment.trained, *((slopes.reward, slopes.kl) if slopes else ())]
-            is_unique = segment.micro_batch in self.trained.draws or self.objective.score_centering
+            has_own_support = self.objective.score_centering or self.objective.renormalised
+            is_unique = segment.micro_batch in self.trained.draws or has_own_support
             key = id(segment) if is_unique else tuple(array.tobytes() for array in inputs)
             if key not in repeats:
                 repeats[key] = self._one(segment, slopes, taps)
@@ -181,13 +183,13 @@ class _Replay:
         unrenormalised = None
         last = logits[-1] / temperature
         head = self._head(segment, sample, logits.device)
-        if head is not None and self.sampling.filtered:
-            unrenormalised = floats(by_loop[-1].tolist())
-            in_support = torch.zeros_like(last).scatter_add(1, head[0], head[1].isfinite().float()) > 0
-            last = last.masked_fill(~in_support, torch.finfo(last.dtype).min)
+        if (support := self._support(segment, sample)) is not None:
+            unrenormalised, last = floats(by_loop[-1].tolist()), within(last, support)
             by_loop = token_logprobs(last, tokens, 1.0)[None]
         untempered = token_logprobs(logits[-1], tokens, 1.0)
         seen = ReplayedRow(floats(by_loop[-1].tolist()), floats(untempered.tolist()), unrenormalised)
+        if segment.entropies is not None:
+            seen = replace(seen, entropies=floats(_entropies(last.detach()).tolist()))
 
         gradients = np.zeros((3, self.width))
         if slopes is None:
@@ -202,8 +204,7 @@ class _Replay:
         if slopes.kl.any():
             gradients[1] = taps.gradient((_like(slopes.kl, by_loop) * by_loop[-1]).sum()).numpy()
         if self.with_entropy:
-            distribution = last.log_softmax(-1).clamp(min=-1e4)
-            gradients[2] = taps.gradient(-(distribution.exp() * distribution).sum()).numpy()
+            gradients[2] = taps.gradient(_entropies(last).sum()).numpy()
         return _Finding(seen, gradients)
 
     def forward(self, segment: Segment) -> tuple[LoopOutputs, int]:
@@ -221,6 +222,14 @@ class _Replay:
         outputs = forward_any(model, as_index(draw.input_ids), predicting + segment.column, every_loop, **layout)
         self.drew_alike &= generators_sha256(devices) == draw.generators_after
         return outputs, segment.row
+
+    def _support(self, segment: Segment, sample: Trajectory | None) -> Tensor | None:
+        """What the sampler's filter kept, where the trainer renormalises over that."""
+        renormalises = self.objective.renormalised or (self.objective.score_centering and self.sampling.filtered)
+        offsets = segment.offsets_in(sample)
+        if not renormalises or sample is None or offsets is None or sample.candidate_ids is None:
+            return None
+        return as_index(sample.candidate_ids[offsets])
 
     def _head(self, segment: Segment, sample: Trajectory | None, device: torch.device) -> tuple[Tensor, Tensor] | None:
         """The sampler's candidates and their log-probabilities, [token, candidate], for score centering."""
@@ -254,6 +263,11 @@ class _Replay:
             staying = staying * (1 - gate)
         exits = torch.stack([*weights, staying])
         return exits.detach() if self.objective.detach_exit_pdf else exits
+
+
+def _entropies(logits: Tensor) -> Tensor:
+    distribution = logits.log_softmax(-1).clamp(min=-1e4)
+    return -(distribution.exp() * distribution).sum(-1)
 
 
 def _like(values: Floats, other: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from rlqual.errors import RlqualError
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import REPLAY
 from rlqual.evidence.records import Outcome
 from rlqual.replay.phase import replay_phase
 from rlqual.replay.process import reason_of
-from rlqual.tensors.shards import fsdp_units, is_sharded, reshard
+from rlqual.tensors.shards import fsdp_units, is_partitioned, is_sharded, reshard
 
 
 def replay_on_own_model(phase_folder: Path, snapshots: Path, model: nn.Module, say: Callable[[str], None]) -> None:
@@ -31,6 +32,8 @@ def replay_on_own_model(phase_folder: Path, snapshots: Path, model: nn.Module, s
 
 def _make_plain(model: nn.Module) -> None:
     """One process must run it alone. The snapshots fill a sharded model's weights."""
+    if any(map(is_partitioned, model.parameters())):
+        raise RlqualError("a model of the script's own cannot be replayed under ZeRO 3. Check it under stage 2.")
     reshard(model)
     for unit in fsdp_units(model).values():
         state = unit._get_fsdp_state()

@@ -23,7 +23,7 @@ from rlqual.evidence.replays import Replay, ReplayedRollout
 from rlqual.evidence.snapshots import DropoutDraw, ModelRecord, SnapshotFolder
 from rlqual.files import package_versions, sha256_file
 from rlqual.models.forward import as_index
-from rlqual.reference.slopes import advantage_of
+from rlqual.reference.slopes import advantage_of, with_entropy_cutoffs
 from rlqual.replay import weights
 from rlqual.replay.gradients import TrainedRows, replay_rows, trainer_temperature
 from rlqual.replay.plain import PlainModel
@@ -90,8 +90,11 @@ class _PhaseReplay:
                     self._rollout(worker, batch.index, version)
             if version + 1 in self.order.updates and version + 1 in steps:
                 progress(f"replaying update {version + 1}")
-                for worker, chosen in zip(self.phase.workers, self._within_budget(version + 1), strict=True):
-                    self._update(worker, version + 1, chosen)
+                by_rank = with_entropy_cutoffs(steps[version + 1].segments_by_rank, self.declared.objective)
+                for worker, own, chosen in zip(
+                    self.phase.workers, by_rank, self._within_budget(version + 1), strict=True
+                ):
+                    self._update(worker, version + 1, own, chosen)
         files = {path.relative_to(self.out).as_posix(): sha256_file(path) for path in sorted(self.out.glob("rank-*/*"))}
         write_record(self.out / "done.json", Replay(files, package_versions(), self.inferred))
 
@@ -110,12 +113,13 @@ class _PhaseReplay:
             return
         samples = self._some(worker.trajectories[index])
         if version == 0 < rollout.after_update:
-            self._initial[key] = score(self.plain, samples, self.declared.sampling.temperature)
+            temperature, renormalised = self.declared.sampling.temperature, self.declared.objective.renormalised
+            self._initial[key] = score(self.plain, samples, temperature, renormalised)
         if version not in (rollout.policy_version, rollout.after_update):
             return
         sampled_in = rollout.sampler.settings.get("sampling.dtype") if rollout.sampler else None
         found = replay_samples(self.plain, samples, self.declared, sampled_in)
-        initial = self._initial.get(key) or [seen.logprobs for seen in found.samples]
+        initial = self._initial.get(key) or [seen.as_trained for seen in found.samples]
         found = replace(
             found, samples=[replace(one, initial=own) for one, own in zip(found.samples, initial, strict=True)]
         )
@@ -157,8 +161,8 @@ class _PhaseReplay:
     def _has_signal(self, segment: Segment) -> bool:
         return bool(len(segment.trained) and advantage_of(segment, self.timeline.sample_of(segment)))
 
-    def _update(self, worker: WorkerEvidence, index: int, chosen: list[int]) -> None:
-        segments, folder = worker.segments[index], WorkerFolder.of(self.out, worker.rank)
+    def _update(self, worker: WorkerEvidence, index: int, segments: list[Segment], chosen: list[int]) -> None:
+        folder = WorkerFolder.of(self.out, worker.rank)
         probes, columns, tensors = worker.probes[index], worker.passes[index].columns, worker.updates[index].tensors
         coordinates: dict[str, Tensor] = {
             tensors[number].name: as_index(probes.index[columns[probes.tensor[columns] == number]])

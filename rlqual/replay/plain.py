@@ -27,6 +27,7 @@ class PlainModel:
         self._used_as = {stock_name(name): getattr(torch, own) for name, own in (used_as or {}).items()}
         self._allow_tf32 = allow_tf32
         self._dropping = [module for module in model.modules() if module.training]
+        self._dequantised_to = {own: own.compute_dtype for own in model.modules() if "compute_dtype" in vars(own)}
 
     @contextmanager
     def running(
@@ -41,9 +42,12 @@ class PlainModel:
         rounding = rounding or (None if self.widens else self.dtype)
         coordinates = {stock_name(name): index for name, index in (coordinates or {}).items()}
         for name, weight in self.weights.items():
-            if weight.is_floating_point():  # the values fit the narrower dtype, so nothing is lost either way
+            # The values fit the narrower dtype, so nothing is lost either way.
+            if weight.is_floating_point() and not hasattr(weight, "quant_state"):
                 weight.data = weight.data.to(self._used_as.get(name, weight.dtype) if rounding else torch.float32)
                 weight.requires_grad_(name in coordinates)
+        for module, dtype in self._dequantised_to.items():
+            vars(module)["compute_dtype"] = dtype if rounding else torch.float32
         for module in self._dropping:
             module.training = dropout
         taps = Taps(self.weights, coordinates, quick=not rounding)  # so the two runs also differ in their kernels

@@ -21,15 +21,26 @@ from rlqual.replay.rivals import hidden_token, sampler_filter
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
 
 
-def score(plain: PlainModel, samples: Sequence[Trajectory], temperature: float, **how: Any) -> list[Floats]:
+def score(
+    plain: PlainModel, samples: Sequence[Trajectory], temperature: float, renormalised: bool = False, **how: Any
+) -> list[Floats]:
     """The log-probabilities of the sampled tokens. `how` goes to `PlainModel.running`."""
 
     def one(sample: Trajectory) -> Floats:
         logits = plain.logits(sample.tokens, sample.sampled)
+        if renormalised and sample.candidate_ids is not None:
+            logits = within(logits, as_index(sample.candidate_ids))
         return floats(token_logprobs(logits, as_index(sample.tokens[sample.sampled]), temperature).tolist())
 
     with plain.running(**how):
         return list(map(one, samples))
+
+
+def within(logits: Tensor, support: Tensor) -> Tensor:
+    """`support` is [token, candidate], with -1 in unused slots."""
+    support = support.to(logits.device)
+    is_kept = torch.zeros_like(logits).scatter_add(1, support.clamp(min=0), (support >= 0).float()) > 0
+    return logits.masked_fill(~is_kept, -1e30)
 
 
 def replay_samples(
@@ -54,7 +65,11 @@ def replay_samples(
     if dropped:
         seen = [replace(one, with_dropout=own) for one, own in zip(seen, dropped, strict=True)]
 
-    recorded = [sample.logprobs for sample in samples if sample.logprobs is not None]
+    if declared.objective.renormalised:
+        supported = score(plain, samples, temperature, renormalised=True)
+        seen = [replace(one, renormalised=own) for one, own in zip(seen, supported, strict=True)]
+
+    recorded = [sample.logprobs for sample in samples if sample.logprobs is not None and not sampling.raw_logprobs]
     is_comparable = len(recorded) == len(samples) and not sampling.filtered
     fitted = None
     if is_comparable and largest_gap(recorded, [one.logprobs for one in seen]) > tolerance:
@@ -89,9 +104,10 @@ def _with_rivals(
 def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slack: float) -> ReplayedSample:
     filtered, narrower, tokens = [], [], as_index(sample.tokens[sample.sampled])
     for row, token in zip(logits, tokens.tolist(), strict=True):
-        distribution = (row.double() / sampling.temperature).log_softmax(-1).numpy()
-        filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack))
-        narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p))
+        tempered = (row.double() / sampling.temperature).index_fill(0, as_index(sampling.suppressed_tokens), -np.inf)
+        distribution = tempered.log_softmax(-1).numpy()
+        filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack, sampling.min_p))
+        narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p, sampling.min_p))
     return ReplayedSample(
         sample=sample.id,
         logprobs=token_logprobs(logits, tokens, sampling.temperature).numpy(),

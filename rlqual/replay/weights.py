@@ -80,7 +80,7 @@ def advance(model: nn.Module, record: ModelRecord, snapshots: SnapshotFolder, ve
         listing = snapshots.pieces(rank, version)
         for piece in read_record(listing, list[Piece]):
             with safe_open(listing.with_name(piece.file), framework="pt") as file:
-                values = file.get_tensor(piece.name)
+                values = file.get_tensor(piece.key)
             box = tuple(slice(start, start + size) for start, size in zip(piece.offset, values.shape, strict=True))
             tensors[stock_name(piece.name)][box] = values.to(tensors[stock_name(piece.name)].device)
             filled[piece.name] += values.numel()

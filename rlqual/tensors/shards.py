@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rlqual.errors import RecorderError
 from rlqual.evidence.arrays import Integers
-from rlqual.tensors.ranks import Value, from_every_rank, rank_and_world_size
+from rlqual.tensors.ranks import Value, from_every_rank, rank_and_world_size, ranks_of
 
 _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)(\.|$)")
 
@@ -29,6 +29,8 @@ class Shard:
     @classmethod
     def of(cls, tensor: Any) -> "Shard":
         shape = tuple(tensor.shape)
+        if isinstance(tensor, FlatPart):
+            return _FlatShard(tensor.read().detach(), shape, (tensor.start,), tensor.holders)
         if not is_sharded(tensor):
             local = tensor.to_dense() if tensor.is_sparse else tensor.detach()
             return cls(local, shape, (0,) * len(shape), rank_and_world_size()[:1])
@@ -66,13 +68,78 @@ class Shard:
             offset = tuple(start + number * step * (own == axis) for own, start in enumerate(self.offset))
             yield from Shard(part, self.shape, offset, self.holders).slabs(elements)
 
+    def boxes(self) -> Iterator["Shard"]:
+        if self.local.numel():
+            yield self
+
     @property
     def box(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.local.shape, strict=True))
 
 
+class _FlatShard(Shard):
+    """A run of the flattened tensor, which is a few boxes."""
+
+    def take(self, index: Integers) -> tuple[Integers, Tensor]:
+        inside = index - self.offset[0]
+        here = np.flatnonzero((inside >= 0) & (inside < len(self.local)))
+        return here, self.local[torch.tensor(inside[here], dtype=torch.long, device=self.local.device)]
+
+    def slabs(self, elements: int) -> Iterator[Shard]:
+        for box in self.boxes():
+            yield from box.slabs(elements)
+
+    def boxes(self) -> Iterator[Shard]:
+        rest, start, shape = self.local, self.offset[0], self.shape or (1,)
+        while len(rest):
+            offset = tuple(map(int, np.unravel_index(start, shape)))
+            # The outermost axis along which whole slices follow from here.
+            axis = next(
+                a for a in range(len(shape)) if not any(offset[a + 1 :]) and math.prod(shape[a + 1 :]) <= len(rest)
+            )
+            inner = shape[axis + 1 :]
+            count = min(shape[axis] - offset[axis], len(rest) // math.prod(inner))
+            size = count * math.prod(inner)
+            local = rest[:size].view(*[1] * axis, count, *inner) if self.shape else rest[0]
+            yield Shard(local, self.shape, offset[: len(self.shape)], self.holders)
+            rest, start = rest[size:], start + size
+
+
+@dataclass(frozen=True, eq=False)
+class FlatPart:
+    """Stands for a tensor of which each rank holds a run of the flattened values, as ZeRO shards it."""
+
+    read: Callable[[], Tensor]  # this rank's run, as it is now
+    start: int
+    shape: tuple[int, ...]
+    holders: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool = False
+    read_grad: Callable[[], "FlatPart | None"] = lambda: None
+
+    @property
+    def grad(self) -> "FlatPart | None":
+        return self.read_grad()
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def zero_partition(weight: Any) -> Any:
+    """Of a parameter under ZeRO 3, without the padding of the last rank's."""
+    holders = ranks_of(weight.ds_process_group)
+    start = holders.index(rank_and_world_size()[0]) * weight.ds_tensor.ds_numel
+    count, place = max(0, weight.ds_numel - start), (start, tuple(weight.ds_shape), holders)
+    return FlatPart(lambda: weight.ds_tensor[:count], *place, weight.dtype, weight.device, weight.requires_grad)
+
+
+def is_partitioned(weight: Any) -> bool:
+    return hasattr(weight, "ds_id")
+
+
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "full_tensor")
+    return hasattr(tensor, "full_tensor") or isinstance(tensor, FlatPart)
 
 
 def over_shards(shards: Mapping[str, Shard], parts: Mapping[str, Value]) -> dict[str, list[Value]]:
@@ -85,12 +152,13 @@ def over_shards(shards: Mapping[str, Shard], parts: Mapping[str, Value]) -> dict
 
 
 class TensorSource:
-    """A model's weights by name. FSDP2 leaves gathered copies in its modules at times, and this sees past them."""
+    """A model's weights by name. FSDP2 and ZeRO 3 keep gathered copies at times, and this sees past them."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         reshard(model)
         self._sharded = {name: weight for name, weight in model.named_parameters() if is_sharded(weight)}
+        self._sharded |= {name: zero_partition(own) for name, own in model.named_parameters() if is_partitioned(own)}
 
     @property
     def is_sharded(self) -> bool:

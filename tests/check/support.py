@@ -12,12 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from safetensors.torch import load_file
+
 from rlqual.adapters.script.replay import Interpreter
 from rlqual.capture.session import Options
 from rlqual.evidence import read_run
 from rlqual.evidence.records import Waivers
 from rlqual.gates.result import Judgement
 from rlqual.pipelines.check import Check, check
+from rlqual.tensors.fingerprints import fingerprints
 from tests.support.runs import model_folder, shared_key
 
 WARM_SERVER = str(Path(__file__).with_name("warm_server.py"))
@@ -27,6 +30,7 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "DS_ACCELERATOR": "cpu",
 }
 
 # A test's own code stands in the middle, where it may replace any of the names above it.
@@ -37,7 +41,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, s
 from trl import GRPOConfig, GRPOTrainer
 
 MODEL = {model!r}
-model, Trainer, extra = MODEL, GRPOTrainer, {{}}
+model, Trainer, Config, extra = MODEL, GRPOTrainer, GRPOConfig, {{}}
 rows = [{{"prompt": f"Say {{'ae'[n % 2]}} {{n ** 3}} times", "letter": "ae"[n % 2]}} for n in range(40)]
 config = dict(
     output_dir="output", use_cpu=True, bf16=False, activation_checkpointing=False, disable_tqdm=True,
@@ -55,7 +59,7 @@ def reward(completions, letter, **_):
 {code}
 
 extra.setdefault("train_dataset", Dataset.from_list(rows))
-trainer = Trainer(model=model, reward_funcs=reward, args=GRPOConfig(**config), **extra)
+trainer = Trainer(model=model, reward_funcs=reward, args=Config(**config), **extra)
 trainer.train()
 trainer.save_model()
 """
@@ -122,17 +126,17 @@ def _scratch():
 
 
 @functools.cache
-def _server():
-    address = str(_scratch() / "socket")
+def _server(python):
+    address = str(_scratch() / f"socket-{Path(python).parents[1].name}")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    server = subprocess.Popen([sys.executable, WARM_SERVER, address], env=os.environ | OFFLINE, **pipes)
+    server = subprocess.Popen([python, WARM_SERVER, address], env=os.environ | OFFLINE, **pipes)
     atexit.register(server.communicate)
-    assert server.stdout.readline() == b"ready\n"
+    assert b"ready\n" in iter(server.stdout.readline, b"")
     return address
 
 
-def warm(script="train.py", processes=1):
-    return [sys.executable, WARM_SERVER, _server(), str(processes), script]
+def warm(script="train.py", processes=1, python=sys.executable):
+    return [python, WARM_SERVER, _server(python), str(processes), script]
 
 
 def write_script(folder, code="", **config):
@@ -145,7 +149,7 @@ def replaying_as(command):
     if WARM_SERVER not in command:
         return contextlib.nullcontext()
     cold = Interpreter.command
-    return mock.patch.object(Interpreter, "command", lambda *given: [*warm(cold(*given)[1]), cold(*given)[2]])
+    return mock.patch.object(Interpreter, "command", lambda *given: [*command[:3], "1", *cold(*given)[1:]])
 
 
 def check_in(folder, command, options=None, **wanted):
@@ -155,11 +159,27 @@ def check_in(folder, command, options=None, **wanted):
     return Checked(out, judgement)
 
 
-def check_script(folder, code="", *, processes=1, options=None, quick=False, **config):
+def check_script(folder, code="", *, processes=1, options=None, quick=False, python=sys.executable, **config):
     """`quick` launches once, in half the time."""
     write_script(folder, code, **config)
-    return check_in(folder, warm(processes=processes), options, waivers=Waivers(quick=quick))
+    return check_in(folder, warm(processes=processes, python=python), options, waivers=Waivers(quick=quick))
 
 
 def run_plainly(folder, command):
     return subprocess.run(command, cwd=folder, env=os.environ | OFFLINE, check=True, capture_output=True, text=True)
+
+
+def assert_trains_as_unobserved(checked, folder, processes=1, python=sys.executable, whole=True):
+    """`whole`: every saved tensor has moved."""
+    assert not (folder / "output").exists()
+    run_plainly(folder, warm(processes=processes, python=python))
+    (saved,) = (folder / "output").glob("*.safetensors")
+    plain = fingerprints(load_file(saved))
+    if plain.get("lm_head.weight", "") == plain.get("model.embed_tokens.weight"):  # FSDP2 saves a tied weight twice
+        del plain["lm_head.weight"]
+    for phase in (checked.arm.continuous, checked.arm.resume):
+        last = phase.steps[-1].shares[0].state.weights
+        observed = {name.replace(".default.", "."): mark for name, mark in last.items()}
+        assert plain == {name: observed[name] for name in plain}
+    initial = checked.arm.continuous.workers[0].start.fingerprints.values()
+    assert (all if whole else any)(mark not in initial for mark in plain.values())

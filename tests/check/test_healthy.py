@@ -1,11 +1,10 @@
 """Healthy TRL scripts qualify, with every gate measured that can be, and train as they do unobserved."""
 
 import pytest
-from safetensors.torch import load_file
 
-from rlqual.capture.digests import sha256s
 from rlqual.capture.session import Options
-from tests.check.support import check_script, run_plainly, warm
+from tests.check.support import assert_trains_as_unobserved, check_script
+from tests.support.marks import long_but
 
 LORA = """
 from peft import LoraConfig
@@ -13,23 +12,8 @@ extra["peft_config"] = LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj
 """
 
 
-def assert_trains_as_unobserved(checked, folder, processes=1):
-    assert not (folder / "output").exists()
-    run_plainly(folder, warm(processes=processes))
-    (saved,) = (folder / "output").glob("*.safetensors")
-    plain = sha256s(load_file(saved))
-    for phase in (checked.arm.continuous, checked.arm.resume):
-        observed = {
-            name.replace(".default.", "."): digest for name, digest in phase.workers[0].done.state.weights.items()
-        }
-        assert plain == {name: observed[name] for name in plain}
-    assert set(plain.values()).isdisjoint(checked.arm.continuous.workers[0].start.state.weights.values())
-
-
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize(
-    "loss_type", ["dapo", *(pytest.param(name, marks=pytest.mark.long) for name in ("grpo", "bnpo", "dr_grpo"))]
-)
+@pytest.mark.parametrize("loss_type", long_but(["dapo", "grpo", "bnpo", "dr_grpo"], 0))
 def test_each_loss_type_qualifies_and_ends_on_the_same_bytes(tmp_path, loss_type, processes):
     checked = check_script(tmp_path, processes=processes, loss_type=loss_type, temperature=0.8)
     checked.assert_healthy()
@@ -71,7 +55,7 @@ def test_generations_that_span_updates_with_kl_clipping_and_masked_truncation(tm
         **reuse,
     )
     checked.assert_healthy()
-    assert checked.arm.declared.objective.aggregation == "rollout_token_mean"
+    assert checked.arm.declared.objective.aggregation == "generation_token_mean"
     assert checked.arm.declared.split_after == 4
 
 
@@ -122,10 +106,10 @@ def test_a_harmless_subclass_with_its_own_optimizer_and_evaluation(tmp_path):
     assert checked.gate("effective-config")["measured"]["inferred"]["optimizer.betas"] == [0.8, 0.9]
 
 
-def test_a_loss_type_without_a_reference_is_unmeasured(tmp_path):
-    checked = check_script(tmp_path, 'import trl\ntrl.__version__ = "1.99.0"', loss_type="cispo")
+def test_a_setting_without_a_reference_is_unmeasured_and_an_unknown_version_is_tried(tmp_path):
+    checked = check_script(tmp_path, 'import trl\ntrl.__version__ = "1.99.0"', use_adaptive_entropy=True)
     checked.assert_healthy(unmeasured=["gradient-replay"])
-    assert "cispo" in checked.gate("gradient-replay")["cause"]
+    assert "GRPOConfig.use_adaptive_entropy" in checked.gate("gradient-replay")["cause"]
     assert "TRL 1.99.0 is an untested version" in checked.notes
 
 
@@ -161,11 +145,10 @@ def test_a_run_that_uses_every_row_still_has_held_out_prompts(tmp_path):
             ["logprob-agreement"],
         ),
         ("", {"steps_per_generation": 1, "loss_type": "grpo", "scale_rewards": "none"}, []),
-        ("", {"steps_per_generation": 1}, ["gradient-replay"]),
+        ("", {"steps_per_generation": 1}, []),
         ("", {"num_iterations": 2, "steps_per_generation": 1}, []),
-        ("", {"steps_per_generation": 3, "max_steps": 6, "lr_scheduler_type": "cosine"}, ["gradient-replay"]),
-        ("", {"multi_objective_aggregation": "normalize_then_sum"}, ["advantage-replay"]),
-        ("", {"importance_sampling_level": "sequence", "entropy_coef": 0.01}, ["gradient-replay"]),
+        ("", {"steps_per_generation": 3, "max_steps": 6, "lr_scheduler_type": "cosine"}, []),
+        ("", {"importance_sampling_level": "sequence", "entropy_coef": 0.01}, []),
         ("", {"dataloader_num_workers": 1, "log_completions": True, "logging_steps": 1, "optim": "adamw_torch"}, []),
         ("", {"lr_scheduler_type": "constant", "warmup_steps": 3}, []),
         ("", {"neftune_noise_alpha": 5.0}, ["logprob-agreement"]),

@@ -33,9 +33,9 @@ class Trainer(GRPOTrainer):
 
 
 def test_an_engine_that_never_gets_new_weights_does_not_qualify(tmp_path):
-    checked = check_script(tmp_path, STALE_ENGINE, vllm_importance_sampling_correction=False)
-    assert (checked.verdict, checked.broke_off, checked.judgement.waived) == ("inconclusive", "", {}), repr(checked)
-    assert checked.having("unmeasured") >= {"sampler-weights", "logprob-agreement", "token-ledger"}
+    checked = check_script(tmp_path, STALE_ENGINE, quick=True, vllm_importance_sampling_correction=False)
+    checked.assert_rejected("sampler-weights", "100% of the way back to those of the initial weights")
+    assert checked.having("unmeasured") >= {"effective-config", "token-ledger"}
     assert not verify(checked.folder, [shared_key().public_path]).accepted
 
 

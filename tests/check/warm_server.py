@@ -23,10 +23,18 @@ def ask(address, processes, argv):
 
 def serve(address):
     import gc
+    import importlib.util
     import select
     import signal
 
     gc.disable()
+    sys.path.append(str(Path(__file__).parents[2]))  # a stack's environment has no rlqual
+    if importlib.util.find_spec("vllm"):
+        sys.path.append(str(Path(__file__).parents[1] / "stacks" / "shims"))
+        import cpu_vllm  # noqa: F401
+        import vllm.v1.worker.cpu_worker  # noqa: F401
+    if importlib.util.find_spec("deepspeed"):
+        import deepspeed  # noqa: F401
     import peft  # noqa: F401
     from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
     from trl import GRPOTrainer  # noqa: F401

@@ -8,6 +8,7 @@ import pytest
 from rlqual.faults.catalogue import catalogue
 from rlqual.faults.trials import Finding, Trial, results
 from rlqual.gates.table import GATE_NAMES
+from tests.support.marks import long_but
 
 # What a listed gate's cause must say, or the warning.
 CAUSES = {
@@ -40,11 +41,7 @@ HEALTHY = [entry.id for entry in JOBS if not entry.is_fault]
 QUICK = {"substring-reward", "flat-groups-skipped"}
 
 
-def mostly_long(names):
-    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.long) for name in names]
-
-
-@pytest.mark.parametrize("fault", mostly_long(CAUSES))
+@pytest.mark.parametrize("fault", long_but(CAUSES, *QUICK & CAUSES.keys()))
 def test_a_fault_is_caught_and_named(trial, fault):
     tried = trial(fault)
     assert tried.twin.problems + tried.expected_warnings(tried.twin) == []
@@ -52,7 +49,7 @@ def test_a_fault_is_caught_and_named(trial, fault):
     assert any(re.search(CAUSES[fault], text) for text in tried.noticed), tried.noticed
 
 
-@pytest.mark.parametrize("case", mostly_long(HEALTHY))
+@pytest.mark.parametrize("case", long_but(HEALTHY, *QUICK & set(HEALTHY)))
 def test_a_healthy_job_qualifies_with_nothing_waived(trial, case):
     tried = trial(case)
     assert tried.finding is Finding.PASSED, tried.run.problems

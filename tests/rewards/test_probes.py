@@ -14,7 +14,7 @@ import pytest
 import transformers
 from trl.rewards import accuracy_reward, think_format_reward
 
-from rlqual.adapters.trl.rollouts import Rewards
+from rlqual.adapters.trl.rewards import Rewards
 from rlqual.capture.reward_probes import probe_rewards
 from rlqual.capture.rewards import Candidate, replay_rewards
 from rlqual.evidence.declaration import Declaration, DeclaredReward, DeclaredSampling

@@ -2,8 +2,12 @@ import pytest
 
 
 def long_but(cases, *quick):
-    """For `parametrize`: only the cases at these places run in the default suite."""
-    return [case if at in quick else _long(case) for at, case in enumerate(cases)]
+    """For `parametrize`: only the cases with these names, or at these places, run in the default suite."""
+    assert all(isinstance(one, int) or one in cases for one in quick)
+    return [
+        case if at in quick or (isinstance(case, str) and case in quick) else _long(case)
+        for at, case in enumerate(cases)
+    ]
 
 
 def _long(case):

@@ -3,7 +3,6 @@
 import copyreg
 import functools
 import pickle
-import sys
 from enum import Enum
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -26,8 +25,8 @@ _own_output: dict[int, str] = {}  # the real job's folder, by the id of its conf
 
 def contain_trainer(trainer: Any, own_checkpoint: Any) -> None:
     """As it is about to train."""
-    grpo = sys.modules.get("trl.trainer.grpo_trainer")
-    if grpo is None or not isinstance(trainer, grpo.GRPOTrainer):
+    known = {("trl.trainer.grpo_trainer", "GRPOTrainer"), ("trl.trainer.rloo_trainer", "RLOOTrainer")}
+    if not known & {(kind.__module__, kind.__name__) for kind in type(trainer).__mro__}:
         give_up(f"the script trains with {type(trainer).__name__}, which the check cannot observe. {UNOBSERVED}")
     contain_config(trainer.args)
     _require_checkpoint(own_checkpoint, _own_output[id(trainer.args)])

@@ -1,23 +1,20 @@
 """What the check cannot observe or replay in a TRL script, and the workarounds for TRL's own limits."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
+from rlqual.adapters.trl import fields
+from rlqual.adapters.trl.objective import differs_by_release, has_pooled_kl
+from rlqual.adapters.trl.releases import TESTED, has_old_losses, is_rloo
 from rlqual.adapters.trl.short_run import ShortRun
 from rlqual.capture.generate_tap import token_list
 from rlqual.errors import RecorderError
+from rlqual.evidence.declaration import DeclaredObjective
+from rlqual.tensors.shards import is_partitioned
 
-_OBSERVED = (
-    "_generate",
-    "_calculate_rewards",
-    "_generate_and_score_completions",
-    "_get_per_token_logps_and_entropies",
-    "_maybe_log_save_evaluate",
-    "_load_rng_state",
-)
+_OBSERVED = ("_calculate_rewards", "_generate_and_score_completions", "_maybe_log_save_evaluate", "_load_rng_state")
 _EPOCH = (
     "After a resume past the first epoch, TRL's sampler shuffles as it did in epoch 1. Set `shuffle_dataset=False` "
     "and shuffle the rows yourself, or train for one epoch over rows repeated and shuffled beforehand."
@@ -53,48 +50,55 @@ _ROUNDING = (
     "Load the weights in float32, with `model_init_kwargs={'dtype': 'float32'}` or `from_pretrained(dtype='float32')`, "
     "and keep `bf16=True`, so that the forward pass still runs in bfloat16. Or train a LoRA adapter, which is float32."
 )
+_RECAST = (
+    "With `bf16=True` TRL casts a quantised model's adapter to bfloat16, and a resume loads it as float32. Once the "
+    "trainer is built, cast each trainable parameter back: `p.data = p.data.float()`."
+)
+_RENAMED = (
+    "transformers saves some multimodal models under their original tensor names, and its Trainer resumes without "
+    "renaming them. Set `model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)`."
+)
+_UNSHARDED = "On a CPU, and in one process, accelerate turns FSDP and fp16 off in silence. Check on the job's devices."
+_SYNC = "Let `vllm_generation.sync_weights` send every trained tensor, before each generation that follows an update."
 
 
 def require_observable(trainer: Any) -> None:
     if missing := [name for name in _OBSERVED if not hasattr(trainer, name)]:
-        raise RecorderError(f"this is an untested version of TRL, whose trainer has no `{missing[0]}`. Use TRL 1.20.")
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        raise RecorderError("the check cannot read a model that DeepSpeed or FSDP shards. Check it under plain DDP.")
-    if trainer.accelerator.scaler is not None:
-        raise RecorderError("the check cannot follow fp16 loss scaling, which skips updates. Use `bf16=True`.")
+        tested = ", ".join(TESTED["TRL"])
+        raise RecorderError(f"this is an untested version of TRL, whose trainer has no `{missing[0]}`. Use {tested}.")
+    if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
+        raise RecorderError("the check cannot read the flat parameters of FSDP 1. Set `fsdp_version: 2`.")
     if {"image", "images"} & set(trainer.train_dataset.column_names or ()):
         raise RecorderError("the check cannot replay prompts with images. Check the script on rows of text.")
 
 
 def is_single_turn(trainer: Any) -> bool:
     """Whether a completion is simply what the model drew for its row's prompt."""
-    return not any(getattr(trainer, name, None) for name in ("tools", "environment_factories", "rollout_func"))
+    return not any(
+        getattr(trainer, name, None) for name in ("tools", "environments", "environment_factories", "rollout_func")
+    )
 
 
-def absent_gates(trainer: Any, aggregations: Mapping[str, str], whole_generations: bool) -> dict[str, str]:
+def absent_gates(trainer: Any, objective: DeclaredObjective) -> dict[str, str]:
     config, absent = trainer.args, {}
-    straddles = aggregations.get(config.loss_type) == "token_mean" and not whole_generations
+    # The gates tell a sampler's settings themselves, and still compare the trainer's values.
+    asked = [name for name in fields.changed(config) if getattr(config, name) and name in fields.UNMEASURED]
+    for name in (name for name in asked if fields.UNMEASURED[name] != "logprob-agreement"):
+        absent[fields.UNMEASURED[name]] = f"there is no reference for {type(config).__name__}.{name}"
+    old = has_old_losses()
     unreferenced = {
-        f"`loss_type={config.loss_type!r}`": config.loss_type not in aggregations,
-        f"{config.loss_type} with several generations in one update": straddles,
-        "`importance_sampling_level='sequence'`": getattr(config, "importance_sampling_level", "token") != "token",
-        "`top_entropy_quantile`": getattr(config, "top_entropy_quantile", 1.0) < 1,
-        "`off_policy_mask_threshold`": getattr(config, "off_policy_mask_threshold", None) is not None,
-        "an adaptive entropy bonus": getattr(config, "use_adaptive_entropy", False),
+        "an entropy bonus under an entropy mask": objective.entropy_coef and objective.top_entropy_quantile < 1,
         "a router's auxiliary loss": getattr(trainer, "aux_loss_enabled", False),
-        "vLLM's importance correction": config.use_vllm and config.vllm_importance_sampling_correction,
+        "this release's KL term under sequence-level ratios": old and has_pooled_kl(objective),
+        "this loss in a release between 1.0 and 1.20, where it changed": old is None
+        and differs_by_release(objective)
+        and not is_rloo(trainer),
     }
     if used := [name for name, applies in unreferenced.items() if applies]:
         absent["gradient-replay"] = f"there is no reference formula for {' or '.join(used)}"
-    if getattr(config, "multi_objective_aggregation", "sum_then_normalize") != "sum_then_normalize":
-        absent["advantage-replay"] = f"there is no reference formula for `{config.multi_objective_aggregation}`"
-    if any(isinstance(function, nn.Module) for function in trainer.reward_funcs):
-        absent["reward-replay"] = "a reward model's scores depend on how rows are padded, so they are not replayed"
-    if config.use_vllm:
-        absent["sampler-weights"] = "the weights inside vLLM cannot be read"
-    if not is_single_turn(trainer):
-        reason = "tools, environments and `rollout_func` put tokens into a completion that the model did not draw"
-        absent |= dict.fromkeys(("token-ledger", "reward-replay", "logprob-agreement", "gradient-replay"), reason)
+    models = (function for function in trainer.reward_funcs if isinstance(function, nn.Module))
+    if any(is_partitioned(weight) for model in models for weight in model.parameters()):
+        absent["reward-replay"] = "a reward model under ZeRO 3 cannot score again on each rank by itself"
     return absent
 
 
@@ -102,6 +106,13 @@ def advice_for(trainer: Any, run: ShortRun) -> dict[str, str]:
     """A known cause is named only where the configuration has it."""
     config = trainer.args
     advice = {"input-audit:prompt": _PROMPT, "reward-replay:random": _RANDOM}
+    advice |= {"resume-recovery:dtype": _RECAST, "effective-config:model.sharding": _UNSHARDED}
+    if hasattr(trainer.processing_class, "tokenizer") and not hasattr(trainer.model, "peft_config"):
+        advice["resume-recovery:weights"] = _RENAMED
+    if config.use_vllm:
+        advice["sampler-weights"] = _SYNC
+    if getattr(config, "max_prompt_length", None):
+        advice["input-audit:prompt"] = f"{_PROMPT} `max_prompt_length` cuts longer prompts on the left."
     if any(weight.requires_grad and weight.element_size() < 4 for weight in trainer.model.parameters()):
         advice |= dict.fromkeys(("adam-state-change:rounding", "update-replay:rounding"), _ROUNDING)
     if not any("rotary" in type(module).__name__.lower() for module in trainer.model.modules()):

@@ -1,31 +1,37 @@
-"""Wraps a GRPOTrainer's methods on the instance, where a subclass's overrides are seen too, and steers its phase."""
+"""Wraps a trainer's methods on the instance, where a subclass's overrides are seen too, and steers its phase."""
 
-import copy
 import functools
+import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from rlqual.adapters.causes import explain
 from rlqual.adapters.trl import rollouts
-from rlqual.adapters.trl.declaration import declare, live_settings, tokenizer_of
-from rlqual.adapters.trl.limits import is_single_turn, require_observable
-from rlqual.adapters.trl.rollouts import Rewards
-from rlqual.adapters.trl.short_run import ShortRun, encode, evaluation_prompts, in_style_of, plan, read_rows, shortened
-from rlqual.capture.generate_tap import Generated, watch_generate
-from rlqual.capture.prompts import name_of, overlap
-from rlqual.capture.script_phase import Data, ScriptPhase
+from rlqual.adapters.trl.declaration import live_settings
+from rlqual.adapters.trl.engine import Engine
+from rlqual.adapters.trl.export import can_export, export
+from rlqual.adapters.trl.releases import is_rloo
+from rlqual.adapters.trl.rewards import Rewards
+from rlqual.adapters.trl.sampling import tokenizer_of
+from rlqual.adapters.trl.setup import set_up
+from rlqual.adapters.trl.short_run import encode
+from rlqual.capture import RECORDING_VARIABLE
+from rlqual.capture.generate_tap import watch_generate
+from rlqual.capture.prompts import name_of
+from rlqual.capture.script_phase import ScriptPhase
 from rlqual.capture.session import Session, give_up
 from rlqual.errors import RecorderError, theirs
-from rlqual.models.forward import unwrapped
+from rlqual.tensors.shards import stock_name
+from rlqual.tensors.zero import ZeroOptimizer
 
-_OWN_CHECKPOINT = "The script resumes from a checkpoint of its own; the check starts from the model as it is loaded."
+_UNCOPIED = "the rewards read environments that cannot be copied, so their state at the time is lost"
 
 
 def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint: Any) -> NoReturn:
@@ -33,7 +39,7 @@ def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint:
     session = Session.current()
     try:
         observer = _Observer(trainer, session, resumes_by_itself=isinstance(own_checkpoint, str | Path))
-        checkpoint = Path(session.checkpoints, f"checkpoint-{observer.capture.declared.split_after}")
+        checkpoint = Path(session.checkpoints, f"checkpoint-{observer.setup.run.split_after}")
         train(str(checkpoint) if session.phase == "resume" else None)
         observer.ended_early()
     except RecorderError as error:
@@ -45,14 +51,21 @@ def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint:
 
 class _Observer(TrainerCallback):
     def __init__(self, trainer: Any, session: Session, resumes_by_itself: bool) -> None:
-        self.trainer = trainer
-        self._rewards = Rewards(trainer, tokenizer_of(trainer))
-        self.phase, self._run = _begin(trainer, session, self._rewards, resumes_by_itself)
-        self.capture = self.phase.capture
+        os.environ[RECORDING_VARIABLE] = "1"
+        self.trainer, self._session = trainer, session
+        self.setup = set_up(trainer, session.options, resumes_by_itself)
+        self._run, self._rewards = self.setup.run, Rewards(trainer, tokenizer_of(trainer))
+        self._engine = Engine(trainer) if trainer.args.use_vllm else None
+        self._deepspeed: Any = None
         self._is_ready = self._checkpoint_due = self._has_saved = self._in_step = False
         self._generation: rollouts.RolloutTrace | None = None
+        self._sampling = ExitStack()
         self._loss_inputs: dict[str, Any] | None = None
-        self._logprobs: list[Tensor] = []
+        self._scores: list[tuple[Any, ...]] = []
+        if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:  # their weights take shape only in `train`
+            _wrap(trainer.accelerator, {"prepare": self._prepare})
+        else:
+            self._begin()
         wrappers = {
             "_load_rng_state": self._load_rng_state,
             "training_step": self._training_step,
@@ -62,19 +75,17 @@ class _Observer(TrainerCallback):
             "compute_loss": self._compute_loss,
             "_compute_loss": self._inner_loss,
             "_get_per_token_logps_and_entropies": self._get_logprobs,
+            "_get_per_token_logps": self._get_logprobs,
             "_maybe_log_save_evaluate": self._log_save_evaluate,
         }
-        for name, wrapper in wrappers.items():
-            if (method := getattr(trainer, name, None)) is not None:
-                observed = functools.partial(wrapper, functools.partial(theirs, method))
-                setattr(trainer, name, functools.wraps(method)(observed))
+        _wrap(trainer, wrappers)
         trainer.add_callback(self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        update, events = self.capture.updates_done + 1, self._run.events
+        update, events, scheduler = self.capture.updates_done + 1, self._run.events, self.trainer.lr_scheduler
         if events.skipped_steps and events.skipped_steps[0] == update:
             for _step in range(events.skipped_steps[1]):
-                theirs(self.trainer.lr_scheduler.step)
+                theirs(getattr(scheduler, "scheduler", scheduler).step)
         self.phase.end_update()
         control.should_evaluate |= update in events.evaluations
         # A job that saves by epoch does so after that epoch's evaluation, which draws random numbers.
@@ -85,22 +96,61 @@ class _Observer(TrainerCallback):
         self._checkpoint_due = self.phase.wants_save and not self._has_saved
 
     def ended_early(self) -> NoReturn:
-        if self.phase.session.phase == "resume":  # that is for the gates to judge
+        if self._session.phase == "resume":  # that is for the gates to judge
             self._ready()
-            self.phase.finish()
+            self._finish()
         done, updates = self.capture.updates_done, self.capture.declared.updates
         raise RecorderError(f"training stopped by itself after {done} of {updates} updates. See --updates.")
 
+    def _prepare(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        prepared = method(*arguments, **keywords)
+        if arguments and arguments[0] is self.trainer.model:
+            if self.trainer.is_deepspeed_enabled:
+                self._deepspeed = prepared[0]
+                _wrap(self._deepspeed, {"step": self._deepspeed_step})
+            self._begin()
+        return prepared
+
+    def _begin(self) -> None:
+        """With the initial weights, before any checkpoint is loaded."""
+        trainer, declared = self.trainer, self.setup.declared
+        wrapped = {stock_name(name): name for name, _ in trainer.model.named_parameters()}
+        undecayed = [wrapped.get(stock_name(name), name) for name in declared.optimizer.undecayed]
+        self.phase = ScriptPhase(
+            self._session,
+            replace(declared, optimizer=replace(declared.optimizer, undecayed=undecayed)),
+            trainer.model,
+            self.setup.data,
+            scorer=None if "reward-replay" in declared.absent else self._rewards,
+            export=functools.partial(export, trainer) if can_export(trainer) else None,
+            tokenizer=tokenizer_of(trainer),
+            own_model="NEFTune adds noise by a hook" if trainer.args.neftune_noise_alpha else "",
+        )
+        self.capture = self.phase.capture
+
     def _ready(self) -> None:
         if not self._is_ready:
-            self._is_ready, trainer = True, self.trainer
+            self._is_ready, trainer, engine = True, self.trainer, self._deepspeed
+            has_zero = engine is not None and engine.optimizer is not engine.basic_optimizer
             self.capture.ready(
                 trainer.state.global_step,
-                trainer.optimizer,
+                ZeroOptimizer(engine) if has_zero else trainer.optimizer,
                 trainer.lr_scheduler,
                 reference=trainer.ref_model,
-                settings=live_settings(trainer, self._run),
+                settings=live_settings(trainer, self._run, self.capture.declared),
+                state=lambda: {} if self._loss_scale() is None else {"loss_scale": self._loss_scale()},
             )
+
+    def _finish(self) -> NoReturn:
+        if self._engine:
+            self._engine.disconnect()
+        self.phase.finish()
+
+    def _loss_scale(self) -> float | None:
+        if self._deepspeed is not None:
+            return float(self._deepspeed.optimizer.loss_scale) if self._deepspeed.fp16_enabled() else None
+        scaler = self.trainer.accelerator.scaler
+        return float(scaler.get_scale()) if scaler is not None and scaler.is_enabled() else None
 
     def _load_rng_state(self, method: Any, *arguments: Any, **keywords: Any) -> None:
         """The last thing that a resume restores."""
@@ -112,63 +162,81 @@ class _Observer(TrainerCallback):
         self._ready()
         self._in_step = True
         loss = method(*arguments, **keywords)
-        if self.trainer.accelerator.sync_gradients:
-            self.capture.gradient()
+        if self.trainer.accelerator.sync_gradients and self._deepspeed is None:
+            self.capture.gradient(self._loss_scale())
         self._in_step = False
         return loss
 
+    def _deepspeed_step(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        """It clips and steps inside `training_step`."""
+        if self.trainer.accelerator.sync_gradients:
+            self.capture.gradient(self._loss_scale())
+        return method(*arguments, **keywords)
+
     def _log_save_evaluate(self, method: Any, *arguments: Any, **keywords: Any) -> None:
         if self.phase.is_complete:
-            self.phase.finish()
+            self._finish()
         self.trainer.control.should_save, stops = self._checkpoint_due, self.trainer.control.should_training_stop
         method(*arguments, **keywords)
         if self.capture.updates_done in self._run.events.evaluations:  # early stopping does not expect so early a one
             self.trainer.control.should_training_stop = stops
         self._has_saved |= self._checkpoint_due
         if self._checkpoint_due and self.phase.wants_checkpoint:
-            self.phase.finish()
+            self._finish()
 
     def _generate_and_score(self, method: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         if not self._in_step or self._generation is not None:
             return method(inputs, *arguments, **keywords)
         generation = self._generation = rollouts.RolloutTrace([name_of(row.get("prompt")) for row in inputs])
-        batch = method(inputs, *arguments, **keywords)
-        self._generation = None
-        rollouts.record(self.capture, generation, batch, self._rewards, self.trainer.args)
+        with self._sampling:
+            self._watch_sampling()
+            batch = method(inputs, *arguments, **keywords)
+        self._generation, trainer = None, self.trainer
+        rollouts.record(self.capture, generation, batch, self._rewards, trainer, functools.partial(encode, trainer))
         return batch
 
+    def _watch_sampling(self) -> None:
+        watch: Any = self._engine.watching() if self._engine else watch_generate(self.capture.model)
+        self._seen: Any = self._sampling.enter_context(watch)
+
     def _generate(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self._generation is None:
-            return method(*arguments, **keywords)
-        with watch_generate(self.capture.model) as generated:
-            output = method(*arguments, **keywords)
-        self._generation.generated = generated if is_single_turn(self.trainer) else Generated(generated.report)
-        self._generation.prompt_tokens = [[int(token) for token in tokens] for tokens in output[0]]
+        output = method(*arguments, **keywords)
+        if self._generation is not None:
+            self._generation.prompt_tokens = [[int(token) for token in tokens] for tokens in output[0]]
         return output
 
     def _calculate_rewards(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self._generation is None:
+        if (generation := self._generation) is None:
             return method(*arguments, **keywords)
-        self._generation.before_scoring(*arguments, **keywords)
+        self._sampling.close()  # a judge may generate too
+        learners = list(self.capture.source.weights())
+        generation.generated = self._engine.generated(self._seen, learners) if self._engine else self._seen
+        generation.before_scoring(*arguments, **keywords)
+        if (environments := getattr(self.trainer, "environments", None)) and not generation.keep_environments(
+            environments
+        ):
+            self.capture.start.add_absent("reward-replay", _UNCOPIED)
         rewards = method(*arguments, **keywords)
-        is_due = self.capture.updates_done + 1 == self._run.events.flat_update and self._generation.scorings == 1
-        self._generation.flattened = is_due and any(one.advantage for one in self.capture.ledger.samples.values())
-        if self._generation.flattened:
+        is_due = self.capture.updates_done + 1 == self._run.events.flat_update and generation.scorings == 1
+        generation.flattened = is_due and any(one.advantage for one in self.capture.ledger.samples.values())
+        if generation.flattened:
             rewards = torch.zeros_like(rewards)
-        self._generation.rewards = rewards.clone()
+        generation.rewards = rewards.clone()
+        self._watch_sampling()
         return rewards
 
     def _compute_loss(self, method: Any, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         if not self._in_step:
             return method(model, inputs, *arguments, **keywords)
-        self._loss_inputs, self._logprobs = inputs, []
+        self._loss_inputs, self._scores = inputs, []
         loss = method(model, inputs, *arguments, **keywords)
-        batch, found = self._loss_inputs, self._logprobs
-        self._loss_inputs, self._logprobs = None, []
+        batch, found = self._loss_inputs, self._scores
+        self._loss_inputs, self._scores = None, []
         if not self.capture.ledger.last_rollout:
             raise RecorderError("the trainer got a batch by other means than `_generate_and_score_completions`.")
-        is_whole = len(found) == 1 and found[0].shape == batch["completion_mask"].shape
-        self.capture.micro_batch(rollouts.micro_batch(batch, found[0] if is_whole else None))
+        is_whole = len(found) == 1 and found[0][0].shape == batch["completion_mask"].shape
+        has_entropy_mask = self.capture.declared.objective.top_entropy_quantile < 1
+        self.capture.micro_batch(rollouts.micro_batch(batch, *found[0][: 1 + has_entropy_mask] if is_whole else ()))
         return loss
 
     def _inner_loss(self, method: Any, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -178,86 +246,16 @@ class _Observer(TrainerCallback):
 
     def _get_logprobs(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
         output = method(*arguments, **keywords)
+        scores = output if isinstance(output, tuple) else (output,)
         if self._loss_inputs is not None and torch.is_grad_enabled():
-            self._logprobs.append(output[0])
+            self._scores.append(scores)
+        elif self._generation is not None and is_rloo(self.trainer):
+            self._generation.scored.append(scores[0])
         return output
 
 
-def _begin(trainer: Any, session: Session, rewards: Rewards, resumes_by_itself: bool) -> tuple[ScriptPhase, ShortRun]:
-    """Sets the trainer up for its short run, and begins the phase's record."""
-    require_observable(trainer)
-    config, found = trainer.args, read_rows(trainer.train_dataset)
-    run = plan(config, found, session.options, trainer.lr_scheduler is not None)
-    names = [found.names[row] for row in run.cut] if found.names and run.cut else found.names
-    declared = declare(trainer, run, names if is_single_turn(trainer) else None)
-    if found.names and trainer.eval_dataset is not None:
-        shared = overlap(map(name_of, evaluation_prompts(trainer.eval_dataset)), found.names)
-        declared = replace(declared, data=replace(declared.data, evaluation_overlap=shared))
-    if resumes_by_itself:
-        declared.notes.append(_OWN_CHECKPOINT)
-
-    heldout: Any = [in_style_of(found.prompts[0], row["prompt"]) for row in session.options.heldout] or None
-    if heldout is None and trainer.eval_dataset is not None:
-        heldout = evaluation_prompts(trainer.eval_dataset)
-    template = {"chat_template": getattr(trainer, "chat_template", None), **(config.chat_template_kwargs or {})}
-    tokens_of = functools.partial(encode, tokenizer_of(trainer), template)
-    data = Data(found.sha256, tokens_of, heldout, found.prompts, encodes_samples=is_single_turn(trainer))
-
-    if run.cut:
-        trainer.train_dataset = trainer.train_dataset.select(run.cut, keep_in_memory=True)
-        config.max_steps = run.job.updates  # the schedule keeps the length that the whole data set gives it
-    if run.events.sync_steps:
-        config.ref_model_sync_steps = run.events.sync_steps
-    if config.save_strategy == "best":  # which would overrule the checkpoint that the split asks for
-        config.save_strategy = type(config.save_strategy)("no")
-    config.load_best_model_at_end = False
-    trainer.eval_dataset = shortened(trainer.eval_dataset)
-
-    phase = ScriptPhase(
-        session,
-        declared,
-        trainer.model,
-        data,
-        scorer=None if "reward-replay" in declared.absent else rewards,
-        export=functools.partial(_export, trainer) if _can_export(trainer.model) else None,
-        tokenizer=tokenizer_of(trainer),
-        own_model="NEFTune adds noise by a hook" if config.neftune_noise_alpha else "",
-    )
-    return phase, run
-
-
-def _can_export(model: Any) -> bool:
-    """Not where loading needs more than the saved folder and the unchanged base weights."""
-    if getattr(unwrapped(model), "hf_quantizer", None) is not None:
-        return False
-    adapters = getattr(model, "peft_config", {}).values()
-    plain = all(a.peft_type == "LORA" and a.init_lora_weights in (True, False, "gaussian") for a in adapters)
-    return plain and (not adapters or hasattr(model, "get_base_model"))
-
-
-def _export(trainer: Any, folder: Path) -> nn.Module | None:
-    """Saves the model as for use, and loads it again. Every process calls it; the first gets the model."""
-    theirs(trainer.save_model, str(folder))
-    if not trainer.is_world_process_zero():
-        return None
-    base = unwrapped(trainer.model)
-    if (folder / "adapter_config.json").exists():
-        from peft import PeftModel
-
-        frozen = {id(weight): weight for weight in trainer.model.parameters() if not weight.requires_grad}
-        bare = _without_adapters(copy.deepcopy(trainer.model.base_model, frozen))  # it shares the base's weights
-        return PeftModel.from_pretrained(bare, str(folder), torch_device="cpu")
-    options = {"dtype": base.dtype, "attn_implementation": base.config._attn_implementation}
-    model: nn.Module = type(base).from_pretrained(str(folder), use_kernels=base.use_kernels, **options).to(base.device)
-    return model
-
-
-def _without_adapters(adapted: Any) -> Any:
-    """PEFT's own `unload` would keep the trained copy of a module that the adapter saves whole."""
-    for module in list(adapted.modules()):
-        for patch in ("forward", "_original_forward"):  # TRL's and accelerate's still call the live model
-            vars(module).pop(patch, None)
-        for name, child in module.named_children():
-            if hasattr(child, "modules_to_save"):
-                setattr(module, name, getattr(child, "original_module", child))
-    return adapted.unload()
+def _wrap(owner: Any, wrappers: dict[str, Any]) -> None:
+    for name, wrapper in wrappers.items():
+        if (method := getattr(owner, name, None)) is not None:
+            observed = functools.partial(wrapper, functools.partial(theirs, method))
+            setattr(owner, name, functools.wraps(method)(observed))

@@ -1,10 +1,8 @@
-"""One generation on its way through TRL's trainer: its samples, and the rewards that score them again."""
+"""One generation on its way through TRL's trainer, and the batches that are made of it."""
 
-import asyncio
 import copy
-import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,99 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlqual.adapters.trl.limits import is_single_turn
+from rlqual.adapters.trl.rewards import Rewards
 from rlqual.capture.door import Capture
 from rlqual.capture.generate_tap import Generated
 from rlqual.capture.ledger import as_segment, pair_up
 from rlqual.capture.micro_batch import MicroBatch
-from rlqual.capture.prompts import name_of
-from rlqual.capture.rewards import Candidate, Scores
-from rlqual.errors import RecorderError, theirs
-from rlqual.evidence.trajectories import Segment, Trajectory
+from rlqual.capture.prompts import name_of, undisturbed_generators
+from rlqual.capture.turns import follow_turns, with_string_stops
+from rlqual.errors import RecorderError
+from rlqual.evidence.arrays import floats, integers
+from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.trajectories import Segment, Trajectory, begin_alike
 from rlqual.tensors.ranks import from_every_rank
 
-
-@dataclass(frozen=True)
-class _Scored:
-    """One rollout, as it was when it was scored."""
-
-    state: Any
-    rows: dict[int, dict[str, Any]]  # by sample id
-    parsed: dict[int, Any]  # where the tokenizer parses a response into more than its text
-
-
-def total_rewards(by_function: Tensor, weights: Sequence[float] | None) -> list[float | None]:
-    """In float32, as TRL has them. `by_function` is [row, function], with NaN where a function gave None."""
-    by_function = by_function.detach().float().cpu()
-    totals = (by_function * torch.tensor(weights or [1.0] * by_function.shape[1])).nansum(1)
-    return [None if row.isnan().all() else float(total) for row, total in zip(by_function, totals, strict=True)]
-
-
-def reward_names(trainer: Any) -> list[str]:
-    """Two lambdas, say, share a name in TRL's logs."""
-    names = list(trainer.reward_func_names)
-    return [name if names.count(name) == 1 else f"{name} {at + 1}" for at, name in enumerate(names)]
-
-
-class Rewards:
-    """Calls the script's reward functions again, as TRL documents that it calls them."""
-
-    def __init__(self, trainer: Any, tokenizer: Any) -> None:
-        self._trainer, self.tokenizer = trainer, tokenizer
-        self.functions: Mapping[str, Any] = dict(zip(reward_names(trainer), trainer.reward_funcs, strict=True))
-        self._parses = any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
-        self._rollouts: dict[int, _Scored] = {}
-
-    def keep(self, rollout: int, rows: dict[int, dict[str, Any]], completions: dict[int, Any]) -> None:
-        self._rollouts[rollout] = _Scored(copy.deepcopy(self._trainer.state), rows, completions if self._parses else {})
-
-    def row(self, rollout: int, sample: Trajectory) -> Any:
-        return self._rollouts[rollout].rows[sample.id]
-
-    def score(self, name: str, candidates: Sequence[Candidate]) -> Scores:
-        state, trainer = self._rollouts[candidates[0].rollout].state, self._trainer
-        rows = [{**self.row(one.rollout, one.sample), **one.changes} for one in candidates]
-        arguments = {key: [row.get(key) for row in rows] for key in rows[0] if key not in ("prompt", "completion")}
-        arguments["prompts"] = [row["prompt"] for row in rows]
-        arguments["completions"] = list(map(self._completion, candidates))
-        arguments["completion_ids"] = [one.tokens for one in candidates]
-        keywords: dict[str, Any] = copy.deepcopy(arguments)
-        keywords.update(trainer_state=state, log_extra=_ignore, log_metric=_ignore)
-        present = dict(vars(trainer.state))
-        vars(trainer.state).update(vars(state))  # a reward may read the step from the trainer itself
-        try:
-            scores = [
-                None if value is None else theirs(float, value) for value in self._call(self.functions[name], keywords)
-            ]
-        finally:
-            vars(trainer.state).update(present)
-        if len(scores) != len(candidates):
-            raise RecorderError(f"`{name}` gave {len(scores)} rewards for {len(candidates)} completions.")
-        return scores
-
-    def combine(self, candidate: Candidate, scores: Scores) -> tuple[float | None, float | None]:
-        if any(score is not None and math.isnan(score) for score in scores):  # TRL takes it for None, unsaid
-            return math.nan, math.nan
-        by_function = torch.tensor([[math.nan if score is None else score for score in scores]])
-        (total,) = total_rewards(by_function, self._trainer.args.reward_weights)
-        return total, total
-
-    def _completion(self, one: Candidate) -> Any:
-        scored = self._rollouts[one.rollout]
-        text = self.tokenizer.decode(one.tokens, skip_special_tokens=True) if one.text is None else one.text
-        if isinstance(scored.rows[one.sample.id]["prompt"], str):
-            return text
-        as_drawn = one.text is None and one.tokens == one.sample.completion.tolist()
-        return (as_drawn and scored.parsed.get(one.sample.id)) or [{"role": "assistant", "content": text}]
-
-    def _call(self, function: Any, keywords: dict[str, Any]) -> Any:
-        result = theirs(function, **keywords)
-        if not inspect.iscoroutine(result):
-            return result
-        return theirs(asyncio.run_coroutine_threadsafe(result, self._trainer.async_loop).result)
-
-
-def _ignore(*arguments: Any, **keywords: Any) -> None:
-    """The script's logs are not told of a replay."""
+# RLOO keeps one sum for each row. Under these keys the tokens' own values travel with its batch.
+_OLD, _REFERENCE = "rlqual_old_logps", "rlqual_ref_logps"
+_OWN_PROMPTS = "`rollout_func` builds its own prompts, so they are held to what the sampler got, and not to their rows."
 
 
 @dataclass
@@ -113,7 +35,8 @@ class RolloutTrace:
 
     names: list[str]  # of the prompts, as the data loader gave them
     generated: Generated = field(default_factory=Generated)
-    prompt_tokens: list[list[int]] = field(default_factory=list)
+    prompt_tokens: list[list[int]] | None = None  # as `_generate` returned them, which TRL 0.19 lacks
+    scored: list[Tensor] = field(default_factory=list)  # RLOO's old log-probabilities, and then the reference's
     rows: list[dict[str, Any]] = field(default_factory=list)  # from here on, as the reward functions got them
     completions: list[Any] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
@@ -127,8 +50,18 @@ class RolloutTrace:
         self.completions = copy.deepcopy(completions)
         self.tokens = [[int(token) for token in tokens] for tokens in completion_ids_list]
 
+    def keep_environments(self, environments: list[Any]) -> bool:
+        """Rewards read them, and the next generation resets them. False if they cannot be copied."""
+        try:
+            copies = copy.deepcopy(environments)
+        except Exception:  # the user's objects, which may hold a socket or a lock
+            return False
+        for row, environment in zip(self.rows, copies, strict=True):
+            row["environments"] = environment
+        return True
 
-def micro_batch(batch: dict[str, Any], logprobs: Tensor | None = None) -> MicroBatch:
+
+def micro_batch(batch: dict[str, Any], logprobs: Tensor | None = None, entropies: Tensor | None = None) -> MicroBatch:
     """Of a whole generation, or of the part that the loss gets."""
     loss_mask, advantages = batch["completion_mask"] * batch.get("tool_mask", 1), batch["advantages"]
     if advantages.numel() == len(loss_mask):
@@ -139,36 +72,115 @@ def micro_batch(batch: dict[str, Any], logprobs: Tensor | None = None) -> MicroB
         logprobs,
         attention_mask=torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
         advantages=advantages,
-        old_logprobs=batch.get("old_per_token_logps"),
-        ref_logprobs=batch.get("ref_per_token_logps"),
+        old_logprobs=batch.get(_OLD, batch.get("old_per_token_logps")),
+        ref_logprobs=batch.get(_REFERENCE, batch.get("ref_per_token_logps")),
+        entropies=entropies,
     )
 
 
-def record(capture: Capture, trace: RolloutTrace, batch: dict[str, Any], rewards: Rewards, config: Any) -> None:
+def record(
+    capture: Capture,
+    trace: RolloutTrace,
+    batch: dict[str, Any],
+    rewards: Rewards,
+    trainer: Any,
+    encode: Callable[..., list[int]],
+) -> None:
     """`batch` is what the generation came to. A subclass may have reordered or changed its rows."""
-    sampling, index = capture.declared.sampling, capture.ledger.last_rollout + 1
-    samples = [
-        replace(
-            sample,
-            finish="stop" if sampling.is_stopped(sample.completion) else "length",
-            second_hand=sample.second_hand or not trace.generated.drawn,
-        )
-        for sample in trace.generated.as_drawn(_samples(capture.rank, trace, config, list(rewards.functions)), sampling)
-    ]
-    segments, masked = micro_batch(batch).segments(), capture.declared.objective.mask_truncated
-    pairs = pair_up(segments, [as_segment(sample, index, sample.id, masked) for sample in samples])
+    declared, index = capture.declared, capture.ledger.last_rollout + 1
+    samples, segments = _samples(capture.rank, trace, batch, trainer.args, rewards), micro_batch(batch).segments()
+    if is_single_turn(trainer) and not trainer.args.use_vllm:
+        drawn = trace.generated.as_drawn(samples, declared.sampling)
+        samples = [replace(one, second_hand=one.second_hand or not trace.generated.drawn) for one in drawn]
+    else:
+        samples = _by_turns(samples, segments, batch, trace.generated, declared)
+    samples = [_finished(sample, declared, rewards.tokenizer) for sample in samples]
+
+    pairs = _paired(segments, samples, declared)
     if trace.scorings > 1 and not all(is_same for _, is_same in pairs):
         raise RecorderError(
             "the trainer puts one batch together from several generations, as dynamic sampling does, which the check "
             "cannot follow. Record such a trainer with rlqual.recorder."
         )
+    if "old_logps" in batch:
+        samples = _with_token_scores(samples, trace.scored, batch, [at for at, _ in pairs], declared)
     made = {at: replace(one, rollout=index, sample=at) for (at, _), one in zip(pairs, segments, strict=True)}
     samples = [_with_advantage(sample, made.get(sample.id)) for sample in samples]
+
     rows = {sample.prompt_id: row["prompt"] for sample, row in zip(samples, trace.rows, strict=True)}
+    if not is_single_turn(trainer):
+        samples, rows = _with_encoded_prompts(capture, samples, trace.rows, trainer, encode), {}
     capture.rollout(samples, trace.generated.report, rows=rows, index=index, flattened=trace.flattened)
     capture.ledger.expected |= {(index, number): segment for number, segment in made.items()}
     ids = [sample.id for sample in samples]
     rewards.keep(index, dict(zip(ids, trace.rows, strict=True)), dict(zip(ids, trace.completions, strict=True)))
+
+
+def _paired(segments: list[Segment], samples: list[Trajectory], declared: Declaration) -> list[tuple[int, bool]]:
+    return pair_up(segments, [as_segment(one, 0, one.id, declared.objective.mask_truncated) for one in samples])
+
+
+def _finished(sample: Trajectory, declared: Declaration, tokenizer: Any) -> Trajectory:
+    sample = with_string_stops(sample, declared.sampling.stop_strings, tokenizer)
+    sample = sample if declared.objective.renormalised else replace(sample, candidate_ids=None)
+    is_stopped = declared.sampling.stops_at(sample, sample.prompt_length, len(sample.tokens))
+    return replace(sample, finish="stop" if is_stopped else "length")
+
+
+def _by_turns(
+    samples: list[Trajectory], segments: list[Segment], batch: dict[str, Any], seen: Generated, declared: Declaration
+) -> list[Trajectory]:
+    """The batch's log-probabilities are judged if the loss reads them, or if the draws were not seen."""
+    row_of = {at: row for row, (at, _) in enumerate(_paired(segments, samples, declared))}
+    claimed = []
+    for sample in samples:
+        segment = segments[row_of[sample.id]] if sample.id in row_of else None
+        if segment and begin_alike(segment.tokens, sample.tokens) and len(segment.trained):
+            sample = replace(sample, sampled=np.intersect1d(sample.sampled, segment.trained))
+        claimed.append(sample)
+    objective, given = declared.objective, batch.get("sampling_per_token_logps")
+    is_read = objective.importance != "none" or objective.off_policy_threshold is not None
+    followed = follow_turns(claimed, seen.drawn)
+    for at, (sample, own) in enumerate(zip(followed, claimed, strict=True)):
+        is_due = given is not None and sample.id in row_of and (is_read or sample.logprobs is None)
+        if is_due and np.array_equal(sample.tokens, own.tokens) and len(given[0]) >= len(sample.completion):  # type: ignore[index]
+            values = floats(given[row_of[sample.id]].tolist())  # type: ignore[index]
+            followed[at] = replace(sample, logprobs=values[sample.sampled - sample.prompt_length])
+    return followed
+
+
+def _with_token_scores(
+    samples: list[Trajectory], scored: list[Tensor], batch: dict[str, Any], ids: list[int], declared: Declaration
+) -> list[Trajectory]:
+    """`scored` is in the order of the samples, and `ids` in that of the batch."""
+    if not scored or scored[0].shape != batch["completion_mask"].shape:
+        return samples
+    places = [at - samples[0].id for at in ids]
+    batch |= {key: values[places] for key, values in zip((_OLD, _REFERENCE), scored, strict=False)}
+    if len(scored) < 2:
+        return samples
+    gaps, masked = floats((scored[0] - scored[1]).tolist()), declared.objective.mask_truncated
+    counted = (as_segment(one, 0, one.id, masked).trained - one.prompt_length for one in samples)
+    return [replace(one, reference_gaps=own[kept]) for one, own, kept in zip(samples, gaps, counted, strict=True)]
+
+
+def _with_encoded_prompts(
+    capture: Capture,
+    samples: list[Trajectory],
+    rows: list[dict[str, Any]],
+    trainer: Any,
+    encode: Callable[..., list[int]],
+) -> list[Trajectory]:
+    """An environment may add to a row's prompt, and otherwise each time."""
+    with undisturbed_generators():
+        encoded = [encode(row["prompt"], row.get("environment")) for row in rows]
+    if getattr(trainer, "rollout_func", None):
+        given = [sample.prompt.tolist() for sample in samples]
+        if given != encoded and _OWN_PROMPTS not in capture.declared.notes:
+            capture.start.add_notes([_OWN_PROMPTS])
+        doubled = [getattr(trainer.processing_class, "bos_token_id", None)] * 2
+        encoded = [own[1:] if own[:2] == doubled != due[:2] else own for own, due in zip(given, encoded, strict=True)]
+    return [replace(sample, encoded_prompt=integers(own)) for sample, own in zip(samples, encoded, strict=True)]
 
 
 def _with_advantage(sample: Trajectory, segment: Segment | None) -> Trajectory:
@@ -181,29 +193,34 @@ def _with_advantage(sample: Trajectory, segment: Segment | None) -> Trajectory:
     return sample
 
 
-def _samples(rank: int, trace: RolloutTrace, config: Any, functions: list[str]) -> list[Trajectory]:
-    count = len(trace.tokens)
-    if trace.rewards is None or len(trace.prompt_tokens) != count:
+def _samples(rank: int, trace: RolloutTrace, batch: dict[str, Any], config: Any, rewards: Rewards) -> list[Trajectory]:
+    count, prompts = len(trace.tokens), trace.prompt_tokens
+    if prompts is None:
+        prompts = [
+            ids[kept.bool()].tolist() for ids, kept in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
+        ]
+    if trace.rewards is None or len(prompts) != count:
         raise RecorderError(
-            "the trainer made a batch without one `_generate` and one `_calculate_rewards` over the same rows, so the "
+            "the trainer made a batch without one generation and one `_calculate_rewards` over the same rows, so the "
             "check cannot follow it. Record such a trainer with rlqual.recorder."
         )
     first = sum(from_every_rank(count)[:rank])
-    totals = total_rewards(trace.rewards, config.reward_weights)[first : first + count]
+    totals = rewards.totals(trace.rewards)[first : first + count]
     by_function = [[None if math.isnan(own) else own for own in row] for row in trace.rewards[first:].tolist()]
-    given = set(trace.names)
+    given, is_clipped = set(trace.names), getattr(config, "reward_clip_range", None)
     names = [name_of(row["prompt"]) for row in trace.rows]
     if len(trace.names) == count:  # a prompt that a subclass rewrote keeps its row's name
         names = [name if name in given else own for name, own in zip(names, trace.names, strict=True)]
     return [
         Trajectory.of(
-            trace.prompt_tokens[at],
+            prompts[at],
             trace.tokens[at],
             id=first + at,
             group=(first + at) // config.num_generations,
             prompt_id=names[at],
-            reward=totals[at],
-            rewards=dict(zip(functions, by_function[at], strict=False)),
+            reward=totals[at][1],
+            raw_reward=totals[at][0] if is_clipped else None,
+            rewards=dict(zip(rewards.functions, by_function[at], strict=False)),
         )
         for at in range(count)
     ]

@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from rlqual.adapters.trl import events
 from rlqual.adapters.trl.events import Events
+from rlqual.adapters.trl.releases import release
 from rlqual.capture import splits
 from rlqual.capture.prompts import HELDOUT_PROMPTS, canonical, name_of, undisturbed_generators
 from rlqual.capture.session import Options
@@ -22,6 +23,7 @@ from rlqual.guard import tracer
 STREAM_ROWS = 256  # of an iterable data set, only these first ones are read
 _CUTS_TRIED = 4
 _ROLLOUTS_COMPARED = 6
+_SETTLING_UPDATES = 4  # before the restart, where the first may overflow while a loss scale comes down
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,26 @@ def in_style_of(example: Any, prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and not isinstance(example, str) else prompt
 
 
-def encode(tokenizer: Any, template_keywords: dict[str, Any], prompt: Any) -> list[int]:
+def encode(trainer: Any, prompt: Any, environment: str | None = None) -> list[int]:
+    templating = trainer.processing_class
+    tokenizer = getattr(templating, "tokenizer", templating)
     if not isinstance(prompt, str):
-        text = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **template_keywords)
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
-    tokens = list(tokenizer(prompt)["input_ids"])
+        tools = (getattr(trainer, "_env_tools", None) or {}).get(environment, getattr(trainer, "tools", None))
+        keywords = {"chat_template": getattr(trainer, "chat_template", None), "tools": tools or None}
+        keywords |= getattr(trainer.args, "chat_template_kwargs", None) or {}
+        messages = prompt if templating is tokenizer else list(map(_in_parts, prompt))
+        prompt = templating.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **keywords)
+        if templating is tokenizer:  # a processor adds special tokens to its template's text
+            return list(tokenizer(prompt, add_special_tokens=False)["input_ids"])
+    tokens = list(tokenizer(prompt, add_special_tokens=release() > (0, 24))["input_ids"])
     doubled = tokens[:2] == [tokenizer.bos_token_id] * 2  # the text was templated already
     return list(tokenizer(prompt, add_special_tokens=False)["input_ids"]) if doubled else tokens
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """As a processor's template reads it."""
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 @dataclass(frozen=True)
@@ -94,12 +109,12 @@ def prompts_per_generation(config: Any) -> int:
     return int(config.generation_batch_size // config.num_generations)
 
 
-def plan(config: Any, rows: Rows, options: Options, has_own_scheduler: bool) -> ShortRun:
+def plan(config: Any, rows: Rows, options: Options, has_own_scheduler: bool, scales_loss: bool) -> ShortRun:
     job = _real_job(config, rows.count)
     splits.require_room(job, options)
     wanted, sync = job.hardest(), events.sync_before_a_checkpoint(config, job)
     has_epochs = job.epoch_updates < job.updates
-    earliest = max(2, sync) if 0 < sync <= splits.SHORT_EPOCH else 2
+    earliest = max(_SETTLING_UPDATES if scales_loss else 2, sync if sync <= splits.SHORT_EPOCH else 0)
 
     def attempt(schedule: splits.Schedule, cut: list[int] | None) -> tuple[int, int, splits.Schedule, list[int] | None]:
         split_after = options.split_after or schedule.split_like(wanted, earliest)

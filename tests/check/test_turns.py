@@ -1,0 +1,110 @@
+"""With tools, environments and `rollout_func`, the tokens trained on are those sampled, turn by turn."""
+
+import pytest
+
+from tests.check.support import assert_trains_as_unobserved, check_script
+from tests.stacks.support import word_model
+from tests.support.marks import long_but
+
+CHATS = '''
+model = MODEL = {model!r}
+rows = [{{**row, "prompt": [{{"role": "user", "content": row["prompt"]}}]}} for row in rows]
+config["max_completion_length"] = 24
+
+def reward(completions, completion_ids, **_):
+    return [len(messages) + ids[0] % 3 for messages, ids in zip(completions, completion_ids)]
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+'''
+TOOLS = CHATS + 'extra["tools"] = [add]\n'
+ENVIRONMENT = (
+    CHATS
+    + """
+class Calculator:
+    def reset(self, **row):
+        self.calls = 0
+        return f" {{int(torch.randint(10, ()))}}"
+
+    def add(self, a: int, b: int) -> int:
+        self.calls += 1
+        return a + b
+
+    add.__doc__ = globals()["add"].__doc__
+
+    def get_reward(self):
+        return 0.5 * self.calls
+
+extra["environment_factory"] = Calculator
+"""
+)
+ROLLOUT = """
+RESULT, MASKED = [7, 8], 0
+SAMPLING = dict(do_sample=True, temperature=1.0, top_k=0, top_p=1.0)
+def history(tokens):
+    return tokens
+
+def rollout(prompts, trainer):
+    def turn(context):
+        ids = torch.tensor([context])
+        drawn = trainer.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, **SAMPLING)
+        return drawn[0, len(context):].tolist()
+
+    prompt_ids, completions, masks = trainer.processing_class(prompts)["input_ids"], [], []
+    for prompt in prompt_ids:
+        first = turn(prompt)
+        second = turn(prompt + history(first) + RESULT)
+        completions.append(first + RESULT + second)
+        masks.append([1] * len(first) + [MASKED] * len(RESULT) + [1] * len(second))
+    return dict(prompt_ids=prompt_ids, completion_ids=completions, logprobs=None, env_mask=masks)
+
+extra["rollout_func"] = rollout
+config.update(max_completion_length=8)
+"""
+UNMASKED = """
+class Trainer(GRPOTrainer):
+    def _tool_call_loop(self, *given):
+        mask, *others = super()._tool_call_loop(*given)
+        return [[1] * len(row) for row in mask], *others
+"""
+SCRIPTS = {"tools": TOOLS, "environment": ENVIRONMENT, "rollout_func": ROLLOUT}
+FAULTS = {
+    "a tool's result is trained on": (TOOLS + UNMASKED, "tool tokens"),
+    "an environment's result is trained on": (ENVIRONMENT + UNMASKED, "tool tokens"),
+    "rollout_func masks nothing": (ROLLOUT + "MASKED = 1", "tool tokens"),
+    "a later turn saw another history": (ROLLOUT + "history = lambda tokens: tokens[1:]", "trained ids differ"),
+}
+
+
+def filled(code):
+    return code.format(model=word_model("qwen3")) if "{model!r}" in code else code
+
+
+@pytest.mark.parametrize("name", long_but(SCRIPTS, "environment"))
+def test_several_turns_qualify_and_end_on_the_same_bytes(tmp_path, name):
+    checked = check_script(tmp_path, filled(SCRIPTS[name]))
+    checked.assert_healthy()
+    assert any(len(sample.spans) > 1 for batch in checked.arm.continuous.batches for sample in batch.samples)
+    assert_trains_as_unobserved(checked, tmp_path)
+
+
+@pytest.mark.parametrize("name", long_but(FAULTS, "a tool's result is trained on"))
+def test_a_fault_in_the_turns_is_rejected(tmp_path, name):
+    code, cause = FAULTS[name]
+    checked = check_script(tmp_path, filled(code), quick=True)
+    checked.assert_rejected("token-ledger", cause)
+    assert checked.judgement.failures[0].gate == "token-ledger"
+
+
+@pytest.mark.long
+def test_an_environment_that_cannot_be_copied_leaves_the_reward_unmeasured(tmp_path):
+    code = filled(ENVIRONMENT).replace("self.calls = 0", "self.calls, self.lock = 0, __import__('threading').Lock()")
+    checked = check_script(tmp_path, code)
+    checked.assert_healthy(unmeasured=["reward-replay"])
+    assert "cannot be copied" in checked.gate("reward-replay")["cause"]
