@@ -112,7 +112,12 @@ _TABLE = (
     Gate(
         "reward-replay",
         "Scoring again gives the recorded rewards, shaped once, and no probe shows a function wrong.",
-        [reward_functions.report_functions, rewards.reward_replay, pays_for_the_right_thing],
+        [
+            reward_functions.report_functions,
+            rewards.no_error_is_swallowed,
+            rewards.reward_replay,
+            pays_for_the_right_thing,
+        ],
         stage=6,
         explains=["mixed-reward-groups", "finite-gradients", "resume-recovery"],
     ),

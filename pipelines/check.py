@@ -49,7 +49,12 @@ class Check:
         updates, split_after = self.options.updates, self.options.split_after
         if updates and split_after and split_after >= updates:
             yield "split_after", f"must be less than the {updates} updates, as an update must follow the restart."
-        for key, seconds in (("timeout", self.timeout), ("stall_seconds", self.stall_seconds)):
+        limits = {
+            "timeout": self.timeout,
+            "stall_seconds": self.stall_seconds,
+            "join_seconds": self.options.join_seconds,
+        }
+        for key, seconds in limits.items():
             if seconds is not None and not 0 < seconds < math.inf:
                 yield key, "must be a number of seconds above 0."
 

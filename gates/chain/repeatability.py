@@ -67,6 +67,8 @@ class Launches:
             return replace(first, detail=f"in update {first.update} of the second launch, {first.detail}")
         if first and first.topic == "rewards" and case.declared.reward.random:
             return replace(first, detail=f"the reward is declared random, and in update {first.update} {first.detail}")
+        if first and case.declared.data.rows_in_any_order and self._is_by_order(case, first):
+            return replace(first, detail=f"rows come as they finish, and in update {first.update} {first.detail}")
         if arm.first_resume is None or not (arm.first_resume.finished and arm.resume.finished) or _lost_its_seed(case):
             return None
         if other := next((own for own in self._between_resumes if not self.is_idle(own)), None):
@@ -74,6 +76,12 @@ class Launches:
         if decodes_of(arm.first_resume) != decodes_of(arm.resume):
             return Difference("state", "decodes", "two resumes of one checkpoint decode the held-out prompts otherwise")
         return None
+
+    def _is_by_order(self, case: Case, first: Difference) -> bool:
+        """Under dynamic sampling the order also decides which groups are kept."""
+        reordered = any(own.topic == "rows" and own.update <= first.update for own in self.differences)
+        is_its_effect = first.topic == "rows" or (first.stage == "advantages" and first.excuse is Excuse.ROUNDING)
+        return (reordered and is_its_effect) or (case.declared.data.drops_flat_groups and first.topic not in _SCHEDULE)
 
     def _is_held_to_repeat(self, case: Case, first: Difference) -> bool:
         if first.update < (self.restart or 0):

@@ -39,7 +39,9 @@ _OTHER_ADVICE = "Something that this stage reads is not in the checkpoint; save 
 
 def needs_replay_after_restart(case: Case) -> bool:
     """Before the resume: whether its updates will not be comparable bit for bit."""
-    return not case.declared.deterministic or case.declared.reward.random or Launches(case).proof is not None
+    declared = case.declared
+    by_design = not declared.deterministic or declared.reward.random or declared.data.rows_in_any_order
+    return by_design or Launches(case).proof is not None
 
 
 def needs_second_resume(case: Case) -> bool:

@@ -20,6 +20,7 @@ from rlqual.reference.advantages import BASELINES, DEVIATIONS, group_relative, n
 from rlqual.reference.formulas import ESTIMATOR
 from rlqual.reference.registry import IN_FORCE
 from rlqual.reference.token_loss import KL_ESTIMATORS
+from rlqual.reference.tolerances import epsilon
 
 COMMON_EPSILONS = (0.0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
 SUSPECT_RESIDUE = 0.01
@@ -94,7 +95,7 @@ def _estimate(case: Case, batch: Batch) -> Estimate:
     rewards, objective = [sample.reward for sample in batch.samples], case.declared.objective
     if not all(math.isfinite(reward or 0) for reward in rewards):
         raise Unmeasured(f"a reward of rollout {batch.index} is not finite")
-    without = [sample for sample in batch.samples if sample.advantage is None]
+    without = [one for one in batch.samples if one.advantage is None and not (one.error or one.is_spare)]
     if any(len(sample.sampled) or not len(sample.completion) for sample in without) or len(without) == len(rewards):
         raise case.lacks("advantages", f"rollout {batch.index} has no advantage for each sample", "advantages=")
     if any(sample.token_advantages is not None for sample in batch.samples):
@@ -143,6 +144,7 @@ def _with_kl_penalty(case: Case, batch: Batch, plain: Estimate) -> Estimate:
     rewards = [None if own is None else own - less for own, less in zip(plain.rewards, penalties, strict=True)]
     # k3 is a small difference of numbers near 1.
     size = max(float(abs(own).sum()) + np.count_nonzero(own) * (objective.reward_kl_estimator == "k3") for own in terms)
+    size *= max(1.0, epsilon(case.declared.model.dtype) / ROUNDING / 2)  # a trainer may take it in its forward dtype
     return replace(plain, rewards=rewards, inherited=plain.inherited + objective.kl_in_reward * size)
 
 

@@ -160,6 +160,7 @@ def _check_use(case: Case, timeline: Timeline) -> None:
             continue
         groups = _kept_groups(case, batch, {sample for rollout, sample in +uses if rollout == batch.index})
         due = (sample for group in groups for sample in group if sample.finish != "abort")
+        due = (sample for sample in due if not (sample.error or sample.is_spare))
         due = (sample for sample in due if trainable_tokens(sample, case.declared))
         if unused := [sample.id for sample in due if uses[batch.index, sample.id] < data.passes]:
             share = f"{len(unused)} of its {len(batch.samples)} samples"

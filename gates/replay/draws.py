@@ -212,6 +212,8 @@ def sampler_gaps(case: Case, pairs: list[tuple[Trajectory, ReplayedSample]]) -> 
     recorded = joined(sample.logprobs for sample, _ in pairs)
     if case.declared.sampling.raw_logprobs:
         return recorded - joined(seen.untempered for seen in samples)
+    if case.declared.sampling.logprobs_before_filter:
+        return recorded - joined(seen.logprobs for seen in samples)
     low, high = joined(seen.filtered_low for seen in samples), joined(seen.filtered_high for seen in samples)
     return np.asarray(recorded - np.clip(recorded, low, high))
 

@@ -18,6 +18,14 @@ MODEL_TOLERANCE, NARROW_MODEL_TOLERANCE = 2e-3, 0.1
 Rewards = Sequence[float | None]
 
 
+def no_error_is_swallowed(case: Case) -> None:
+    for _, batch in case.all_batches():
+        if lost := [sample for sample in batch.samples if sample.error]:
+            cause = f"the reward raised for {len(lost)} of {len(batch.samples)} samples ({lost[0].error})"
+            cause += ", and the trainer went on, with padding in their place"
+            raise Failed(batch, cause, "Catch the error in the reward, and retry or return a score that you mean.")
+
+
 def reward_replay(case: Case) -> None:
     declared = case.declared
     if declared.reward.random:
@@ -35,6 +43,8 @@ def reward_replay(case: Case) -> None:
             with case.check("scores"):
                 replayed = _replayed(phase, batch)
                 samples = [sample for own in batch.samples_by_rank for sample in own]
+                if any(sample.error for sample in samples):
+                    continue
                 recorded |= {sample.reward for sample in samples if sample.reward is not None}
                 shaped |= replayed.shaped != replayed.first
                 if declared.trainer == LOOP and _is_unshaped(samples, replayed):

@@ -47,6 +47,14 @@ def module_settings(model: nn.Module) -> dict[str, dict[str, Any]]:
     }
 
 
+def has_dropout(model: nn.Module) -> bool:
+    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+    settings = (item for module in model.modules() for item in vars(module).items())
+    return any(rates) or any(
+        own for key, own in settings if isinstance(own, float) and ("drop" in key or "jitter" in key)
+    )
+
+
 def _is_for_training(key: str, value: Any) -> bool:
     is_rate = isinstance(value, int | float) and (key == "p" or "drop" in key or "jitter" in key)
     return is_rate or (key in ("training", "padding_idx") and isinstance(value, int | None))

@@ -72,7 +72,7 @@ class Capture:
         inputs = replace(inputs, hashes={"weights": combine(self._initial_digests)} | inputs.hashes)
         self.start = StartRecord(self._folder.record("start"), declared, inputs)
         self._encode, self._tokenizer, self._say = encode, tokenizer, say
-        self._scorer = None if declared.reward.random else scorer
+        self.scorer = None if declared.reward.random else scorer
         self._request = replay
         self._plan: ReplayPlan | None = None
         self._forward, self._backward = ForwardWatch(self.model), BackwardWatch(self.model)
@@ -253,10 +253,10 @@ class Capture:
     def finish(self, usage: Mapping[str, float] | None = None) -> None:
         was_saved = self._folder.record("checkpoint").exists()
         state = None if was_saved else self._live.read(self.updates_done, in_full=True)
-        if self._scorer is not None:
-            write_record(self._folder.record("rescored"), replay_rewards(self._scorer, self._samples))
+        if self.scorer is not None:
+            write_record(self._folder.record("rescored"), replay_rewards(self.scorer, self._samples))
             if self._phase == "continuous" and self.rank == 0:
-                probes = probe_rewards(self._scorer, self._samples, self.declared.sampling.stop_tokens or [])
+                probes = probe_rewards(self.scorer, self._samples, self.declared.sampling.stop_tokens or [])
                 write_record(self._folder.record("reward-probes"), probes)
         self._forward.close()
         self._backward.close()
@@ -306,7 +306,7 @@ class Capture:
         segments = [segment for number, batch in enumerate(batches) for segment in batch.segments(number)]
         if not any(from_every_rank(any(batch.samples is None for batch in batches))):
             return segments
-        packed = any(batch.is_packed for batch in batches)
+        packed = any(batch.is_packed or batch.has_filler for batch in batches)
         return self.ledger.identify(segments, packed, self.declared.objective.mask_truncated)
 
     def _before_step(self, optimizer: Any, _: Any, keywords: Mapping[str, Any]) -> None:

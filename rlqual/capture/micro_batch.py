@@ -45,8 +45,9 @@ class MicroBatch:
         ref_logprobs: Tensor | None = None,
         entropies: Tensor | None = None,
         samples: Sequence[tuple[int, int]] | None = None,  # each segment's rollout and sample, if the trainer knows
+        has_filler: bool = False,  # it may hold made-up rows with no loss, as any packed one may
     ) -> None:
-        self.samples = samples
+        self.samples, self.has_filler = samples, has_filler
         self._ids, self._kept = _copy(input_ids), _copy(loss_mask).bool().numpy()
         self._attended = torch.ones_like(self._ids) if attention_mask is None else _copy(attention_mask).long()
         self._positions = None if position_ids is None else _copy(position_ids)

@@ -16,7 +16,8 @@ from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.door import Capture
 from rlqual.capture.replay_plan import ReplayRequest
 from rlqual.capture.rewards import Scorer
-from rlqual.capture.session import Session, leave
+from rlqual.capture.roll_call import call_the_roll
+from rlqual.capture.session import Options, Session, leave
 from rlqual.evidence import records
 from rlqual.evidence.codec import read_record
 from rlqual.evidence.declaration import SAVE, Declaration
@@ -61,22 +62,18 @@ class ScriptPhase:
         export: Callable[[Path], nn.Module | None] | None,
         tokenizer: Any = None,
         own_model: str = "",  # a reason why no stock model could stand in for this one
+        hashes: dict[str, str] | None = None,  # of what defines the job, if no script does
     ) -> None:
         os.environ[RECORDING_VARIABLE] = "1"
+        call_the_roll(session)
         self.session, self._data, self._export = session, data, export
-        declared = dataclasses.replace(
-            declared,
-            deterministic=session.options.deterministic is not False,
-            assumed=[*declared.assumed, *(["deterministic"] if session.options.deterministic is None else [])],
-            reward=dataclasses.replace(declared.reward, random=declared.reward.random or session.options.random_reward),
-            advice=_ADVICE | declared.advice,
-        )
+        declared = as_the_user_asks(declared, session.options)
         self._heldout: dict[str, list[int]] = {}
         if session.phase != "continuous":
             decoded = read_record(WorkerFolder.of(session.folder("continuous"), 0).record("heldout"), records.Heldout)
             self._heldout = {decode.prompt_id: decode.prompt_tokens for decode in decoded.decodes}
         tracer.note_imports()
-        hashes = {"script": _script_sha256()} | ({"data": data.sha256} if data.sha256 else {})
+        hashes = (hashes or {"script": _script_sha256()}) | ({"data": data.sha256} if data.sha256 else {})
         own_model = "--own-model asks for it" if session.options.own_model else own_model
         tokens = session.options.replay_tokens
         self.capture = Capture(
@@ -123,11 +120,7 @@ class ScriptPhase:
             self.capture.export(self._export(Path(self.session.scratch, "export")))
         tracer.note_imports()
         self.capture.finish()
-        # The driver ends the command. To leave first would break the connections of the processes still at work,
-        # and let a wrapper script go on to its next line.
-        while Path(self.session.scratch).exists():
-            time.sleep(0.2)
-        leave(0)
+        wait_for_the_end(self.session)
 
     def _say(self, text: str) -> None:
         if self.capture.rank == 0:
@@ -152,6 +145,25 @@ class ScriptPhase:
         note = "No row was left to hold out, so the held-out prompts are training prompts with one token changed."
         self.capture.start.add_notes([f"{note} --heldout names a packet of real ones."])
         return prompts.variations(trained)
+
+
+def as_the_user_asks(declared: Declaration, options: Options) -> Declaration:
+    return dataclasses.replace(
+        declared,
+        deterministic=options.deterministic is not False,
+        assumed=[*declared.assumed, *(["deterministic"] if options.deterministic is None else [])],
+        reward=dataclasses.replace(declared.reward, random=declared.reward.random or options.random_reward),
+        advice=_ADVICE | declared.advice,
+    )
+
+
+def wait_for_the_end(session: Session) -> NoReturn:
+    """The driver ends the command. To leave first would break the connections of the processes still at work, and let
+    a wrapper script go on to its next line.
+    """
+    while Path(session.scratch).exists():
+        time.sleep(0.2)
+    leave(0)
 
 
 def _script_sha256() -> str:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rlqual.capture import REPLAY_TOKENS, SESSION_VARIABLE
+from rlqual.capture import JOIN_SECONDS, REPLAY_TOKENS, SESSION_VARIABLE
 from rlqual.evidence.codec import read_record, write_record
 from rlqual.evidence.records import BreakKind, Outcome
 from rlqual.redaction import redact
 from rlqual.reference.registry import adopt
 
 PROGRESS = "progress.log"
+GAVE_UP = "gave-up"
 ERRORS = "error-*.json"  # outcomes in the scratch folder; the first by name is the earliest
 
 
@@ -29,6 +30,7 @@ class Options:
     heldout: list[dict[str, Any]] = field(default_factory=list)  # a packet's rows: `prompt`, and the other fields
     own_model: bool = False
     replay_tokens: int = REPLAY_TOKENS
+    join_seconds: float = JOIN_SECONDS
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def report_error(text: str, kind: BreakKind) -> None:
 
 def give_up(reason: str, kind: BreakKind = "error") -> NoReturn:
     report_error(reason, kind)
+    with suppress(OSError):
+        Path(os.environ[SESSION_VARIABLE]).with_name(GAVE_UP).touch()
     leave(1)
 
 

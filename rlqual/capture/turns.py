@@ -42,6 +42,12 @@ def with_string_stops(sample: Trajectory, strings: Sequence[str], tokenizer: Any
     return replace(sample, string_stops=integers(stops)) if stops else sample
 
 
+def without_doubled_start(prompt: list[int], encoded: list[int], tokenizer: Any) -> list[int]:
+    """A prompt that the user's own code built is its own measure, unless it has a BOS twice where its row has not."""
+    doubled = [getattr(tokenizer, "bos_token_id", None)] * 2
+    return prompt[1:] if prompt[:2] == doubled != encoded[:2] else prompt
+
+
 def padded(rows: Sequence[Any]) -> Integers:
     """As `Trajectory.candidate_ids`."""
     ids = np.full((len(rows), max(map(len, rows), default=0)), -1, np.int32)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rlqual.capture import REPLAY_TOKENS
+from rlqual.capture import JOIN_SECONDS, REPLAY_TOKENS
 from rlqual.cli import common
 from rlqual.cli.common import Accept, AllowUnmeasured, JsonFlag, Key, Out, Reference
 from rlqual.guard.stalls import STALL_SECONDS
@@ -120,9 +120,12 @@ def check(
     stall_seconds: Annotated[
         float, typer.Option(help="Stop a phase that makes no progress for so long.", metavar="SECONDS")
     ] = STALL_SECONDS,
+    join_seconds: Annotated[
+        float, typer.Option(help="Stop a phase in which a rank does not report for so long.", metavar="SECONDS")
+    ] = JOIN_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
-    """Qualify your own training script: a TRL GRPO script as it is, or a loop that calls rlqual.recorder.
+    """Qualify your own training job: a verl job or a TRL script as it is, or a loop that calls rlqual.recorder.
 
     For example: rlqual check -- torchrun --nproc-per-node 2 train.py --lr 1e-6
     """
@@ -137,7 +140,9 @@ def check(
 
         check_command(command or [])
         prompts = stage.heldout_prompts(heldout, Path.cwd())
-        options = Options(updates, split_after, deterministic, random_reward, prompts, own_model, replay_tokens)
+        options = Options(
+            updates, split_after, deterministic, random_reward, prompts, own_model, replay_tokens, join_seconds
+        )
         waivers = common.read_waivers(allow_unmeasured, accept, quick)
         wanted = stage.Check(command or [], options, require or [], timeout, waivers, stall_seconds, load(reference))
         common.refuse_first(wanted.problems())

@@ -45,6 +45,7 @@ class DeclaredData:
     drops_flat_groups: bool = False  # groups of equal rewards are left out of the loss
     dropped_rows_count: bool = False  # they stay in its denominators all the same
     filter_on: str = "reward"  # which tells a flat group; or `raw_reward`, before shaping
+    rows_in_any_order: bool = False  # they reach the loss as they finish, so launches need not agree in their order
     evaluation_overlap: tuple[int, int] | None = None  # of the evaluation's rows, those that are training rows, and all
 
 
@@ -65,6 +66,7 @@ class DeclaredSampling:
     stop_strings: list[str] = field(default_factory=list)
     max_context: int | None = None  # the engine's limit on prompt and completion together
     raw_logprobs: bool = False  # the engine reports them from before its temperature and filter
+    logprobs_before_filter: bool = False  # or from between the two
 
     @property
     def filtered(self) -> bool:

@@ -35,6 +35,8 @@ class Trajectory:
     candidate_ids: Integers | None = None  # [sampled, candidate]: the likeliest, or a filter's support; -1 is unused
     candidate_logprobs: Floats | None = None  # -inf in unused slots
     second_hand: bool = False  # the draw itself was not seen, so the tokens are the trainer's own copy
+    error: str = ""  # that its reward raised, whereupon the trainer dropped it
+    is_spare: bool = False  # dynamic sampling left it out of the batch, as flat or as one too many
     string_stops: Integers | None = None  # the positions in `tokens` at which a span's text first holds a stop string
     encoded_prompt: Integers | None = None  # by other means than the trainer's, where its row alone does not tell it
     reference_gaps: Floats | None = None  # its log-probabilities less the KL reference's, for a KL in the reward

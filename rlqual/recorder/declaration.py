@@ -36,6 +36,7 @@ _NOT_THE_USERS += (
     *("model.sharding", "sampling.stop_strings", "sampling.raw_logprobs", "reward.model_dtype"),
     *("objective.top_entropy_quantile", "objective.renormalised", "objective.normalize_each_reward"),
     *("objective.kl_in_reward", "objective.reward_kl_estimator"),
+    *("data.rows_in_any_order", "sampling.logprobs_before_filter"),
 )
 _KEYS = [key for key in settings_of(Declaration(0, 0)) if key not in _NOT_THE_USERS]
 

@@ -46,6 +46,8 @@ def row_weights(aggregation: str | None, shape: BatchShape) -> Floats | None:
         divisor = float(rows * shape.constant_length)
     elif aggregation == "rollout_token_mean" and shape.rollout_tokens is not None:
         divisor = shape.rollout_tokens or 1.0
+    elif aggregation == "token_sum":
+        divisor = 1.0
     elif aggregation == "sample_sum":
         divisor = float(rows)
     elif aggregation == "generation_token_mean" and shape.rollouts:  # `rollout_token_mean`, for rows of several

@@ -79,7 +79,7 @@ def replay_samples(
         tokens = np.concatenate([sample.tokens[sample.sampled] for sample in few])
         fitted = fit_temperature(logits, tokens, np.concatenate(recorded[: len(few)]), temperature)
     found = ReplayedRollout(noise, seen, None, fitted, narrower)
-    if len(recorded) == len(samples) and not fitted:
+    if len(recorded) == len(samples) and not (fitted or sampling.logprobs_before_filter):
         found = _with_rivals(plain, samples, found, sampling, slack)
     mean_noise = float(moved.mean()) if plain.is_routed and len(moved) else None
     return replace(found, mean_noise=mean_noise)

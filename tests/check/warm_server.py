@@ -1,4 +1,4 @@
-"""Runs scripts in forks of a process that has imported TRL, which saves each phase its imports.
+"""Runs scripts in forks of a process that has imported TRL or verl's packages, which saves each phase its imports.
 
 python warm_server.py SOCKET serves; python warm_server.py SOCKET PROCESSES SCRIPT [ARG]... is the command to check.
 """
@@ -23,49 +23,68 @@ def ask(address, processes, argv):
 
 def serve(address):
     import gc
-    import importlib.util
     import select
     import signal
 
     gc.disable()
     sys.path.append(str(Path(__file__).parents[2]))  # a stack's environment has no rlqual
-    if importlib.util.find_spec("vllm"):
-        sys.path.append(str(Path(__file__).parents[1] / "stacks" / "shims"))
-        import cpu_vllm  # noqa: F401
-        import vllm.v1.worker.cpu_worker  # noqa: F401
-    if importlib.util.find_spec("deepspeed"):
-        import deepspeed  # noqa: F401
-    import peft  # noqa: F401
-    from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
-    from trl import GRPOTrainer  # noqa: F401
+    _preload()
+    server = socket.socket(socket.AF_UNIX)
+    server.bind(address)
+    server.listen(64)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    print("ready", flush=True)
+    while sys.stdin not in select.select([server, sys.stdin], [], [])[0]:  # it ends with the tests
+        with server.accept()[0] as connection:
+            if not os.fork():
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                server.close()
+                _answer(connection)
+                os._exit(0)
 
-    import rlqual.adapters.trl.observer
+
+def _preload():
+    from importlib import import_module
+    from importlib.util import find_spec
+
+    sys.path.append(str(Path(__file__).parents[1] / "stacks" / "shims"))
+    by_package = {
+        "vllm": "cpu_vllm vllm.v1.worker.cpu_worker",
+        "deepspeed": "deepspeed",
+        "trl": "trl.trainer.grpo_trainer rlqual.adapters.trl.observer rlqual.adapters.trl.containment",
+        "verl": "datasets fastapi hydra openai ray tensordict torch.distributed.fsdp torchdata.stateful_dataloader transfer_queue",
+        "transformers": "peft transformers.models.gpt2.modeling_gpt2 transformers.models.llama.modeling_llama",
+    }
+    for names in (names for package, names in by_package.items() if find_spec(package)):
+        for name in filter(find_spec, names.split()):
+            import_module(name)
+    from transformers import AutoTokenizer  # noqa: F401
+
     import rlqual.recorder.loop  # noqa: F401
     from rlqual.workers.worker import preload
 
-    preload("rlqual.adapters.script.hooks", "rlqual.adapters.trl.containment", "rlqual.replay.process", "numpy.ma")
-    server = socket.socket(socket.AF_UNIX)
-    server.bind(address)
-    server.listen()
-    print("ready", flush=True)
-    while sys.stdin not in select.select([server, sys.stdin], [], [])[0]:  # it ends with the tests
-        connection = server.accept()[0]
-        output = socket.recv_fds(connection, 1, 1)[1][0]
-        request = json.loads(connection.makefile().readline())
-        with connection, tempfile.TemporaryDirectory() as scratch:
-            forks = [_fork(request, rank, output, scratch) for rank in range(request["processes"])]
-            status = 0
-            while forks and not status and not select.select([connection], [], [], 0.02)[0]:
-                for pid in list(forks):
-                    if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                        forks.remove(pid)
-                        status = status or os.waitstatus_to_exitcode(ended[1])
-            for pid in forks:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-            os.close(output)
-            if not select.select([connection], [], [], 0)[0]:
-                connection.send(str(status).encode(), socket.MSG_NOSIGNAL)
+    preload("rlqual.adapters.script.hooks", "rlqual.replay.process", "numpy.ma")
+
+
+def _answer(connection):
+    import select
+    import signal
+
+    output = socket.recv_fds(connection, 1, 1)[1][0]
+    request = json.loads(connection.makefile().readline())
+    with tempfile.TemporaryDirectory() as scratch:
+        forks = [_fork(request, rank, output, scratch) for rank in range(request["processes"])]
+        status = 0
+        while forks and not status and not select.select([connection], [], [], 0.02)[0]:
+            for pid in list(forks):
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    forks.remove(pid)
+                    status = status or os.waitstatus_to_exitcode(ended[1])
+        for pid in forks:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    if not select.select([connection], [], [], 0)[0]:
+        connection.send(str(status).encode(), socket.MSG_NOSIGNAL)
 
 
 def _fork(request, rank, output, scratch):
@@ -108,7 +127,12 @@ def _run(request, rank, scratch):
         torch.distributed.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=size)
     if "RLQUAL_SESSION" in os.environ:
         hooks.install()
-    sys.argv = request["argv"]
+    sys.path[1:1] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.argv = request["argv"][request["argv"][0] == "-u" :]
+    if sys.argv[0] == "-m":
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        return
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
 

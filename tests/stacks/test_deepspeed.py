@@ -54,8 +54,8 @@ def test_zero_qualifies_and_ends_on_the_same_bytes(tmp_path, stage, code, config
     assert_trains_as_unobserved(checked, tmp_path, 2, python_of("deepspeed"))
 
 
-def test_zero_3_that_neither_samples_nor_saves_gathered_weights(tmp_path):
-    check(tmp_path, zero(3), processes=2, ds3_gather_for_generation=False).assert_healthy()
+def test_zero_3_that_saves_its_model_in_shards(tmp_path):
+    check(tmp_path, zero(3), processes=2).assert_healthy()
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

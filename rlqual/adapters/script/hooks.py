@@ -5,12 +5,15 @@ import inspect
 import json
 import os
 import sys
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
 from rlqual.adapters.causes import UNOBSERVED, explain
+from rlqual.adapters.verl import hooks as verl
 from rlqual.capture import RECORDING_VARIABLE, SESSION_VARIABLE
 from rlqual.errors import theirs
 from rlqual.guard import stalls, tracer
@@ -20,6 +23,16 @@ from rlqual.guard.keeper import Keeper
 from rlqual.watchdog import on_death
 
 HOOKED = "hooked"  # a file in the scratch folder
+STARTUP = str(Path(__file__).with_name("startup"))
+NO_TRACKERS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+}
+_REMOTE_POLL_SECONDS = 1.0
 
 
 def install() -> None:
@@ -36,6 +49,7 @@ def install() -> None:
         _report_uncaught_errors()
         after_import("transformers.trainer", _patch_trainer)
         after_import("torch.optim.optimizer", _stop_unobserved_training)
+    verl.install(STARTUP, {SESSION_VARIABLE: str(session_file), **NO_TRACKERS})
     tracer.watch(journal, keeper, lambda: RECORDING_VARIABLE in os.environ)
 
 
@@ -48,10 +62,18 @@ def _end_with_driver(host: str, pid: int, keeper: Keeper) -> None:
         finally:
             os._exit(1)
 
-    with suppress(OSError):  # from a container or another node, the driver cannot be seen
+    def leave_with_the_phase(session_file: Path) -> None:
+        while session_file.exists():
+            time.sleep(_REMOTE_POLL_SECONDS)
+        os._exit(1)
+
+    with suppress(OSError):
         if os.uname().nodename == host:
             os.kill(pid, 0)
             on_death(pid, leave)
+            return
+    # From a container or another node the driver can neither be seen, nor end this process.
+    threading.Thread(target=leave_with_the_phase, args=[Path(os.environ[SESSION_VARIABLE])], daemon=True).start()
 
 
 def _patch_trainer(module: ModuleType) -> None:
@@ -83,7 +105,10 @@ def _patch_trainer(module: ModuleType) -> None:
 
 def _stop_unobserved_training(module: ModuleType) -> None:
     def before_step(optimizer: Any, *_: Any) -> None:
-        if RECORDING_VARIABLE not in os.environ:
+        if (
+            RECORDING_VARIABLE not in os.environ
+            and not Path(os.environ[SESSION_VARIABLE]).with_name(verl.STEERED).exists()
+        ):
             from rlqual.capture.session import give_up
 
             kind = type(optimizer).__name__

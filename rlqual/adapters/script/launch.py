@@ -13,9 +13,9 @@ import psutil
 
 from rlqual.adapters.causes import UNOBSERVED
 from rlqual.adapters.script.command import ignoring_flag, is_python, note_command
-from rlqual.adapters.script.hooks import HOOKED
+from rlqual.adapters.script.hooks import HOOKED, NO_TRACKERS, STARTUP
 from rlqual.capture import SESSION_VARIABLE
-from rlqual.capture.session import ERRORS, Session
+from rlqual.capture.session import ERRORS, GAVE_UP, Session
 from rlqual.evidence.codec import DamagedEvidence, read_record, write_record
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import Outcome, Start
@@ -27,17 +27,9 @@ from rlqual.redaction import redact
 from rlqual.workers import logs
 from rlqual.workers.supervisor import POLL_SECONDS, describe_exit, end_session
 
-_STARTUP = str(Path(__file__).with_name("startup"))
-_NO_TRACKERS = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-}
 _SHOWN_LINES = 25
 _AFTERMATH_SECONDS = 60
+_LEAVING_SECONDS = 15
 _READ_BYTES = 256 * 1024
 
 
@@ -91,9 +83,9 @@ def run_command(
 
 
 def _environment(session_file: Path) -> dict[str, str]:
-    search_path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
     ours = {SESSION_VARIABLE: str(session_file), "PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
-    return environment_without_key() | _NO_TRACKERS | ours
+    return environment_without_key() | NO_TRACKERS | ours
 
 
 def _follow(
@@ -118,10 +110,26 @@ def _follow(
                     "the command starts Python without the PYTHONPATH by which the check observes it, so it was "
                     "stopped. Extend the variable (PYTHONPATH=src:$PYTHONPATH), and use none of -E, -I and -S"
                 )
+            if time.monotonic() - started > session.options.join_seconds and not Path(session.scratch, HOOKED).exists():
+                return (
+                    f"no Python of the command reported within {session.options.join_seconds:g} s (--join-seconds), so "
+                    "it was stopped. If it starts one on another host, that needs PYTHONPATH and RLQUAL_SESSION passed "
+                    "on; if it waits in a queue, run the check inside the allocation"
+                )
+            if reason := _given_up(session):  # a launcher may wait for the other ranks for good
+                return reason
             time.sleep(POLL_SECONDS)
         return ""
     finally:
         progress.relay()
+
+
+def _given_up(session: Session) -> str:
+    final = Path(session.scratch, GAVE_UP)
+    with suppress(OSError):
+        if time.time() - final.stat().st_mtime > _LEAVING_SECONDS:
+            return _why_ended(session, 1, []).reason
+    return ""
 
 
 def _marks(session: Session, log: IO[bytes]) -> object:
@@ -135,7 +143,7 @@ def _runs_unhooked(process: subprocess.Popen[bytes]) -> bool:
             words, environment = child.cmdline(), child.environ()
             trains = words and is_python(words[0]) and environment and shims.__name__ not in " ".join(words)
             has_settled = time.time() - child.create_time() > 2
-            if trains and has_settled and (ignoring_flag(words) or _STARTUP not in environment.get("PYTHONPATH", "")):
+            if trains and has_settled and (ignoring_flag(words) or STARTUP not in environment.get("PYTHONPATH", "")):
                 return True
     return False
 

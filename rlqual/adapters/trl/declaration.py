@@ -21,6 +21,7 @@ from rlqual.adapters.trl.rewards import reward_names, reward_weights
 from rlqual.adapters.trl.sampling import declared_sampling
 from rlqual.adapters.trl.short_run import ShortRun, prompts_per_generation
 from rlqual.adapters.vllm import HOW_TO_SHOW
+from rlqual.capture.architecture import has_dropout
 from rlqual.capture.heldout import narrowest_dtype
 from rlqual.evidence.declaration import Declaration, DeclaredData, DeclaredModel, DeclaredReward
 from rlqual.redaction import redact
@@ -46,7 +47,7 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
         trainer=f"TRL {trl.__version__} {type(trainer).__name__}",
         model=DeclaredModel(
             dtype=_mixed_precision(trainer) or dtype_name(trainer.model.get_input_embeddings().weight.dtype),
-            dropout=_has_dropout(trainer.model, config),
+            dropout=bool(config.neftune_noise_alpha) or (has_dropout(trainer.model) and not config.disable_dropout),
             sharding=_sharding(trainer),
         ),
         data=DeclaredData(
@@ -88,19 +89,6 @@ def _sharding(trainer: Any) -> str | None:
         return f"zero{stage}"
     asks = trainer.args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     return "fsdp2" if asks and trainer.args.world_size > 1 else None
-
-
-def _has_dropout(model: nn.Module, config: Any) -> bool:
-    if config.neftune_noise_alpha:
-        return True
-    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
-    rates += [
-        value
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float) and ("drop" in name or "jitter" in name)
-    ]
-    return not getattr(config, "disable_dropout", False) and any(rates)
 
 
 def _reward(trainer: Any) -> DeclaredReward:

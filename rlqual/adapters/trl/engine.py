@@ -65,9 +65,7 @@ class Engine:
         generated = Generated(drawn=calls.drawn)
         for settings in calls.settings or [{}]:
             known = {f"sampling.{key}": value for key, value in settings.items() if value is not None}
-            if calls.pieces:
-                known["sampling.dtype"] = calls.pieces[0]["dtype"]
-            generated.note(report_of(calls.pieces, learners, known))
+            generated.note(report_of(calls.pieces, learners, known, "vLLM"))
         return generated
 
     def disconnect(self) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import TrainerCallback
 
-from rlqual.adapters.causes import explain
+from rlqual.adapters.causes import reporting_errors, wrap_methods
 from rlqual.adapters.trl import rollouts
 from rlqual.adapters.trl.declaration import live_settings
 from rlqual.adapters.trl.engine import Engine
@@ -25,8 +24,9 @@ from rlqual.adapters.trl.short_run import encode
 from rlqual.capture import RECORDING_VARIABLE
 from rlqual.capture.generate_tap import watch_generate
 from rlqual.capture.prompts import name_of
+from rlqual.capture.roll_call import call_the_roll
 from rlqual.capture.script_phase import ScriptPhase
-from rlqual.capture.session import Session, give_up
+from rlqual.capture.session import Session
 from rlqual.errors import RecorderError, theirs
 from rlqual.tensors.shards import stock_name
 from rlqual.tensors.zero import ZeroOptimizer
@@ -37,22 +37,18 @@ _UNCOPIED = "the rewards read environments that cannot be copied, so their state
 def observe(trainer: Any, train: Callable[[str | None], object], own_checkpoint: Any) -> NoReturn:
     """Trains for one phase of the check, and ends the process."""
     session = Session.current()
-    try:
+    with reporting_errors():
         observer = _Observer(trainer, session, resumes_by_itself=isinstance(own_checkpoint, str | Path))
         checkpoint = Path(session.checkpoints, f"checkpoint-{observer.setup.run.split_after}")
         train(str(checkpoint) if session.phase == "resume" else None)
         observer.ended_early()
-    except RecorderError as error:
-        give_up(str(error))
-    except Exception as error:  # not raised further, as the script's own handlers may save or upload
-        sys.excepthook(type(error), error, error.__traceback__)
-        give_up(*explain(error))
 
 
 class _Observer(TrainerCallback):
     def __init__(self, trainer: Any, session: Session, resumes_by_itself: bool) -> None:
         os.environ[RECORDING_VARIABLE] = "1"
         self.trainer, self._session = trainer, session
+        call_the_roll(session)
         self.setup = set_up(trainer, session.options, resumes_by_itself)
         self._run, self._rewards = self.setup.run, Rewards(trainer, tokenizer_of(trainer))
         self._engine = Engine(trainer) if trainer.args.use_vllm else None
@@ -63,7 +59,7 @@ class _Observer(TrainerCallback):
         self._loss_inputs: dict[str, Any] | None = None
         self._scores: list[tuple[Any, ...]] = []
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:  # their weights take shape only in `train`
-            _wrap(trainer.accelerator, {"prepare": self._prepare})
+            wrap_methods(trainer.accelerator, {"prepare": self._prepare})
         else:
             self._begin()
         wrappers = {
@@ -78,7 +74,7 @@ class _Observer(TrainerCallback):
             "_get_per_token_logps": self._get_logprobs,
             "_maybe_log_save_evaluate": self._log_save_evaluate,
         }
-        _wrap(trainer, wrappers)
+        wrap_methods(trainer, wrappers)
         trainer.add_callback(self)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -107,7 +103,7 @@ class _Observer(TrainerCallback):
         if arguments and arguments[0] is self.trainer.model:
             if self.trainer.is_deepspeed_enabled:
                 self._deepspeed = prepared[0]
-                _wrap(self._deepspeed, {"step": self._deepspeed_step})
+                wrap_methods(self._deepspeed, {"step": self._deepspeed_step})
             self._begin()
         return prepared
 
@@ -252,10 +248,3 @@ class _Observer(TrainerCallback):
         elif self._generation is not None and is_rloo(self.trainer):
             self._generation.scored.append(scores[0])
         return output
-
-
-def _wrap(owner: Any, wrappers: dict[str, Any]) -> None:
-    for name, wrapper in wrappers.items():
-        if (method := getattr(owner, name, None)) is not None:
-            observed = functools.partial(wrapper, functools.partial(theirs, method))
-            setattr(owner, name, functools.wraps(method)(observed))

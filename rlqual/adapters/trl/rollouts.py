@@ -17,7 +17,7 @@ from rlqual.capture.generate_tap import Generated
 from rlqual.capture.ledger import as_segment, pair_up
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.capture.prompts import name_of, undisturbed_generators
-from rlqual.capture.turns import follow_turns, with_string_stops
+from rlqual.capture.turns import follow_turns, with_string_stops, without_doubled_start
 from rlqual.errors import RecorderError
 from rlqual.evidence.arrays import floats, integers
 from rlqual.evidence.declaration import Declaration
@@ -178,8 +178,7 @@ def _with_encoded_prompts(
         given = [sample.prompt.tolist() for sample in samples]
         if given != encoded and _OWN_PROMPTS not in capture.declared.notes:
             capture.start.add_notes([_OWN_PROMPTS])
-        doubled = [getattr(trainer.processing_class, "bos_token_id", None)] * 2
-        encoded = [own[1:] if own[:2] == doubled != due[:2] else own for own, due in zip(given, encoded, strict=True)]
+        encoded = [without_doubled_start(*pair, trainer.processing_class) for pair in zip(given, encoded, strict=True)]
     return [replace(sample, encoded_prompt=integers(own)) for sample, own in zip(samples, encoded, strict=True)]
 
 

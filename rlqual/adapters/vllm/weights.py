@@ -31,12 +31,16 @@ def read_pieces(model: Any) -> list[Piece]:
     return pieces
 
 
-def report_of(pieces: Iterable[Piece], learners: Iterable[str], settings: Mapping[str, Any]) -> SamplerReport:
+def report_of(
+    pieces: Iterable[Piece], learners: Iterable[str], settings: Mapping[str, Any], engine: str
+) -> SamplerReport:
     """From the pieces of all workers of one engine, under the names that the learner has."""
     by_name: dict[str, dict[object, Piece]] = defaultdict(dict)
     for piece in pieces:  # workers that hold the same part count once, unless they differ
         by_name[piece["name"]][tuple(piece["offset"]), piece["sum"]] = piece
-    report = SamplerReport(settings=dict(settings), engine="vLLM")
+    report = SamplerReport(settings=dict(settings), engine=engine)
+    if weights := [piece for own in by_name.values() for piece in own.values()]:
+        report.settings["sampling.dtype"] = weights[0]["dtype"]
     for name in learners:
         if own := list(by_name.get(_ADDED_BY_PEFT.sub("", stock_name(name)), {}).values()):
             total = sum(int(piece["sum"]) for piece in own) % 2**64

@@ -1,0 +1,211 @@
+"""What a verl job's resolved configuration says that it does, and the short run that stands for it."""
+
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import AutoConfig, GenerationConfig
+
+from rlqual.adapters.verl.objective import declared_objective, declared_optimizer, warmup_steps
+from rlqual.capture import splits
+from rlqual.capture.generate_tap import token_list
+from rlqual.capture.session import Options
+from rlqual.evidence import declaration as events
+from rlqual.evidence.declaration import Declaration, DeclaredData, DeclaredModel, DeclaredReward, DeclaredSampling
+from rlqual.redaction.redactor import Redactor
+from rlqual.redaction.sources import of_setting
+
+TESTED = "0.9.1"
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_NAMES = {
+    "data.passes": f"{_ACTOR}.ppo_epochs",
+    "model.dropout": "actor_rollout_ref.model.override_config",
+    "model.dtype": f"{_ACTOR}.fsdp_config.mixed_precision",
+    "objective.aggregation": f"{_ACTOR}.loss_agg_mode",
+    "objective.clip_high": f"{_ACTOR}.clip_ratio_high",
+    "objective.clip_low": f"{_ACTOR}.clip_ratio_low",
+    "objective.dual_clip": f"{_ACTOR}.clip_ratio_c",
+    "objective.entropy_coef": f"{_ACTOR}.entropy_coeff",
+    "objective.kl_beta": f"{_ACTOR}.kl_loss_coef",
+    "objective.kl_estimator": f"{_ACTOR}.kl_loss_type",
+    "objective.name": f"{_ACTOR}.policy_loss.loss_mode",
+    "optimizer.betas": f"{_ACTOR}.optim.betas",
+    "optimizer.clip_norm": f"{_ACTOR}.optim.clip_grad",
+    "optimizer.lr": f"{_ACTOR}.optim.lr",
+    "optimizer.name": f"{_ACTOR}.optim.optimizer",
+    "optimizer.weight_decay": f"{_ACTOR}.optim.weight_decay",
+    "sampling.max_new_tokens": "data.max_response_length",
+    "sampling.samples_per_prompt": f"{_ROLLOUT}.n",
+    "sampling.temperature": f"{_ROLLOUT}.temperature",
+    "sampling.top_k": f"{_ROLLOUT}.top_k",
+    "sampling.top_p": f"{_ROLLOUT}.top_p",
+}
+# Where the job writes and logs. The check sets these itself, and a launch may choose others.
+_PLACES = (
+    *("ray_kwargs.", "trainer.default_", "trainer.resume_", "trainer.logger", "trainer.project_name"),
+    *("trainer.experiment_name", "trainer.rollout_data_dir", "trainer.validation_data_dir", f"{_ROLLOUT}.trace."),
+)
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_ROUNDING = f"Keep the weights in float32: {_ACTOR}.fsdp_config.model_dtype=fp32. The forward pass stays in bfloat16."
+_PADDED_WIDTH = f"Without {_ACTOR}.loss_scale_factor, verl divides by each micro-batch's longest response. Set it."
+_NO_LOGPROBS = f"verl skips the rollout correction unless {_ROLLOUT}.calculate_log_probs=True. Set it."
+_CONTENTS = f"List model, optimizer and extra in {_ACTOR}.checkpoint.save_contents and load_contents."
+_RECORDED_BY_THE_WORKERS = (
+    *("finite-gradients", "adam-state-change", "resume-recovery", "heldout-equality"),
+    *("sampler-weights", "gradient-replay", "update-replay"),
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The prompts of a data set, as chat messages."""
+
+    prompts: list[Any]
+    names: list[str]
+
+
+def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, without secrets and places."""
+    flat = {key: value for key, value in _flattened(config) if not key.startswith(_PLACES)}
+    return dict(json.loads(json.dumps(Redactor(of_setting("", flat)).setting("", flat), default=str)))
+
+
+def sha256_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def why_unread(config: Any) -> str:
+    """Why the check cannot look into the training workers; empty if it can."""
+    actor = config.actor_rollout_ref.actor
+    if actor.strategy != "fsdp2":
+        hint = f". Set {_ACTOR}.strategy=fsdp2 to have this measured" if actor.strategy == "fsdp" else ""
+        return f"the check reads the weights and gradients of FSDP2 alone, and this job has `{actor.strategy}`{hint}"
+    if max(actor.ulysses_sequence_parallel_size, actor.fsdp_config.ulysses_sequence_parallel_size) > 1:
+        return "the check cannot follow a row that is split over workers. Check with ulysses_sequence_parallel_size=1"
+    return ""
+
+
+def declare(trainer: Any, shown: dict[str, Any], rows: Rows, options: Options) -> Declaration:
+    """`shown` is the configuration as the user gave it, before the check changed where it writes."""
+    config, data, unread = trainer.config, trainer.config.data, why_unread(trainer.config)
+    actor, filtered = config.actor_rollout_ref.actor, config.algorithm.get("filter_groups") or {}
+    passes = 1 if unread else actor.ppo_epochs
+    each = 1 if unread else -(-data.train_batch_size // actor.ppo_mini_batch_size) * passes
+    job, steps, split_after = _plan(trainer, shown, options)
+    takes_single_rows = data.get("gen_batch_size") == 1
+    version = importlib.metadata.version("verl")
+    notes = [note.replace("update", "step") for note in splits.describe(job, job, steps, split_after)]
+    notes += [f"Each step is {each} updates, and the gates count updates."] * (each > 1)
+    notes += [f"verl {version} is an untested version: the check is tested with {TESTED}."] * (version != TESTED)
+    precision = (actor.get("fsdp_config", {}).get("mixed_precision") or {}).get("param_dtype", "bf16")
+    return Declaration(
+        updates=steps * each,
+        split_after=split_after * each,
+        trainer=f"verl {version} {type(trainer).__name__}",
+        model=DeclaredModel(dtype=None if unread else _DTYPES.get(precision, precision)),
+        data=DeclaredData(
+            prompt_ids=rows.names,
+            shuffle=bool(data.shuffle),
+            epoch_end="wrap" if takes_single_rows else "drop",
+            prompts_per_rollout=None if filtered.get("enable") else data.train_batch_size,
+            updates_per_rollout=each,
+            passes=passes,
+            drops_flat_groups=bool(filtered.get("enable")),
+            filter_on="reward" if filtered.get("metric", "reward") == "reward" else "raw_reward",
+            rows_in_any_order=True,
+        ),
+        sampling=_sampling(trainer),
+        reward=DeclaredReward(model_dtype="bfloat16" if config.reward.reward_model.enable else None),
+        objective=declared_objective(config),
+        optimizer=declared_optimizer(actor.optim, trainer.total_training_steps, steps, each),
+        events={name: [at * each for at in after] for name, after in _events(trainer, job, split_after).items()},
+        notes=notes,
+        absent=_absent(config) | dict.fromkeys(_RECORDED_BY_THE_WORKERS if unread else (), unread),
+        advice=_advice(config),
+        names=_NAMES,
+        config=shown,
+        unsaved={"noise": unread} if unread else {},
+    )
+
+
+def _plan(trainer: Any, shown: dict[str, Any], options: Options) -> tuple[splits.Schedule, int, int]:
+    """In verl's steps."""
+    total = min(trainer.total_training_steps, trainer.steps_per_epoch * trainer.config.trainer.total_epochs)
+    every = shown["trainer.save_freq"]
+    job = splits.Schedule(total, range(every, total, every) if every > 0 else range(0), trainer.steps_per_epoch, 1, 1)
+    splits.require_room(job, options)
+    wanted = job.hardest() if job.epoch_updates <= splits.SHORT_EPOCH else splits.Kind()
+    return job, *splits.settle(job, options, options.split_after or job.split_like(wanted))
+
+
+def _events(trainer: Any, job: splits.Schedule, split_after: int) -> dict[str, list[int]]:
+    warmup = warmup_steps(trainer.config.actor_rollout_ref.actor.optim, trainer.total_training_steps)
+    firsts = {events.EVALUATION: trainer.config.trainer.test_freq, events.WARMUP_END: warmup}
+    found = {name: [first] for name, first in firsts.items() if 0 < first < job.updates}
+    found |= {events.SAVE: [split_after]} if job.checkpoints else {}
+    return splits.epoch_events(job, job, ends_short=False) | found | {events.NO_SIGNAL: []}
+
+
+def _sampling(trainer: Any) -> DeclaredSampling:
+    rollout, model = trainer.config.actor_rollout_ref.rollout, trainer.config.actor_rollout_ref.model
+    stops = token_list(trainer.tokenizer.eos_token_id)
+    for stored in (GenerationConfig, AutoConfig):
+        with suppress(OSError, ValueError, AttributeError):
+            stops += token_list(stored.from_pretrained(model.path, local_files_only=True).eos_token_id)  # type: ignore[attr-defined]
+            break
+    is_read = bool((trainer.config.algorithm.get("rollout_correction") or {}).get("rollout_is"))
+    return DeclaredSampling(
+        samples_per_prompt=rollout.n,
+        temperature=float(rollout.temperature),
+        top_p=float(rollout.top_p),
+        top_k=max(0, rollout.top_k),
+        max_new_tokens=rollout.response_length,
+        stop_tokens=[] if rollout.ignore_eos else sorted(set(stops)),
+        max_context=min(rollout.max_model_len or 2**31, rollout.prompt_length + rollout.response_length),
+        raw_logprobs=rollout.name == "vllm" and rollout.logprobs_mode == "raw_logprobs" and not is_read,
+        logprobs_before_filter=rollout.name == "sglang",
+    )
+
+
+def _absent(config: Any) -> dict[str, str]:
+    algorithm, absent = config.algorithm, {}
+    correction = algorithm.get("rollout_correction") or {}
+    if algorithm.adv_estimator == "gae":
+        absent["advantage-replay"] = "there is no reference for a critic, or for advantages that follow from its values"
+    if algorithm.use_kl_in_reward and algorithm.kl_ctrl.type != "fixed":
+        absent["advantage-replay"] = "there is no reference for an adaptive KL coefficient"
+    for key in ("rollout_rs", "rollout_is_batch_normalize", "bypass_mode"):
+        if correction.get(key):
+            absent["gradient-replay"] = f"there is no reference for algorithm.rollout_correction.{key}"
+    if correction.get("rollout_rs"):
+        absent |= dict.fromkeys(("token-ledger", "data-ledger"), "rejection sampling masks tokens by a rule of its own")
+    if (config.get("distillation") or {}).get("enabled"):
+        absent["gradient-replay"] = "there is no reference for a distillation loss"
+    return absent
+
+
+def _advice(config: Any) -> dict[str, str]:
+    actor = config.actor_rollout_ref.actor
+    advice = dict.fromkeys(("adam-state-change:rounding", "update-replay:rounding"), _ROUNDING)
+    advice |= {f"resume-recovery:{topic}": _CONTENTS for topic in ("weights", "optimizer", "scheduler")}
+    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and not actor.loss_scale_factor:
+        advice["gradient-replay"] = _PADDED_WIDTH
+    if declared_objective(config).importance != "none" and not config.actor_rollout_ref.rollout.calculate_log_probs:
+        advice["gradient-replay"] = _NO_LOGPROBS
+    return advice
+
+
+def with_notes(declared: Declaration, *notes: str) -> Declaration:
+    return replace(declared, notes=[*declared.notes, *notes])
+
+
+def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
