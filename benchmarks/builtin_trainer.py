@@ -19,6 +19,20 @@ from rlqual.trainer.worker import Worker
 
 # Every group is mixed, so skipping rows of zero advantage earns nothing.
 ALTERNATING_REWARD = "def reward(completions, **fields):\n    return [float(n % 2) for n in range(len(completions))]\n"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def narrow_model(folder: Path) -> str:
+    """Random weights under SmolLM2's vocabulary: a CPU decodes 1,024 tokens in seconds, and it hardly ever stops."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3, "num_key_value_heads": 1}
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(SMOLLM2, num_hidden_layers=4, dtype="float32", **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+    return str(folder)
 
 
 @contextmanager

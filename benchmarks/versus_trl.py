@@ -1,6 +1,6 @@
-"""The built-in trainer beside TRL's GRPOTrainer on SmolLM2: each in its own process, taking steps in turn.
+"""The built-in trainer beside TRL's GRPOTrainer: each in its own process, taking steps in turn.
 
-python benchmarks/versus_trl.py [--steps N] [--device cuda] [--json]
+python benchmarks/versus_trl.py [--new-tokens 1024] [--steps N] [--device cuda] [--json]
 """
 
 import argparse
@@ -16,8 +16,19 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-PROMPTS, SAMPLES, NEW_TOKENS, MICRO_BATCH, TEMPERATURE, RATE = 4, 8, 24, 16, 0.9, 1e-6
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from builtin_trainer import SMOLLM2, narrow_model, peak_bytes, ready_worker
+
+TEMPERATURE, RATE = 0.9, 1e-6
+SHORT = 128  # new tokens; longer responses come in smaller batches, to fit in memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    model: str
+    prompts: int
+    samples: int
+    new_tokens: int
+    micro_batch: int
 
 
 @dataclasses.dataclass
@@ -29,17 +40,19 @@ class Step:
     operations: float = 0.0
 
 
-def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
-    from builtin_trainer import peak_bytes, ready_worker
-
+def ours(turns: Connection, folder: Path, load: Load, steps: int, device: str) -> None:
     from rlqual.capture.sampler import watch_sampler
     from rlqual.trainer.parts import Parts
     from rlqual.trainer.updates import run_update
 
     overrides = [
-        *(f"model.name={MODEL}", f"training.updates={steps}", f"training.prompts_per_update={PROMPTS}"),
-        *(f"training.micro_batch={MICRO_BATCH}", "training.split_after=1", f"sampling.samples_per_prompt={SAMPLES}"),
-        *(f"sampling.max_new_tokens={NEW_TOKENS}", f"sampling.temperature={TEMPERATURE}", f"optimizer.lr={RATE}"),
+        *(f"model.name={load.model}", f"training.updates={steps}", f"training.prompts_per_update={load.prompts}"),
+        *(
+            f"training.micro_batch={load.micro_batch}",
+            "training.split_after=1",
+            f"sampling.samples_per_prompt={load.samples}",
+        ),
+        *(f"sampling.max_new_tokens={load.new_tokens}", f"sampling.temperature={TEMPERATURE}", f"optimizer.lr={RATE}"),
         *("optimizer.weight_decay=0", "optimizer.clip_norm=1", "objective.kl_beta=0", "objective.std_eps=1e-4"),
     ]
     with ready_worker(folder, overrides, device) as worker:
@@ -52,7 +65,7 @@ def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
                 pass
 
         parameters = sum(weight.numel() for weight in worker.model.parameters())
-        prompt_tokens = PROMPTS * min(map(len, worker.task.prompt_tokens.values()))
+        prompt_tokens = load.prompts * min(map(len, worker.task.prompt_tokens.values()))
         while wait_for_turn(turns):
             spent.clear()
             before, started = worker.tokens_trained, time.perf_counter()
@@ -63,8 +76,7 @@ def ours(turns: Connection, folder: Path, steps: int, device: str) -> None:
             turns.send(Step(seconds, tokens, peak_bytes(device), sum(spent), operations))
 
 
-def theirs(turns: Connection, folder: Path, steps: int, device: str) -> None:
-    from builtin_trainer import peak_bytes
+def theirs(turns: Connection, folder: Path, load: Load, steps: int, device: str) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -92,10 +104,10 @@ def theirs(turns: Connection, folder: Path, steps: int, device: str) -> None:
         use_cpu=device == "cpu",
         bf16=False,
         gradient_checkpointing=False,
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=PROMPTS * SAMPLES // MICRO_BATCH,
-        num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
+        per_device_train_batch_size=load.micro_batch,
+        gradient_accumulation_steps=load.prompts * load.samples // load.micro_batch,
+        num_generations=load.samples,
+        max_completion_length=load.new_tokens,
         temperature=TEMPERATURE,
         learning_rate=RATE,
         lr_scheduler_type="constant",
@@ -109,7 +121,7 @@ def theirs(turns: Connection, folder: Path, steps: int, device: str) -> None:
         disable_tqdm=True,
     )
     rows = Dataset.from_list([{"prompt": row.prompt} for row in load_packet(locate_packet("sums", folder)).train])
-    GRPOTrainer(MODEL, reward, config, rows, callbacks=[callback]).train()
+    GRPOTrainer(load.model, reward, config, rows, callbacks=[callback]).train()
     wait_for_turn(turns)
 
 
@@ -128,18 +140,18 @@ def wait_for_turn(turns: Connection) -> bool:
     return bool(turns.recv())
 
 
-def serve(side: Callable[..., None], turns: Connection, steps: int, device: str) -> None:
+def serve(side: Callable[..., None], turns: Connection, load: Load, steps: int, device: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     with tempfile.TemporaryDirectory() as folder:
-        side(turns, Path(folder), steps, device)
+        side(turns, Path(folder), load, steps, device)
 
 
-def alternate(steps: int, device: str) -> list[list[Step]]:
+def alternate(load: Load, steps: int, device: str) -> list[list[Step]]:
     """Each side's steps. One side runs only while the other waits."""
     spawn, pipes, processes = multiprocessing.get_context("spawn"), [], []
     for side in (ours, theirs):
         here, there = spawn.Pipe()
-        processes.append(spawn.Process(target=serve, args=(side, there, steps, device), daemon=True))
+        processes.append(spawn.Process(target=serve, args=(side, there, load, steps, device), daemon=True))
         processes[-1].start()
         there.close()
         here.recv()
@@ -177,16 +189,23 @@ def matmul_peak(device: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6, help="timed steps of each side, after one to warm up")
+    parser.add_argument("--new-tokens", type=int, default=24)
+    parser.add_argument("--model", help=f"by default SmolLM2, and past {SHORT} tokens a narrow one that does not stop")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     device = "cuda:0" if options.device == "cuda" else "cpu"
-    mine, trl = (steps[1:] for steps in alternate(max(1, options.steps) + 1, device))
+    with tempfile.TemporaryDirectory() as folder:
+        load = Load(options.model or SMOLLM2, 4, 8, options.new_tokens, 16)
+        if options.new_tokens > SHORT:
+            load = Load(options.model or narrow_model(Path(folder)), 1, 8, options.new_tokens, 2)
+        mine, trl = (steps[1:] for steps in alternate(load, max(1, options.steps) + 1, device))
     seconds, trl_seconds = (sum(step.seconds for step in steps) for steps in (mine, trl))
     speed, trl_speed = sum(step.tokens for step in mine) / seconds, sum(step.tokens for step in trl) / trl_seconds
     recording, peak = sum(step.recording_seconds for step in mine), matmul_peak(device)
     results = {
+        "new_tokens": load.new_tokens,
         "speedup": speed / trl_speed,
         "memory_ratio": mine[-1].peak_bytes / trl[-1].peak_bytes,
         "recording_overhead": recording / (seconds - recording),
@@ -199,7 +218,7 @@ def main() -> None:
         "peak_gb": mine[-1].peak_bytes / 1e9,
         "trl_peak_gb": trl[-1].peak_bytes / 1e9,
     }
-    print(json.dumps(results) if options.json else "\n".join(f"{key:24}{value:.3g}" for key, value in results.items()))
+    print(json.dumps(results) if options.json else "\n".join(f"{key:24}{value:.4g}" for key, value in results.items()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from rlqual.reference import estimator, loss
 
 @loss("cispo")
 def cispo(tokens, objective):
-    """TRL's `loss_type="cispo"`: the capped ratio is a weight that carries no gradient."""
+    """In place of the built-in one: the capped ratio is a weight that carries no gradient."""
     return -np.minimum(tokens.ratio, objective.clip_high) * tokens.advantages
 
 

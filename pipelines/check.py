@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from rlqual.adapters.script.command import check_command
 from rlqual.adapters.script.launch import run_command
 from rlqual.adapters.script.replay import Interpreter, run_replay
+from rlqual.capture import COST
 from rlqual.capture.session import Options, Session
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.layout import RunFolder
@@ -70,6 +72,8 @@ def check(
     check_command(wanted.command)
     scripts = (Path(word).stem for word in wanted.command if word.endswith(".py") and os.path.isfile(word))  # noqa: PTH113
     folder = prepare_check(wanted, out, next(scripts, ARM))
+    launches = "once" if wanted.waivers.quick else "3 times, or 4 if its launches do not repeat"
+    progress(f"{COST}the command is launched {launches}. Updates, disk and memory follow before the first update.")
 
     def run_phase(arm: str, phase: str, tell: Progress) -> Outcome:
         return attempt_phase(folder, arm, phase, lambda replays: launch_phase(wanted, folder, phase, tell, replays))
@@ -92,6 +96,7 @@ def launch_phase(wanted: Check, folder: RunFolder, phase: str, progress: Progres
     guarded = str(folder.path), str(journal_of(folder, ARM).folder)
     reference, snapshots = (wanted.reference or BUILT_IN).source, folder.snapshots(ARM, phase)
     session = Session(phase, *places, os.uname().nodename, os.getpid(), wanted.options, *guarded, reference)
+    session = replace(session, quick=wanted.waivers.quick, launched=time.time())
     session = replace(session, snapshots=str(snapshots) if replays else None)
     try:
         outcome = run_command(wanted.command, session, wanted.timeout, wanted.stall_seconds, progress)

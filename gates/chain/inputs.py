@@ -34,7 +34,12 @@ def workers_hold_the_inputs(case: Case) -> None:
         case.could_not_look("a worker did not record its inputs")
     if plan.declared and not (plan.inputs.hashes and all(encoded)):  # for a recipe, each process reads them itself
         case.could_not_look("the driver or a worker did not record its own hashes and prompts")
-    named = prompts.keys() | {sample.prompt_id for _, batch in case.all_batches() for sample in batch.samples if sample.encoded_prompt is not None}
+    named = prompts.keys() | {
+        sample.prompt_id
+        for _, batch in case.all_batches()
+        for sample in batch.samples
+        if sample.encoded_prompt is not None
+    }
     case.measured.update(workers=len(starts), prompts=len(named), sha256=hashes, pinned=sorted(plan.pins))
     for place, start in starts:
         _audit_worker(case, place, start, hashes, prompts)

@@ -40,7 +40,7 @@ def read_check_file(path: Path) -> CheckFile:
         raise InputError(f"{entries['deterministic'].where}: `nondeterministic` says the opposite. Remove one.")
     options = {
         key: given[key]
-        for key in ("updates", "split_after", "random_reward", "own_model", "replay_tokens")
+        for key in ("updates", "split_after", "random_reward", "own_model", "replay_tokens", "join_seconds")
         if key in given
     }
     deterministic = False if given.get("nondeterministic") else given.get("deterministic") or None
@@ -137,6 +137,6 @@ _READERS: dict[str, Callable[[Entry, str], Any]] = {
     **dict.fromkeys(["require", "allow_unmeasured"], _gates),
     **dict.fromkeys(["heldout", "reference", "version"], _text),
     **dict.fromkeys(["updates", "split_after", "replay_tokens"], _count),
-    **dict.fromkeys(["timeout", "stall_seconds"], _seconds),
+    **dict.fromkeys(["timeout", "stall_seconds", "join_seconds"], _seconds),
     **dict.fromkeys(["deterministic", "nondeterministic", "own_model", "random_reward", "quick"], _switch),
 }

@@ -14,6 +14,7 @@ from torch import nn
 
 from rlqual.capture import RECORDING_VARIABLE, prompts
 from rlqual.capture.door import Capture
+from rlqual.capture.pace import Pace
 from rlqual.capture.replay_plan import ReplayRequest
 from rlqual.capture.rewards import Scorer
 from rlqual.capture.roll_call import call_the_roll
@@ -89,6 +90,7 @@ class ScriptPhase:
             scorer=scorer,
             say=self._say,
         )
+        self._pace = Pace(session, declared, self._say)
 
     @property
     def wants_checkpoint(self) -> bool:
@@ -107,7 +109,7 @@ class ScriptPhase:
 
     def end_update(self) -> None:
         self.capture.end_update()
-        self._say(f"update {self.capture.updates_done} of {self.capture.declared.updates}")
+        self._pace.tell(self.capture.updates_done, self.capture.seconds)
 
     def finish(self) -> NoReturn:
         """In the split phase, once the checkpoint is written; in the others, after the last update."""

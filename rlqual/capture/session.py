@@ -48,6 +48,8 @@ class Session:
     journal: str = ""  # the folder for what the script touches
     reference: tuple[str, str] | None = None  # the path and digest of the user's own formulas
     snapshots: str | None = None  # where they go, if this phase is to be replayed
+    quick: bool = False  # no phase follows
+    launched: float = 0.0  # the driver's clock
 
     @classmethod
     def current(cls) -> "Session":

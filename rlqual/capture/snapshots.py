@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from rlqual.capture import COST
 from rlqual.capture.architecture import module_settings, stock_twin
 from rlqual.capture.stored_weights import model_folder, on_disk
 from rlqual.errors import RlqualError, Unmeasured
@@ -66,7 +67,12 @@ class Snapshots:
                 f"the snapshots for replay need {_size(disk)} in {self.folder.path}, and {_size(free)} are free. "
                 "Free some space, or choose another `--out`."
             )
-        return f"replay will need up to {_size(disk)} of disk, and {_size(memory)} of memory beside its activations"
+        moments = 8 * sum(tensors[name].numel() for name in trained)
+        checkpoint = sum(tensors[name].nbytes for name in trained) + moments
+        return (
+            f"{COST}up to {_size(disk)} of disk for snapshots and about {_size(checkpoint)} for a checkpoint; "
+            f"{_size(memory)} of memory for replay, beside its activations, once the job has stopped"
+        )
 
     def take(self, version: int, forward_dtype: str | None, autocast: bool) -> None:
         if version in self.versions:

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from rlqual.capture import COST
 from rlqual.evidence.records import Outcome
 from rlqual.text import printable
 
@@ -38,7 +39,7 @@ class ProgressDisplay:
                 self._live.stop()
 
     def update(self, text: str) -> None:
-        if self._live and "\n" not in text:  # several lines, such as a script's own error, must stay on the screen
+        if self._live and "\n" not in text and COST not in text:  # several lines, such as a script's error, stay too
             self._text = printable(text)
         else:
             self.say(text)

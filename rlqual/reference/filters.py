@@ -1,5 +1,7 @@
 """Min-p, top-k and then top-p, for log-probabilities that are known only up to rounding."""
 
+import bisect
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,32 +25,40 @@ def filter_token(logprobs: Floats, token: int, top_k: int, top_p: float, slack: 
     if own == -np.inf:
         return Filtered(own, own, False, 1.0)
     if top_p >= 1 and top_k <= 0 and not min_p:
-        return Filtered(own, own, True, float(np.exp(logprobs[logprobs > own]).sum() + np.exp(own) / 2))
+        return Filtered(own, own, True, float((np.exp(logprobs) * (logprobs > own)).sum() + np.exp(own) / 2))
 
     falling = -np.sort(-logprobs)
     mass = np.concatenate([[0.0], np.cumsum(np.exp(falling))])  # of the first n
-    surely_above = np.searchsorted(-falling, -(falling + 2 * slack), side="left")
-    maybe_above = np.searchsorted(-falling, -(falling - 2 * slack), side="right") - 1
-    k = min(top_k, len(falling)) if top_k > 0 else len(falling)
-    surely, maybe, exactly = maybe_above < k, surely_above < k, np.arange(len(falling)) < k
-    fewest = k
+    rising, k = -falling, min(top_k, len(falling)) if top_k > 0 else len(falling)
+
+    def surely_above(at: int) -> int:
+        return int(rising.searchsorted(rising[at] - 2 * slack, side="left"))
+
+    def maybe_above(at: int) -> int:
+        return int(rising.searchsorted(rising[at] + 2 * slack, side="right")) - 1
+
+    def leading(most: int, is_kept: Callable[[int], bool]) -> int:
+        """Every filter keeps some first tokens, so a search finds how many."""
+        return bisect.bisect_left(range(most), True, key=lambda at: not is_kept(at))
+
+    surely, maybe = leading(k, lambda at: maybe_above(at) < k), leading(len(falling), lambda at: surely_above(at) < k)
+    exactly = fewest = k
     if min_p:
         edge = falling[0] + np.log(min_p)
-        surely, maybe = surely & (falling >= edge + 2 * slack), maybe & (falling >= edge - 2 * slack)
-        exactly &= falling >= edge
-        k, fewest = int(exactly.sum()), max(1, int(surely.sum()))
+        surely = leading(surely, lambda at: falling[at] >= edge + 2 * slack)
+        maybe = leading(maybe, lambda at: falling[at] >= edge - 2 * slack)
+        exactly, fewest = leading(exactly, lambda at: falling[at] >= edge), max(1, surely)
     if top_p < 1:
         margin = np.exp(2 * slack)
-        least, most = mass[fewest], mass[maybe.sum()]  # a tie at the k-th place may keep more than k
-        surely &= (mass[maybe_above + 1] - np.exp(falling)) * margin < top_p * least
-        maybe &= mass[surely_above] <= top_p * most * margin
-        exactly &= mass[:-1] < top_p * mass[k]
+        least, most, whole = mass[fewest], mass[maybe], mass[exactly]  # a tie at the k-th place may keep more than k
+        surely = leading(surely, lambda at: (mass[maybe_above(at) + 1] - np.exp(falling[at])) * margin < top_p * least)
+        maybe = leading(maybe, lambda at: mass[surely_above(at)] <= top_p * most * margin)
+        exactly = leading(exactly, lambda at: mass[at] < top_p * whole)
 
-    place = int(np.searchsorted(-falling, -own, side="left"))
-    smallest = mass[surely.sum()] + (0.0 if surely[place] else np.exp(own))
-    rank = min(1.0, (mass[place] + np.exp(own) / 2) / mass[exactly.sum()])
-    low, high = own - np.log(mass[maybe.sum()]), own - np.log(smallest)
-    return Filtered(float(low), float(high), bool(maybe[place]), float(rank))
+    place = int(rising.searchsorted(-own, side="left"))
+    smallest = mass[surely] + (0.0 if place < surely else np.exp(own))
+    rank = min(1.0, (mass[place] + np.exp(own) / 2) / mass[exactly])
+    return Filtered(float(own - np.log(mass[maybe])), float(own - np.log(smallest)), place < maybe, float(rank))
 
 
 def narrower_filters(logprobs: Floats, token: int, top_k: int, top_p: float, min_p: float = 0.0) -> dict[str, float]:
@@ -72,6 +82,10 @@ def narrower_filters(logprobs: Floats, token: int, top_k: int, top_p: float, min
     }
 
 
-def jointly_inside(draws: list[dict[str, float]]) -> dict[str, float]:
-    """The filters that all draws stayed inside, each with the log of the chance of that."""
-    return {name: sum(draw[name] for draw in draws) for name in draws[0] if all(name in draw for draw in draws)}
+def jointly_inside(draws: Iterable[dict[str, float]]) -> dict[str, float]:
+    """The filters that all draws stayed inside, each with the log of the chance of that. It stops at none."""
+    later = iter(draws)
+    inside = next(later)
+    while inside and (draw := next(later, None)) is not None:
+        inside = {name: chance + draw[name] for name, chance in inside.items() if name in draw}
+    return inside

@@ -1,6 +1,6 @@
 """Scores sampled completions, one unpadded sequence at a time, under whichever version the model holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
 from rlqual.replay.plain import PlainModel
 from rlqual.replay.rivals import hidden_token, sampler_filter
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
+
+_ROWS_AT_ONCE = 16  # of logits, in float64
 
 
 def score(
@@ -61,7 +63,7 @@ def replay_samples(
     if dropped:
         slack += NOISE_MARGIN * largest_gap(dropped, score(plain, samples, temperature))
     with plain.running():
-        seen = [_replay(plain.logits(one.tokens, one.sampled).cpu(), one, sampling, slack) for one in samples]
+        seen = [_replay(plain.logits(one.tokens, one.sampled), one, sampling, slack) for one in samples]
     if dropped:
         seen = [replace(one, with_dropout=own) for one, own in zip(seen, dropped, strict=True)]
 
@@ -102,19 +104,22 @@ def _with_rivals(
 
 
 def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slack: float) -> ReplayedSample:
-    filtered, narrower, tokens = [], [], as_index(sample.tokens[sample.sampled])
-    for row, token in zip(logits, tokens.tolist(), strict=True):
-        tempered = (row.double() / sampling.temperature).index_fill(0, as_index(sampling.suppressed_tokens), -np.inf)
-        distribution = tempered.log_softmax(-1).numpy()
-        filtered.append(filter_token(distribution, token, sampling.top_k, sampling.top_p, slack, sampling.min_p))
-        narrower.append(narrower_filters(distribution, token, sampling.top_k, sampling.top_p, sampling.min_p))
+    tokens, suppressed = as_index(sample.tokens[sample.sampled]), as_index(sampling.suppressed_tokens)
+    top_k, top_p, min_p = sampling.top_k, sampling.top_p, sampling.min_p
+
+    def draws() -> Iterator[tuple[Floats, int]]:
+        for rows, drawn in zip(logits.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
+            tempered = (rows.double() / sampling.temperature).index_fill_(1, suppressed.to(rows.device), -np.inf)
+            yield from zip(tempered.log_softmax(-1).cpu().numpy(), drawn.tolist(), strict=True)
+
+    filtered = [filter_token(*draw, top_k, top_p, slack, min_p) for draw in draws()]
     return ReplayedSample(
         sample=sample.id,
-        logprobs=token_logprobs(logits, tokens, sampling.temperature).numpy(),
-        untempered=token_logprobs(logits, tokens, 1.0).numpy(),
+        logprobs=token_logprobs(logits, tokens, sampling.temperature).cpu().numpy(),
+        untempered=token_logprobs(logits, tokens, 1.0).cpu().numpy(),
         filtered_low=floats([token.low for token in filtered]),
         filtered_high=floats([token.high for token in filtered]),
         in_support=integers([token.in_support for token in filtered]),
         ranks=floats([token.rank for token in filtered]),
-        inside=jointly_inside(narrower),
+        inside=jointly_inside(narrower_filters(*draw, top_k, top_p, min_p) for draw in draws()),
     )

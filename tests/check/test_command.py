@@ -52,7 +52,8 @@ def test_python_from_the_command_line_to_a_receipt_that_guards_the_launch(tmp_pa
     assert done.returncode == 0, done.stdout + done.stderr
     gates = {gate["gate"]: gate for gate in json.loads(done.stdout)["gates"]}
     assert gates["gradient-replay"]["required"]
-    assert "update 4 of 4" in done.stderr
+    told = ("launched once", "cost: 4 updates", "of disk for snapshots", "update 1 of 4; the check has about")
+    assert sorted(told, key=done.stderr.index) == list(told)
 
     assert verify(tmp_path, "--", *command).returncode == 0
     assert verify(tmp_path, "--script", "train.py").returncode == 0

@@ -52,7 +52,8 @@ def _preload():
         "vllm": "cpu_vllm vllm.v1.worker.cpu_worker",
         "deepspeed": "deepspeed",
         "trl": "trl.trainer.grpo_trainer rlqual.adapters.trl.observer rlqual.adapters.trl.containment",
-        "verl": "datasets fastapi hydra openai ray tensordict torch.distributed.fsdp torchdata.stateful_dataloader transfer_queue",
+        "verl": "datasets fastapi hydra openai ray tensordict torch.distributed.fsdp transfer_queue",
+        "torchdata": "torchdata.stateful_dataloader",
         "transformers": "peft transformers.models.gpt2.modeling_gpt2 transformers.models.llama.modeling_llama",
     }
     for names in (names for package, names in by_package.items() if find_spec(package)):

@@ -1,9 +1,12 @@
 """Run folders that `rlqual check` made of TRL scripts."""
 
+import json
+
 import pytest
 
 from tests.check.support import check_script
 from tests.graddiff.arms import pair_of
+from tests.support.cli import rlqual
 
 pytestmark = pytest.mark.long
 
@@ -18,3 +21,17 @@ def test_trl_runs_part_where_their_loss_types_do_and_compare_with_ours(base, tmp
 
     pair = pair_of(base, dapo)
     assert (pair.same_prompts, pair.first.stage) == (False, "prompts")
+
+
+def test_two_checks_differ_in_the_scripts_words_and_in_nothing_of_ours(tmp_path):
+    other_reward = (
+        "def shortness(completions, **_):\n    return [-len(text) for text in completions]\nreward = shortness"
+    )
+    first = check_script(tmp_path, quick=True).folder
+    second = check_script(tmp_path, other_reward, quick=True, temperature=0.7).folder
+    compared = json.loads(rlqual("compare", first, second, "--json").stdout)
+    (pair,) = json.loads(rlqual("graddiff", first, second, "--json").stdout)["pairs"]
+    print(compared["confounding_keys"], compared["label_keys"], pair["settings"])
+    assert set(compared["confounding_keys"]) == set(pair["settings"]) == {"GRPOConfig.temperature", "reward_funcs"}
+    for command in ("compare", "graddiff"):
+        assert "shortness" in rlqual(command, first, second).stdout

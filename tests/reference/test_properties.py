@@ -52,8 +52,9 @@ def test_the_deviation_of_the_others_is_that_of_each_rest(rewards):
     np.testing.assert_allclose(divisors, expected, rtol=1e-12)
 
 
-def filtered_by_transformers(logprobs, top_k, top_p):
+def filtered_by_transformers(logprobs, top_k, top_p, min_p):
     scores = torch.tensor(logprobs)[None]
+    scores = transformers.MinPLogitsWarper(min_p)(None, scores)  # first, as vLLM has it
     scores = transformers.TopKLogitsWarper(top_k)(None, scores) if top_k else scores
     return transformers.TopPLogitsWarper(top_p)(None, scores).log_softmax(-1)[0].numpy()
 
@@ -63,10 +64,11 @@ def test_filter_bounds_hold_whatever_rounding_did(seed):
     random = np.random.default_rng(seed)
     top_k, top_p, slack = int(random.choice([0, 1, 5, 50])), float(random.choice([0.3, 0.9, 1.0])), 0.02
     logprobs = torch.tensor(random.normal(size=30) * 2).log_softmax(0).numpy()
-    exact = filtered_by_transformers(logprobs, top_k, top_p)
-    rounded = filtered_by_transformers(logprobs + random.uniform(-slack, slack, 30) / 2, top_k, top_p)
+    min_p = float(random.choice([0, 0.05]))
+    exact = filtered_by_transformers(logprobs, top_k, top_p, min_p)
+    rounded = filtered_by_transformers(logprobs + random.uniform(-slack, slack, 30) / 2, top_k, top_p, min_p)
     for token in range(30):
-        sharp, loose = (filter_token(logprobs, token, top_k, top_p, allowed) for allowed in (1e-12, slack))
+        sharp, loose = (filter_token(logprobs, token, top_k, top_p, allowed, min_p) for allowed in (1e-12, slack))
         assert sharp.in_support == np.isfinite(exact[token])
         if sharp.in_support:
             assert (sharp.low, sharp.high) == pytest.approx((exact[token],) * 2)
@@ -74,7 +76,7 @@ def test_filter_bounds_hold_whatever_rounding_did(seed):
             assert loose.in_support
             assert loose.low - slack <= rounded[token] <= loose.high + slack
     kept = np.flatnonzero(np.isfinite(exact))
-    ranks = [filter_token(logprobs, token, top_k, top_p, 1e-12).rank for token in kept]
+    ranks = [filter_token(logprobs, token, top_k, top_p, 1e-12, min_p).rank for token in kept]
     assert np.exp(exact[kept]) @ ranks == pytest.approx(0.5)
 
 

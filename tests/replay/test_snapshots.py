@@ -189,7 +189,7 @@ def test_a_record_names_no_code():
 
 def test_the_room_for_snapshots_is_asked_for_before_training(tmp_path):
     snapshots = Snapshots(tmp_path, TensorSource(torch.nn.Linear(1000, 1000)), "")
-    assert re.findall(r"\d+ MB", snapshots.require_room(None)) == ["8 MB", "4 MB"]
+    assert re.findall(r"\d+ MB", snapshots.require_room(None)) == ["8 MB", "12 MB", "4 MB"]
     full = mock.patch("shutil.disk_usage", return_value=SimpleNamespace(free=7e6))
     with full, pytest.raises(RlqualError, match=r"need 8 MB .* and 7 MB are free"):
         snapshots.require_room(None)

@@ -8,7 +8,7 @@ import torch
 
 from rlqual.capture.coordinates import Coordinates
 from rlqual.tensors.fingerprints import fingerprints, partial_sum
-from rlqual.tensors.shards import Shard
+from rlqual.tensors.shards import FlatPart, Shard
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8]
 
@@ -69,3 +69,22 @@ def test_each_expert_has_probes_of_its_own():
     weights = {f"layer.{n}.experts": torch.empty(300, 64, 32, device="meta", requires_grad=True) for n in range(100)}
     for index in Coordinates.of(torch.nn.Module(), weights, []).replayed.values():
         assert set(index // (64 * 32)) == set(range(300))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_runs_of_a_flattened_tensor_add_up_to_it_as_boxes_probes_and_fingerprints(seed):
+    whole, draw = random_tensor(seed)
+    flat, index = whole.flatten(), draw.permutation(whole.numel())[:5]
+    edges = itertools.pairwise(sorted([0, len(flat), *draw.integers(0, len(flat), 3).tolist()]))
+    parts = [FlatPart(flat[a:b].clone, a, whole.shape, (0,), whole.dtype, whole.device) for a, b in edges]
+    rebuilt, probed, shards = torch.zeros_like(whole), torch.zeros_like(flat[index]), list(map(Shard.of, parts))
+    for shard in shards:
+        here, values = shard.take(index)
+        probed[here] += values
+        for box in shard.boxes():
+            rebuilt[box.box] += box.local
+    assert torch.equal(rebuilt, whole)
+    assert torch.equal(probed, flat[index])
+    assert sum(partial_sum(shard, whole.dtype) for shard in shards) % 2**64 == int(
+        fingerprints({"": whole})[""][-16:], 16
+    )

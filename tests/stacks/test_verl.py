@@ -88,7 +88,9 @@ def check_job(folder, job, living_actors, cold=False, quick=False):
 def keep(name, checked):
     """With RLQUAL_KEEP set to a folder, the evidence is saved there, for tests/stacks/test_stored_verl.py."""
     if kept := os.environ.get("RLQUAL_KEEP"):
-        shutil.copytree(checked.folder, Path(kept, name), dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoints"))
+        shutil.copytree(
+            checked.folder, Path(kept, name), dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoints")
+        )
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -140,7 +142,7 @@ PPOTrainer._balance_batch = in_order
     ("overrides", "unmeasured", "reason"),
     [
         (
-            f"algorithm.adv_estimator=gae critic.model.path={{}} critic.strategy=fsdp2 critic.ppo_mini_batch_size=4 "
+            "algorithm.adv_estimator=gae critic.model.path={} critic.strategy=fsdp2 critic.ppo_mini_batch_size=4 "
             "critic.ppo_micro_batch_size_per_gpu=4 +critic.model.override_config.attn_implementation=sdpa "
             "critic.model.use_remove_padding=False",
             "advantage-replay",

@@ -74,7 +74,9 @@ owner.{method} = patched
 """
 FAULTS = {
     "reward-raises": Job(
-        reward=REWARD.replace("    return", "    if '3' in words[:2]:\n        raise TimeoutError('the grader is down')\n    return"),
+        reward=REWARD.replace(
+            "    return", "    if '3' in words[:2]:\n        raise TimeoutError('the grader is down')\n    return"
+        ),
         gate="reward-replay",
         cause="TimeoutError: the grader is down",
     ),

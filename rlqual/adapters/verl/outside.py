@@ -1,10 +1,12 @@
 """The evidence of a job whose training workers the check cannot look into: all that passes through the driver."""
 
 import sys
+import time
 from typing import Any
 
 from rlqual.adapters.verl.rewards import Rewards
 from rlqual.adapters.verl.rollouts import StepSamples
+from rlqual.capture.pace import Pace
 from rlqual.capture.readback import this_process
 from rlqual.capture.reward_probes import probe_rewards
 from rlqual.capture.rewards import replay_rewards
@@ -31,12 +33,13 @@ class Outside:
         self._start = StartRecord(
             self._folder.record("start"), as_the_user_asks(declared, self._session.options), inputs
         )
-        self._rewards = rewards
+        self._rewards, self._pace = rewards, Pace(self._session, declared, self._session.say)
 
     def ready(self, updates_done: int) -> None:
         unseen = {"settings": {}, "fingerprints": {}, "state": records.State(updates_done, {}, {}, None, {})}
         stack = {"device": "unseen", "python": sys.executable, "packages": package_versions()}
         self._start.save(process=this_process(), world_size=1, **stack, **unseen)
+        self._began = time.monotonic()
 
     def rollout(self, index: int, step: StepSamples, *_: Any) -> None:
         self._samples[index] = step.samples
@@ -51,7 +54,7 @@ class Outside:
         write_record(self._folder.record("rollout", index), records.Rollout(index, index - 1, index - 1, first))
         write_record(self._folder.record("segments", index), step.segments)
         write_record(self._folder.record("update", index), records.Update(index, []))
-        self._session.say(f"update {index} of {self._start.declared.updates}")
+        self._pace.tell(index, time.monotonic() - self._began)
 
     def finish(self) -> None:
         declared = self._start.declared

@@ -12,6 +12,8 @@ import psutil
 import ray
 import torch
 import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import _init_utils
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 
@@ -44,6 +46,10 @@ set_platform(Cpu())
 _join = dist.init_process_group
 dist.init_process_group = lambda backend=None, **keywords: _join("gloo", **keywords)  # verl names gloo twice
 torch.Tensor.pin_memory = lambda tensor, *_: tensor
+_init_utils._check_module_states_for_sync_module_states = lambda *_: None  # FSDP 1 wants a GPU for this
+_critic = transformers.AutoModelForTokenClassification  # for which verl insists on flash attention
+_load = _critic.from_pretrained
+_critic.from_pretrained = lambda *given, **keywords: _load(*given, **keywords | {"attn_implementation": "sdpa"})
 
 from verl.workers.rollout import base, replica  # noqa: E402 (these read the platform)
 
@@ -80,7 +86,9 @@ class Sampler:
 class Replica(replica.RolloutReplica):
     async def launch_servers(self):
         self._server_address = f"plain-{self.replica_rank}"
-        start = functools.partial(ray.remote(Sampler).options(name=self._server_address, num_cpus=0).remote, self.config)
+        start = functools.partial(
+            ray.remote(Sampler).options(name=self._server_address, num_cpus=0).remote, self.config
+        )
         self._server_handle = start(self.model_config.path)
         self.servers = [self._server_handle]
 

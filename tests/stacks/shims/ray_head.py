@@ -5,7 +5,9 @@ import sys
 
 import ray
 
-context = ray.init("local", num_cpus=16, num_gpus=2, include_dashboard=False, object_store_memory=10**8, _temp_dir=sys.argv[1])
+context = ray.init(
+    "local", num_cpus=16, num_gpus=2, include_dashboard=False, object_store_memory=10**8, _temp_dir=sys.argv[1]
+)
 print(context.address_info["gcs_address"], flush=True)
 for _ in sys.stdin:  # each line asks for the actors that are alive
     actors = ray._private.state.actors().values()
