@@ -13,7 +13,7 @@ from torch import nn
 from rlqual.errors import Unmeasured
 from rlqual.evidence.snapshots import Architecture
 from rlqual.models.forward import damped_loop, is_transformers, loop_mix, unwrapped
-from rlqual.tensors.shards import dtype_name, saved_buffers, stock_name
+from rlqual.tensors.shards import TensorSource, dtype_name, saved_buffers, stock_name
 
 _LIBRARIES = ("torch", "transformers", "peft", "accelerate", "kernels", "deepspeed", "rlqual")
 
@@ -84,8 +84,8 @@ def _describe(model: nn.Module) -> Architecture:
 
 
 def _shapes(model: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
-    tensors = dict(model.named_parameters()) | saved_buffers(model)
-    return {(stock_name(name), tuple(getattr(tensor, "ds_shape", tensor.shape))) for name, tensor in tensors.items()}
+    tensors = TensorSource(model).weights() | saved_buffers(model)
+    return {(stock_name(name), tuple(tensor.shape)) for name, tensor in tensors.items()}
 
 
 def _foreign_code(model: nn.Module) -> Iterator[str]:

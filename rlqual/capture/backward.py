@@ -1,4 +1,4 @@
-"""Reads what each backward pass adds to the gradient, before DDP or FSDP2 reduces it."""
+"""Reads what each backward pass adds to the gradient, before DDP or FSDP reduces it."""
 
 import functools
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from rlqual.capture.coordinates import Coordinates
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.evidence.arrays import PassGradients, integers
+from rlqual.tensors.fsdp1 import members_of
 from rlqual.tensors.generators import devices_of, generators_sha256
 from rlqual.tensors.shards import Shard, fsdp_units, is_sharded, stock_name
 
@@ -27,6 +28,10 @@ class BackwardWatch:
             unit.register_forward_pre_hook(functools.partial(self._before_forward, prefix))
             for prefix, unit in fsdp_units(model).items()
         ]
+        self._is_flat = any(members_of(model))
+        for member in members_of(model):
+            if member.stepped.requires_grad:
+                self._hook(member.handle.flat_param, member.name, member.whole)
         self.begin(Coordinates({}, {}))
 
     def begin(self, coordinates: Coordinates) -> None:
@@ -39,7 +44,8 @@ class BackwardWatch:
         self._added: list[tuple[int, str, Tensor]] = []  # by micro-batch and tensor
 
     def add(self, batch: MicroBatch) -> None:
-        self._hook_weights("", self._model)
+        if not self._is_flat:
+            self._hook_weights("", self._model)
         self._devices = devices_of(self._model)  # now, as FSDP2 changes its weights during the backward pass
         batch.on_slopes = functools.partial(self._enter, len(self._pass_of))
         self._pass_of.append(len(self._pass_of))
@@ -76,9 +82,14 @@ class BackwardWatch:
         for name, weight in module.named_parameters(prefix):
             if weight.requires_grad and not is_sharded(weight) and id(weight) not in self._hooked:
                 self._hooked[id(weight)] = weight
-                self._handles.append(weight.register_hook(functools.partial(self._arrives, stock_name(name))))
-                counts = functools.partial(self._counts, stock_name(name))
-                self._handles.append(weight.register_post_accumulate_grad_hook(counts))
+                self._hook(weight, name)
+
+    def _hook(self, tensor: Any, name: str, place: slice | None = None) -> None:
+        """With a `place`, the weight is that run of a flat tensor."""
+        self._handles.append(tensor.register_hook(functools.partial(self._arrives, stock_name(name), place)))
+        self._handles.append(
+            tensor.register_post_accumulate_grad_hook(functools.partial(self._counts, stock_name(name)))
+        )
 
     def _enter(self, number: int) -> None:
         if self._running is None:
@@ -94,8 +105,9 @@ class BackwardWatch:
     def _generators(self) -> str:
         return generators_sha256(self._devices)
 
-    def _arrives(self, name: str, gradient: Tensor | None) -> None:
+    def _arrives(self, name: str, place: slice | None, gradient: Tensor | None) -> None:
         if self._pass_of and gradient is not None and name in self._names:
+            gradient = gradient if place is None else gradient[place]
             self._arriving[name] = Shard.of(gradient).take(self.coordinates.replayed[self._names[name]])[1].float()
 
     def _counts(self, name: str, _: Tensor) -> None:

@@ -38,6 +38,7 @@ from rlqual.reference.slopes import advantage_of
 from rlqual.reference.tolerances import EPSILON
 from rlqual.replay.own import replay_on_own_model
 from rlqual.tensors.fingerprints import fingerprints
+from rlqual.tensors.fsdp1 import Fsdp1Optimizer
 from rlqual.tensors.ranks import from_every_rank, rank_and_world_size
 from rlqual.tensors.shards import TensorSource, dtype_name
 
@@ -106,7 +107,10 @@ class Capture:
         """After any restore, and before the first rollout."""
         self.updates_done = updates_done
         frozen = None if reference is None else TensorSource(unwrap_model(reference))
-        live = self._live = LiveState(self.source, unwrap_optimizer(optimizer), scheduler, frozen, state)
+        optimizer = unwrap_optimizer(optimizer)
+        if self.source.flattened:
+            optimizer = Fsdp1Optimizer(optimizer, self.model, self.source.flattened)
+        live = self._live = LiveState(self.source, optimizer, scheduler, frozen, state)
         self._step_hook = live.optimizer.register_step_pre_hook(self._before_step)
         now = fingerprints(self.source.weights())
         digests = self._initial_digests if now == self._initial_fingerprints else None

@@ -11,6 +11,7 @@ from rlqual.capture.probes import values_at
 from rlqual.evidence.arrays import Integers
 from rlqual.evidence.records import Merged, SamplerReport
 from rlqual.reference.tolerances import EPSILON
+from rlqual.tensors.fsdp1 import WRAPPED
 from rlqual.tensors.shards import TensorSource, dtype_name
 
 _PROBES = 32
@@ -48,7 +49,7 @@ def _plain_lora_layers(source: TensorSource) -> Iterator[tuple[str, Any]]:
         layer: Mapping[str, Any] = vars(module)
         is_linear = len(module._modules.get("lora_A") or ()) and not layer.get("fan_in_fan_out")
         if is_linear and not layer.get("lora_variant") and type(module).__name__.startswith("Linear"):
-            yield prefix, module
+            yield prefix.replace(f"{WRAPPED}.", ""), module
 
 
 def _dequantised(weight: Any) -> Tensor:

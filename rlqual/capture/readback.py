@@ -14,6 +14,7 @@ from torch import nn
 from rlqual.capture.wrappers import stepped_tensors
 from rlqual.evidence.records import Process
 from rlqual.models.forward import is_transformers, loop_count
+from rlqual.tensors.fsdp1 import Fsdp1Optimizer
 from rlqual.tensors.shards import TensorSource, dtype_name
 from rlqual.tensors.zero import ZeroOptimizer
 
@@ -43,7 +44,7 @@ def peak_memory(model: nn.Module) -> dict[str, float]:
 
 def optimizer_name(optimizer: Any) -> str:
     """`adamw` or `adam` by what the known classes will do; any other optimizer by its class."""
-    optimizer = optimizer.inner if isinstance(optimizer, ZeroOptimizer) else optimizer
+    optimizer = optimizer.inner if isinstance(optimizer, ZeroOptimizer | Fsdp1Optimizer) else optimizer
     library = type(optimizer).__module__.partition(".")[0]
     if library == "bitsandbytes" and getattr(optimizer, "optimizer_name", "") == "adam":
         return "adamw"  # its Adam decays so too
@@ -67,7 +68,7 @@ def live_settings(source: TensorSource, optimizer: Any) -> dict[str, Any]:
         "optimizer.name": optimizer_name(optimizer),
         "model.trainable_parameters": sum(weight.numel() for weight in weights.values() if weight.requires_grad),
     }
-    settings["model.sharding"] = "fsdp2" if source.is_sharded else "none"
+    settings["model.sharding"] = "fsdp1" if source.flattened else "fsdp2" if source.is_sharded else "none"
     if isinstance(optimizer, ZeroOptimizer):
         settings["model.sharding"] = f"zero{optimizer.stage}"
     if is_transformers(model):

@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle
 from rlqual.capture.wrappers import computing_dtype, unwrap_model
 from rlqual.evidence.records import SamplerReport
 from rlqual.tensors.fingerprints import fingerprints
-from rlqual.tensors.shards import is_partitioned, is_sharded, zero_partition
+from rlqual.tensors.flat_parts import is_partitioned, zero_partition
+from rlqual.tensors.shards import is_sharded
 
 
 @contextmanager

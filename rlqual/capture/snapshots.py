@@ -21,7 +21,7 @@ from rlqual.files import sha256_file
 from rlqual.models.rounding import uses_tf32
 from rlqual.tensors.fingerprints import fingerprints
 from rlqual.tensors.ranks import from_every_rank, rank_and_world_size
-from rlqual.tensors.shards import Shard, TensorSource, dtype_name, saved_buffers
+from rlqual.tensors.shards import Shard, TensorSource, dtype_name, saved_buffers, stock_name
 
 MOST_VERSIONS = 2
 _FILE_BYTES = 2**28  # so much at most is copied off the device at a time, or one shard
@@ -68,7 +68,7 @@ class Snapshots:
                 "Free some space, or choose another `--out`."
             )
         moments = 8 * sum(tensors[name].numel() for name in trained)
-        checkpoint = sum(tensors[name].nbytes for name in trained) + moments
+        checkpoint = sum(tensors[name].numel() * tensors[name].dtype.itemsize for name in trained) + moments
         return (
             f"{COST}up to {_size(disk)} of disk for snapshots and about {_size(checkpoint)} for a checkpoint; "
             f"{_size(memory)} of memory for replay, beside its activations, once the job has stopped"
@@ -101,11 +101,11 @@ class Snapshots:
         """As the forward pass reads each tensor. Autocast narrows the linear layers, and FSDP2 every weight."""
         model, weights = self._source.model, self._source.weights()
         dtypes = {name: tensor.dtype for name, tensor in self._tensors().items()}
-        linear = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+        linear = {f"{stock_name(name)}.weight" for name, own in model.named_modules() if isinstance(own, nn.Linear)}
         narrow = getattr(torch, forward_dtype or "", None)
         if narrow in (torch.bfloat16, torch.float16) and (autocast or self._source.is_sharded):
             wide = (name for name in weights if dtypes[name] == torch.float32)
-            dtypes |= {name: narrow for name in wide if name in linear or not autocast}
+            dtypes |= {name: narrow for name in wide if stock_name(name) in linear or not autocast}
         return dtypes
 
     def _describe(self, tensors: dict[str, Tensor], forward_dtype: str | None) -> None:

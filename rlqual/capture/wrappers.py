@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlqual.tensors.fsdp1 import Fsdp1Optimizer
 from rlqual.tensors.shards import dtype_name
 from rlqual.tensors.zero import ZeroOptimizer
 
@@ -32,14 +33,14 @@ def unwrap_optimizer(optimizer: Any) -> Any:
 
 def computing_dtype(module: nn.Module) -> str:
     """Of the forward pass that is under way."""
-    weight = next(module.parameters())
+    weight: Any = next(module.parameters(), vars(module).get("weight"))  # FSDP 1 sets a plain view
     kind = weight.device.type
     return dtype_name(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
 
 
 def stepped_tensors(weights: Mapping[str, Tensor], optimizer: Any) -> dict[str, tuple[Tensor, dict[str, Any]]]:
     """By the model's names: the tensor that the optimizer steps, and its parameter group."""
-    if isinstance(optimizer, ZeroOptimizer):
+    if isinstance(optimizer, ZeroOptimizer | Fsdp1Optimizer):
         return optimizer.stepped()
     held = [(tensor, group) for group in optimizer.param_groups for tensor in group["params"]]
     by_identity = {id(tensor): (tensor, group) for tensor, group in held}

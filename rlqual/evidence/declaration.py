@@ -31,7 +31,7 @@ class DeclaredModel:
     dropout: bool = False
     loops: int = 1
     trainable_parameters: int | None = None
-    sharding: str | None = None  # none, fsdp2, or zero1 to zero3
+    sharding: str | None = None  # none, fsdp1, fsdp2, or zero1 to zero3
 
 
 @dataclass(frozen=True)

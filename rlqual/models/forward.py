@@ -22,7 +22,8 @@ class LoopOutputs:
 
 
 def unwrapped(model: nn.Module) -> Any:
-    """The transformers model, from under a PEFT wrapper."""
+    """The transformers model, from under FSDP 1's wrapper and PEFT's."""
+    model = model._modules.get("_fsdp_wrapped_module") or model
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
 

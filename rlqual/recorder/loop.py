@@ -301,10 +301,6 @@ def _check_start(model: Any, optimizer: Any, loop: Loop, has_packet: bool) -> No
     _require(isinstance(model, nn.Module), f"`model` must be a torch.nn.Module, and is {type(model).__name__}")
     is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
     _require(is_optimizer, f"`optimizer` must be a torch.optim.Optimizer, and is {type(optimizer).__name__}")
-    _require(
-        not any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()),
-        "FSDP's flat parameters cannot be read; shard the model with `fully_shard` (FSDP2), or check it under DDP",
-    )
     for name in ("encode", "export"):
         _require(getattr(loop, name) is None or callable(getattr(loop, name)), f"`{name}` must be a function")
     is_tokenizer = loop.tokenizer is None or hasattr(loop.tokenizer, "added_tokens_decoder")

@@ -14,7 +14,9 @@ from rlqual.evidence.layout import REPLAY
 from rlqual.evidence.records import Outcome
 from rlqual.replay.phase import replay_phase
 from rlqual.replay.process import reason_of
-from rlqual.tensors.shards import fsdp_units, is_partitioned, is_sharded, reshard
+from rlqual.tensors.flat_parts import is_partitioned
+from rlqual.tensors.fsdp1 import members_of
+from rlqual.tensors.shards import fsdp_units, is_sharded, reshard
 
 
 def replay_on_own_model(phase_folder: Path, snapshots: Path, model: nn.Module, say: Callable[[str], None]) -> None:
@@ -34,6 +36,8 @@ def _make_plain(model: nn.Module) -> None:
     """One process must run it alone. The snapshots fill a sharded model's weights."""
     if any(map(is_partitioned, model.parameters())):
         raise RlqualError("a model of the script's own cannot be replayed under ZeRO 3. Check it under stage 2.")
+    if any(members_of(model)):
+        raise RlqualError("a model of the job's own cannot be replayed under FSDP 1. Check it under FSDP2.")
     reshard(model)
     for unit in fsdp_units(model).values():
         state = unit._get_fsdp_state()

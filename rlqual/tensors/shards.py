@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from rlqual.errors import RecorderError
 from rlqual.evidence.arrays import Integers
-from rlqual.tensors.ranks import Value, from_every_rank, rank_and_world_size, ranks_of
+from rlqual.tensors.flat_parts import FlatPart, is_partitioned, zero_partition
+from rlqual.tensors.fsdp1 import WRAPPED, members_of
+from rlqual.tensors.ranks import Value, from_every_rank, rank_and_world_size
 
-_WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)(\.|$)")
+_WRAPPERS = re.compile(rf"(_checkpoint_wrapped_module|_orig_mod|{WRAPPED})(\.|$)")
 
 
 @dataclass(frozen=True)
@@ -105,39 +107,6 @@ class _FlatShard(Shard):
             rest, start = rest[size:], start + size
 
 
-@dataclass(frozen=True, eq=False)
-class FlatPart:
-    """Stands for a tensor of which each rank holds a run of the flattened values, as ZeRO shards it."""
-
-    read: Callable[[], Tensor]  # this rank's run, as it is now
-    start: int
-    shape: tuple[int, ...]
-    holders: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool = False
-    read_grad: Callable[[], "FlatPart | None"] = lambda: None
-
-    @property
-    def grad(self) -> "FlatPart | None":
-        return self.read_grad()
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-
-def zero_partition(weight: Any) -> Any:
-    """Of a parameter under ZeRO 3, without the padding of the last rank's."""
-    holders = ranks_of(weight.ds_process_group)
-    start = holders.index(rank_and_world_size()[0]) * weight.ds_tensor.ds_numel
-    count, place = max(0, weight.ds_numel - start), (start, tuple(weight.ds_shape), holders)
-    return FlatPart(lambda: weight.ds_tensor[:count], *place, weight.dtype, weight.device, weight.requires_grad)
-
-
-def is_partitioned(weight: Any) -> bool:
-    return hasattr(weight, "ds_id")
-
-
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor") or isinstance(tensor, FlatPart)
 
@@ -152,25 +121,28 @@ def over_shards(shards: Mapping[str, Shard], parts: Mapping[str, Value]) -> dict
 
 
 class TensorSource:
-    """A model's weights by name. FSDP2 and ZeRO 3 keep gathered copies at times, and this sees past them."""
+    """A model's weights by name. FSDP and ZeRO 3 keep gathered copies at times, and this sees past them."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         reshard(model)
         self._sharded = {name: weight for name, weight in model.named_parameters() if is_sharded(weight)}
         self._sharded |= {name: zero_partition(own) for name, own in model.named_parameters() if is_partitioned(own)}
+        self.flattened = {member.name: member.part() for member in members_of(model)}
 
     @property
     def is_sharded(self) -> bool:
-        return bool(self._sharded)
+        return bool(self._sharded or self.flattened)
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self) -> dict[str, Any]:
+        if self.flattened:
+            return dict(self.flattened)
         named = self.model.named_parameters()
         return {name: weight if is_sharded(weight) else self._sharded.get(name, weight) for name, weight in named}
 
 
 def stock_name(name: str) -> str:
-    """Of a module or tensor, without the wrappers of activation checkpointing and torch.compile."""
+    """Of a module or tensor, without the wrappers of activation checkpointing, torch.compile and FSDP 1."""
     return _WRAPPERS.sub("", name).rstrip(".")
 
 
@@ -192,6 +164,9 @@ def reshard(model: nn.Module) -> None:
     """A forward pass with no backward one leaves weights gathered."""
     for unit in fsdp_units(model).values():
         unit.reshard()
+    for handle in {member.handle for member in members_of(model)}:
+        if handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):  # it has run
+            handle.reshard(True)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from rlqual.errors import RecorderError
+from rlqual.tensors.flat_parts import FlatPart, zero_partition
 from rlqual.tensors.ranks import ranks_of
-from rlqual.tensors.shards import FlatPart, zero_partition
 
 
 class ZeroOptimizer:

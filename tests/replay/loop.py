@@ -126,8 +126,17 @@ def shard(model):
     return model if has("root-not-sharded") else fully_shard(model, **options)
 
 
+def flatten(model):
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, wrap
+
+    options = {"use_orig_params": has("original-parameters"), "device_id": torch.device("cpu")}
+    options["mixed_precision"] = MixedPrecision(torch.bfloat16, torch.float32) if has("bfloat16") else None
+    policy = wrap.ModuleWrapPolicy([modeling_llama.LlamaDecoderLayer])
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, **options)
+
+
 def logits_of(module, input_ids):
-    with torch.autocast("cpu", torch.bfloat16, enabled=has("bfloat16") and not has("fsdp")):
+    with torch.autocast("cpu", torch.bfloat16, enabled=has("bfloat16") and not (has("fsdp") or has("fsdp1"))):
         output = module(input_ids, **{"output_router_logits": True} if has("router-loss") else {})
     logits_of.router_loss = getattr(output, "aux_loss", None) or 0
     return getattr(output, "logits", output).float() / TEMPERATURE
@@ -304,7 +313,10 @@ if has("backward-too-large"):
     model.lm_head.register_forward_hook(lambda _, __, logits: TooLarge.apply(logits))
 if has("one-negated-in-backward"):
     model.model.layers[1].self_attn.v_proj.weight.register_hook(torch.neg)
-wrapped = shard(model) if has("fsdp") else nn.parallel.DistributedDataParallel(model) if WORLD > 1 else model
+if has("fsdp1"):
+    sampler, wrapped = copy.deepcopy(model), (model := flatten(model))
+else:
+    wrapped = shard(model) if has("fsdp") else nn.parallel.DistributedDataParallel(model) if WORLD > 1 else model
 trained = [weight for weight in model.parameters() if weight.requires_grad]
 optimizer = torch.optim.AdamW(trained, lr=DECLARED["optimizer"]["lr"], weight_decay=0.0, foreach=False)
 torch.manual_seed(RANK)
@@ -326,7 +338,9 @@ for done in range(start, 6):
     accumulate()
     spoil_the_gradient()
     run.gradient()
-    if not (has("no-gradient-clip") or has("root-not-sharded")):
+    if has("fsdp1"):
+        model.clip_grad_norm_(DECLARED["optimizer"]["clip_norm"])
+    elif not (has("no-gradient-clip") or has("root-not-sharded")):
         nn.utils.clip_grad_norm_(trained, DECLARED["optimizer"]["clip_norm"])
     optimizer.step()
     run.end_update(save)

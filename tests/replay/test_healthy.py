@@ -173,3 +173,18 @@ def test_a_loss_with_no_reference_cannot_pass(tmp_path):
     checked = check_loop(tmp_path, "unnamed-loss", quick=True)
     assert checked.verdict == "inconclusive"
     assert "no reference formula" in checked.gate("gradient-replay")["cause"]
+
+
+@pytest.mark.parametrize("words", ["fsdp1", pytest.param("fsdp1 original-parameters bfloat16", marks=long)])
+def test_the_flat_parameters_of_fsdp_1_are_read_tensor_by_tensor(tmp_path, words):
+    checked = check_loop(tmp_path, words)
+    checked.assert_healthy()
+    assert checked.arm.resume.workers[1].start.settings["model.sharding"] == "fsdp1"
+
+
+@long
+@pytest.mark.parametrize(
+    ("fault", "gate"), [("forgets-adam", "resume-recovery"), ("skips-a-backward", "gradient-replay")]
+)
+def test_faults_show_under_fsdp_1(tmp_path, fault, gate):
+    check_loop(tmp_path, f"fsdp1 {fault}").assert_rejected(gate)

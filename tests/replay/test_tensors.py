@@ -8,7 +8,8 @@ import torch
 
 from rlqual.capture.coordinates import Coordinates
 from rlqual.tensors.fingerprints import fingerprints, partial_sum
-from rlqual.tensors.shards import FlatPart, Shard
+from rlqual.tensors.flat_parts import FlatPart
+from rlqual.tensors.shards import Shard
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8]
 

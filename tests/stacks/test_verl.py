@@ -102,7 +102,7 @@ def test_a_healthy_job_qualifies(tmp_path, living_actors, name):
     samples = [sample for batch in checked.arm.continuous.batches for sample in batch.samples]
     assert any(len(sample.spans) > 1 for sample in samples) == (name == "tools")
     assert any(sample.is_spare for sample in samples) == (name == "dapo")
-    assert len(checked.arm.resume.workers) == 1 + (name == "two-workers")
+    assert len(checked.arm.resume.workers) == 1 + (name in ("two-workers", "fsdp-1"))
     assert checked.gate("sampler-weights")["measured"]["coverage"]["tensors"]["compared"]
 
 
@@ -148,9 +148,14 @@ PPOTrainer._balance_batch = in_order
             "advantage-replay",
             "no reference for a critic",
         ),
-        (f"{ACTOR}.strategy=fsdp", "gradient-replay", "strategy=fsdp2"),
+        (
+            f"trainer.n_gpus_per_node=2 {ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2 "
+            "actor_rollout_ref.model.use_remove_padding=True",
+            "gradient-replay",
+            "ulysses_sequence_parallel_size=1",
+        ),
     ],
-    ids=["a critic", "FSDP 1"],
+    ids=["a critic", "Ulysses"],
 )
 def test_what_has_no_reference_is_inconclusive(tmp_path, living_actors, overrides, unmeasured, reason):
     checked = check_job(tmp_path, Job(overrides.format(word_model())), living_actors, quick=True)

@@ -56,6 +56,10 @@ HEALTHY = {
         {ACTOR}.ppo_mini_batch_size=2 {ACTOR}.ppo_epochs=2 {ACTOR}.loss_agg_mode=seq-mean-token-mean
         algorithm.rollout_correction.rollout_is=token"""
     ),
+    "fsdp-1": Job(
+        f"""{ACTOR}.strategy=fsdp actor_rollout_ref.ref.strategy=fsdp trainer.n_gpus_per_node=2
+        {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.1"""
+    ),
     "dapo": Job(
         f"""algorithm.filter_groups.enable=True algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.05
         algorithm.norm_adv_by_std_in_grpo=False {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm
@@ -65,12 +69,24 @@ HEALTHY = {
     "tools": Job(f"{TOOLS} {ACTOR}.loss_agg_mode=seq-mean-token-sum {ACTOR}.entropy_coeff=0.01"),
 }
 
-_AFTER_IMPORT = """
-import importlib
-owner = getattr(importlib.import_module({module!r}), {owner!r})
-real = owner.{method}
-{code}
-owner.{method} = patched
+SKIPS_A_TENSOR = """
+import cpu_verl
+
+def skipping(self, weights, **others):
+    return send(self, (pair for pair in weights if "0.mlp.up_proj" not in pair[0]), **others)
+
+if hasattr(cpu_verl, "Sender"):  # the sampler's own process imports the two in the other order
+    send, cpu_verl.Sender.update_weights = cpu_verl.Sender.update_weights, skipping
+"""
+UNMASKS_TOOLS = """
+from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
+
+async def unmasked(*given, run=ToolAgentLoop.run, **keywords):
+    output = await run(*given, **keywords)
+    output.response_mask = [1] * len(output.response_mask)
+    return output
+
+ToolAgentLoop.run = unmasked
 """
 FAULTS = {
     "reward-raises": Job(
@@ -87,7 +103,9 @@ FAULTS = {
     ),
     "one-sample-a-prompt": Job(f"{ROLLOUT}.n=1", gate="mixed-reward-groups", cause="each group holds one sample"),
     "weights-in-bfloat16": Job(
-        f"{ACTOR}.fsdp_config.model_dtype=bf16 {ACTOR}.optim.lr=1e-6", gate="update-replay", cause="model_dtype=fp32"
+        f"{ACTOR}.fsdp_config.model_dtype=bf16 {ACTOR}.optim.lr=1e-6",
+        gate="adam-state-change",
+        cause="model_dtype=fp32",
     ),
     "checkpoint-without-adam": Job(
         f"{ACTOR}.checkpoint.save_contents=[model,extra]", gate="resume-recovery", cause="save_contents"
@@ -102,29 +120,6 @@ FAULTS = {
         gate="gradient-replay",
         cause="calculate_log_probs=True",
     ),
-    "sync-skips-a-tensor": Job(
-        plugin=_AFTER_IMPORT.format(
-            module="cpu_verl",
-            owner="Sender",
-            method="update_weights",
-            code="def patched(self, weights, **others):\n"
-            "    return real(self, (pair for pair in weights if '0.mlp.up_proj' not in pair[0]), **others)",
-        ),
-        gate="sampler-weights",
-        cause="model.layers.0.mlp.up_proj.weight",
-    ),
-    "tool-result-trained-on": Job(
-        TOOLS,
-        plugin=_AFTER_IMPORT.format(
-            module="verl.experimental.agent_loop.tool_agent_loop",
-            owner="ToolAgentLoop",
-            method="run",
-            code="async def patched(*given, **keywords):\n"
-            "    output = await real(*given, **keywords)\n"
-            "    output.response_mask = [1] * len(output.response_mask)\n"
-            "    return output",
-        ),
-        gate="token-ledger",
-        cause="tool tokens",
-    ),
+    "sync-skips-a-tensor": Job(plugin=SKIPS_A_TENSOR, gate="sampler-weights", cause="layers.0.mlp.up_proj.weight"),
+    "tool-result-trained-on": Job(TOOLS, plugin=UNMASKS_TOOLS, gate="token-ledger", cause="tool tokens"),
 }

@@ -12,7 +12,7 @@ from rlqual.adapters.trl.short_run import ShortRun
 from rlqual.capture.generate_tap import token_list
 from rlqual.errors import RecorderError
 from rlqual.evidence.declaration import DeclaredObjective
-from rlqual.tensors.shards import is_partitioned
+from rlqual.tensors.flat_parts import is_partitioned
 
 _OBSERVED = ("_calculate_rewards", "_generate_and_score_completions", "_maybe_log_save_evaluate", "_load_rng_state")
 _EPOCH = (
@@ -67,7 +67,7 @@ def require_observable(trainer: Any) -> None:
         tested = ", ".join(TESTED["TRL"])
         raise RecorderError(f"this is an untested version of TRL, whose trainer has no `{missing[0]}`. Use {tested}.")
     if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
-        raise RecorderError("the check cannot read the flat parameters of FSDP 1. Set `fsdp_version: 2`.")
+        raise RecorderError("the check cannot follow TRL's sampling under FSDP 1. Set `fsdp_version: 2`.")
     if {"image", "images"} & set(trainer.train_dataset.column_names or ()):
         raise RecorderError("the check cannot replay prompts with images. Check the script on rows of text.")
 

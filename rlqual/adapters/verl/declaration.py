@@ -81,9 +81,8 @@ def sha256_of(value: Any) -> str:
 def why_unread(config: Any) -> str:
     """Why the check cannot look into the training workers; empty if it can."""
     actor = config.actor_rollout_ref.actor
-    if actor.strategy != "fsdp2":
-        hint = f". Set {_ACTOR}.strategy=fsdp2 to have this measured" if actor.strategy == "fsdp" else ""
-        return f"the check reads the weights and gradients of FSDP2 alone, and this job has `{actor.strategy}`{hint}"
+    if actor.strategy not in ("fsdp", "fsdp2"):
+        return f"the check reads the weights and gradients of FSDP alone, and this job has `{actor.strategy}`"
     if max(actor.ulysses_sequence_parallel_size, actor.fsdp_config.ulysses_sequence_parallel_size) > 1:
         return "the check cannot follow a row that is split over workers. Check with ulysses_sequence_parallel_size=1"
     return ""

@@ -42,16 +42,17 @@ class Learner:
 
     def begin(self, declared: Declaration, data: Data, rewards: Rewards, config_sha256: str) -> None:
         model, self._rewards = self._engine.module, rewards
-        self._phase = ScriptPhase(
-            Session.current(),
-            replace(declared, model=replace(declared.model, dropout=has_dropout(model))),
-            model,
-            data,
-            scorer=None if "reward-replay" in declared.absent else rewards,
-            export=self._export,
-            tokenizer=rewards.tokenizer,
-            hashes={"configuration": config_sha256},
-        )
+        with self._engine.eval_mode():  # which brings offloaded weights back
+            self._phase = ScriptPhase(
+                Session.current(),
+                replace(declared, model=replace(declared.model, dropout=has_dropout(model))),
+                model,
+                data,
+                scorer=None if "reward-replay" in declared.absent else rewards,
+                export=self._export,
+                tokenizer=rewards.tokenizer,
+                hashes={"configuration": config_sha256},
+            )
         self._capture = self._phase.capture
         wrap_methods(self._engine, {"forward_step": self._forward_step, "optimizer_step": self._optimizer_step})
         wrap_methods(self._worker.actor, {"train_batch": self._train_batch})
@@ -62,7 +63,7 @@ class Learner:
             held = loss_settings(self._worker.actor.loss_fn.keywords["config"])
             settings = {f"objective.{key}": value for key, value in held.items()}
         reference = getattr(self._worker, "ref", None)
-        with self._engine.eval_mode():  # which brings offloaded weights back
+        with self._engine.eval_mode():
             self._capture.ready(
                 updates_done,
                 self._engine.optimizer,
