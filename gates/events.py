@@ -2,7 +2,7 @@
 
 from rlqual.evidence import ArmEvidence, Timeline
 from rlqual.evidence.declaration import NO_SIGNAL
-from rlqual.reference.slopes import advantage_of
+from rlqual.reference.slopes import carries_signal
 
 
 def events_before(arm: ArmEvidence, update: int) -> list[str]:
@@ -19,6 +19,6 @@ def events_met(arm: ArmEvidence) -> dict[str, bool]:
         events[NO_SIGNAL] = [
             step.index
             for step in timeline.steps
-            if not any(advantage_of(row, timeline.sample_of(row)) for row in step.trained_rows)
+            if not any(carries_signal(row, timeline.sample_of(row)) for row in step.trained_rows)
         ]
     return {name: any(update < timeline.steps[-1].index for update in after) for name, after in events.items()}

@@ -12,6 +12,8 @@ from rlqual.evidence.replays import Attempt, RewardProbes
 from rlqual.gates.case import Case, Failed, Place
 from rlqual.gates.reward_functions import Scores, is_constant, scored_batches, scores_by_function, weight_of
 
+Pairs = list[tuple[Attempt, Attempt]]  # one completion under its own row, and under another
+
 _PLACE = Place("continuous", 1, "reward probes")
 _SHORTCUTS = {
     "empty": "an empty completion",
@@ -83,16 +85,29 @@ class _Function:
                 self.case.warn("reward", f"{cause}. {advice}")
 
     @cached_property
-    def known(self) -> list[list[tuple[Attempt, Attempt]]]:
+    def known(self) -> list[Pairs]:
         """The forms in which it tells a row's answer from another's."""
         by_form = self._by_form("own", "other")
         return [pairs for pairs in by_form if _most(self.pay(own) > self.pay(other) for own, other in pairs)]
 
     def judge_answers(self, another_knows_them: bool) -> None:
-        field, by_form, known = self.probes.answer_field, self._by_form("own", "other"), self.known
+        by_form = self._by_form("own", "other")
         self._warn_of_unpaid_rows(by_form)
+        if self.known:
+            self._require_the_asked_form(by_form, another_knows_them)
+            self._warn_of_shortcuts([own for own, _ in max(self.known, key=lambda pairs: self.pay(pairs[0][0]))])
+            return
+        self._require_the_fields_own_spelling()
+        if not another_knows_them:  # beside it, a penalty may fall on right answers alone
+            self._require_the_right_sign(by_form)
+        alike = [pairs[0][1] for pairs in by_form if all(self.pay(own) == self.pay(other) for own, other in pairs)]
+        if alike and self.name in self.probes.readers and (self.is_constant or not another_knows_them):
+            self._warn_of_indifference(max(alike, key=self.pay), len(alike) == len(by_form))
+
+    def _require_the_asked_form(self, by_form: list[Pairs], another_knows_them: bool) -> None:
+        field, known = self.probes.answer_field, self.known
         asked = [pair for pairs in by_form for pair in pairs if pair[0].asked]
-        if known and asked and not any(self.pay(own) > self.pay(other) for own, other in asked):
+        if asked and not any(self.pay(own) > self.pay(other) for own, other in asked):
             shown = [own for own, _ in asked if own.row == 0][-1]
             cause = (
                 f"`{self.name}` does not pay the row's own answer in the form that the prompt asks for "
@@ -103,9 +118,9 @@ class _Function:
                 raise Failed(_PLACE, cause, advice)
             if not another_knows_them:  # else it may pay for brevity, say
                 self.case.warn("reward", f"{cause}.")
-        if known:
-            self._warn_of_shortcuts([own for own, _ in max(known, key=lambda pairs: self.pay(pairs[0][0]))])
-            return
+
+    def _require_the_fields_own_spelling(self) -> None:
+        field = self.probes.answer_field
         for pairs in self._by_form("own, respelt", "other, respelt"):
             if all(self.pay(own) > self.pay(other) for own, other in pairs) and self.is_constant:
                 own = pairs[0][0]
@@ -116,32 +131,29 @@ class _Function:
                 raise Failed(
                     _PLACE, cause, f"Bring `{field}` and what is extracted from the completion to one type and form."
                 )
-        for pairs in [] if another_knows_them else by_form:  # beside it, a penalty may fall on right answers alone
+
+    def _require_the_right_sign(self, by_form: list[Pairs]) -> None:
+        field = self.probes.answer_field
+        for pairs in by_form:
             if len(pairs) > 2 and all(self.pay(own) < self.pay(other) for own, other in pairs):
                 cause = f"`{self.name}` pays more for {pairs[0][0].text!r} under another row than under its own"
                 raise Failed(
                     _PLACE, cause, f"Check its sign, and that it pairs each completion with its own `{field}`."
                 )
-        alike = [pairs[0][1] for pairs in by_form if all(self.pay(own) == self.pay(other) for own, other in pairs)]
-        if alike and self.name in self.probes.readers and (self.is_constant or not another_knows_them):
-            self._warn_of_indifference(max(alike, key=self.pay), len(alike) == len(by_form))
 
-    def _by_form(self, own: str, other: str) -> list[list[tuple[Attempt, Attempt]]]:
+    def _by_form(self, own: str, other: str) -> list[Pairs]:
         by_form = defaultdict(list)
         for pair in zip(self._attempts[own], self._attempts[other], strict=False):
             by_form[pair[0].form].append(pair)
         return list(by_form.values())
 
-    def _warn_of_unpaid_rows(self, by_form: list[list[tuple[Attempt, Attempt]]]) -> None:
+    def _warn_of_unpaid_rows(self, by_form: list[Pairs]) -> None:
         told = next((own for pairs in by_form for own, other in pairs if self.pay(own) > self.pay(other)), None)
-        for empty in self._attempts["empty"] if told else ():
+        if told is None:
+            return
+        for empty in self._attempts["empty"]:
             own = [one for one in self._attempts["own"] if one.row == empty.row]
-            if (
-                told
-                and own
-                and self.pay(told) > self.pay(empty)
-                and all(self.pay(one) <= self.pay(empty) for one in own)
-            ):
+            if own and self.pay(told) > self.pay(empty) and all(self.pay(one) <= self.pay(empty) for one in own):
                 shown = next(one.text for one in own if one.form == told.form)
                 unpaid = f"`{self.name}` does not pay one row's own answer in any form that was tried ({shown!r})"
                 self.case.warn("reward", f"{unpaid}, though it pays another's ({told.text!r}).")

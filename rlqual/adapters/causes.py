@@ -1,6 +1,7 @@
 """Tells whose code an error came from, and why a checked script stopped, in words for its user."""
 
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,8 @@ def explain(error: BaseException) -> tuple[str, Literal["error", "own bug"]]:
     where = "".join(f" in {Path(frame.filename).name}, line {frame.lineno}" for frame in own[-1:])
     if isinstance(error, RlqualError):
         return f"the check stopped{where}: {error}", "error"
-    text = redact(str(getattr(error, "cause", None) or error)).strip()[:1000]  # Ray's holds a whole traceback
+    text = redact(str(getattr(error, "cause", None) or error)).strip()  # Ray's holds a whole traceback
+    text = re.sub(r"\x1b\[\d*m", "", text)[:1000]
     if is_own_error(error):
         return f"rlqual's hooks raised {type(error).__name__}: {text}. {OWN_BUG}", "own bug"
     return f"the script raised {type(error).__name__}{where}: {text}", "error"

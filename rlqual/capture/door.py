@@ -34,7 +34,7 @@ from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.files import package_versions, sha256_file
-from rlqual.reference.slopes import advantage_of
+from rlqual.reference.slopes import carries_signal
 from rlqual.reference.tolerances import EPSILON
 from rlqual.replay.own import replay_on_own_model
 from rlqual.tensors.fingerprints import fingerprints
@@ -192,7 +192,7 @@ class Capture:
             )
         if self._plan:
             started, segments = time.monotonic(), self._segments
-            has_signal = any(len(one.trained) and advantage_of(one, self.ledger.sample_of(one)) for one in segments)
+            has_signal = any(carries_signal(one, self.ledger.sample_of(one)) for one in segments)
             has_signal &= loss_scale is None or self._probe.is_finite
             declared_draws = draws if self.declared.model.dropout else []
             rollouts = {one.rollout for one in segments}

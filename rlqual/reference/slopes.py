@@ -83,6 +83,10 @@ def with_logprobs(segment: Segment, replayed: ReplayedRow) -> Segment:
     return replace(segment, logprobs=replayed.logprobs) if segment.logprobs is None else segment
 
 
+def carries_signal(segment: Segment, sample: Trajectory | None) -> bool:
+    return bool(len(segment.trained) and advantage_of(segment, sample))
+
+
 def advantage_of(segment: Segment, sample: Trajectory | None) -> float | None:
     return sample.advantage if segment.advantage is None and sample else segment.advantage
 

@@ -23,7 +23,7 @@ from rlqual.evidence.replays import Replay, ReplayedRollout
 from rlqual.evidence.snapshots import DropoutDraw, ModelRecord, SnapshotFolder
 from rlqual.files import package_versions, sha256_file
 from rlqual.models.forward import as_index
-from rlqual.reference.slopes import advantage_of, with_entropy_cutoffs
+from rlqual.reference.slopes import carries_signal, with_entropy_cutoffs
 from rlqual.replay import weights
 from rlqual.replay.gradients import TrainedRows, replay_rows, trainer_temperature
 from rlqual.replay.plain import PlainModel
@@ -143,11 +143,10 @@ class _PhaseReplay:
             segments, pass_of, places = worker.segments[index], worker.passes[index].of_micro_batch, defaultdict(list)
             for at, segment in enumerate(segments):
                 places[pass_of[segment.micro_batch]].append(at)
-            passes = [
-                (not any(map(self._has_signal, own)), sum(len(one.tokens) for one in own), worker.rank, ats)
-                for ats in places.values()
-                for own in [[segments[at] for at in ats]]
-            ]
+            passes = []
+            for ats in places.values():
+                has_signal = any(carries_signal(segments[at], self.timeline.sample_of(segments[at])) for at in ats)
+                passes.append((not has_signal, sum(len(segments[at].tokens) for at in ats), worker.rank, ats))
             by_rank.append(sorted(passes, key=lambda one: one[0]))
         in_turn = [one for row in zip_longest(*by_rank) for one in row if one]
         chosen: list[list[int]] = [[] for _ in by_rank]
@@ -157,9 +156,6 @@ class _PhaseReplay:
                 chosen[rank] += ats
                 spent += tokens
         return [sorted(own) for own in chosen]
-
-    def _has_signal(self, segment: Segment) -> bool:
-        return bool(len(segment.trained) and advantage_of(segment, self.timeline.sample_of(segment)))
 
     def _update(self, worker: WorkerEvidence, index: int, segments: list[Segment], chosen: list[int]) -> None:
         folder = WorkerFolder.of(self.out, worker.rank)

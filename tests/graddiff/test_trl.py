@@ -31,7 +31,6 @@ def test_two_checks_differ_in_the_scripts_words_and_in_nothing_of_ours(tmp_path)
     second = check_script(tmp_path, other_reward, quick=True, temperature=0.7).folder
     compared = json.loads(rlqual("compare", first, second, "--json").stdout)
     (pair,) = json.loads(rlqual("graddiff", first, second, "--json").stdout)["pairs"]
-    print(compared["confounding_keys"], compared["label_keys"], pair["settings"])
     assert set(compared["confounding_keys"]) == set(pair["settings"]) == {"GRPOConfig.temperature", "reward_funcs"}
     for command in ("compare", "graddiff"):
         assert "shortness" in rlqual(command, first, second).stdout

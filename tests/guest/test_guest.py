@@ -40,7 +40,7 @@ def test_the_environment_has_nothing_of_ours_and_the_docs_name_its_versions(tmp_
 
 
 def test_every_module_of_the_guest_is_python_3_10(tmp_path, python):
-    ours = ("capture", "evidence", "guard", "recorder", "redaction", "reference", "replay", "tensors", "adapters/trl")
+    ours = ("adapters", "capture", "evidence", "guard", "recorder", "redaction", "reference", "replay", "tensors")
     run_plainly(
         tmp_path,
         [python, "-X", f"pycache_prefix={tmp_path}", "-m", "compileall", *(ROOT / "rlqual" / name for name in ours)],

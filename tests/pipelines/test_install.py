@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.check.support import OFFLINE, write_script
 from tests.support.processes import loopback_only
 
 pytestmark = pytest.mark.long
@@ -45,6 +46,15 @@ def installed(request, tmp_path):
     (next(home.glob("lib/*/site-packages")) / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     shutil.rmtree(source)
     return home / "bin"
+
+
+def test_the_readmes_check_qualifies_a_script(installed, tmp_path):
+    write_script(tmp_path)
+    environment = [f"{name}={value}" for name, value in OFFLINE.items()]
+    check = [installed / "rlqual", "check", "--out", "runs/mine", "--", installed / "python", "train.py"]
+    run(*loopback_only("env", *environment, *check), cwd=tmp_path)
+    assert json.loads((tmp_path / "runs/mine/gates.json").read_text())["verdict"] == "qualified"
+    assert (tmp_path / "runs/mine/report.html").is_file()
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

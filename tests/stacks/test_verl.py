@@ -85,18 +85,18 @@ def check_job(folder, job, living_actors, cold=False, quick=False):
     return checked
 
 
-def keep(name, checked):
-    """With RLQUAL_KEEP set to a folder, the evidence is saved there, for tests/stacks/test_stored_verl.py."""
+def keep(name, folder, *left_out):
+    """With RLQUAL_KEEP set to a folder, the evidence is saved there, for store_verl.py."""
     if kept := os.environ.get("RLQUAL_KEEP"):
         shutil.copytree(
-            checked.folder, Path(kept, name), dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoints")
+            folder, Path(kept, name), dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoints", *left_out)
         )
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_job_qualifies(tmp_path, living_actors, name):
     checked = check_job(tmp_path, HEALTHY[name], living_actors)
-    keep(name, checked)
+    keep(name, checked.folder)
     checked.assert_healthy()
     assert verify(checked.folder, [shared_key().public_path]).accepted
     samples = [sample for batch in checked.arm.continuous.batches for sample in batch.samples]
@@ -110,7 +110,7 @@ def test_a_healthy_job_qualifies(tmp_path, living_actors, name):
 def test_a_fault_is_rejected_at_its_gate(tmp_path, living_actors, name):
     job = FAULTS[name]
     checked = check_job(tmp_path, job, living_actors, quick=job.gate != "resume-recovery")
-    keep(name, checked)
+    keep(name, checked.folder)
     checked.assert_rejected(job.gate, job.cause)
     assert checked.judgement.failures[0].gate == job.gate
 
@@ -133,6 +133,7 @@ PPOTrainer._balance_batch = in_order
     checked.assert_healthy()
     assert checked.gate("resume-recovery")["measured"]["bit_for_bit"]
     (tmp_path / "verl.log").write_text(run_plainly(tmp_path, command_for(tmp_path, job)).stdout)
+    keep("files", tmp_path, "run-*", "outputs", "*.py", "*.parquet")
     saved = torch.load(tmp_path / "checkpoints/global_step_4/actor/model_world_size_1_rank_0.pt", weights_only=False)
     plain = fingerprints({name: tensor._local_tensor for name, tensor in saved.items()})
     assert plain == checked.arm.resume.steps[-1].shares[0].state.weights

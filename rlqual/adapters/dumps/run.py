@@ -18,7 +18,7 @@ from rlqual.evidence.views import ArmEvidence, PhaseEvidence, RunEvidence
 from rlqual.gates.phrases import some
 
 ARM = "dumps"
-_CHECK = "`rlqual check` measures it, on a script that uses TRL or rlqual.recorder"
+_CHECK = "`rlqual check` measures it, on a verl job, a TRL script or a loop that calls rlqual.recorder"
 _TRAIN = "launch with --save-debug-train-data PATH, or --dump-details DIR"
 _BOTH = "launch with --dump-details DIR, or --save-debug-rollout-data and --save-debug-train-data"
 

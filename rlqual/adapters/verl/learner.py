@@ -33,7 +33,14 @@ def call(actor: Any, method: str, *arguments: Any) -> None:
         if not hasattr(actor, _ATTRIBUTE):
             workers = getattr(actor, "worker_dict", {"": actor}).values()
             setattr(actor, _ATTRIBUTE, Learner(next(own for own in workers if getattr(own, "actor", None))))
+        _await_offloading()
         getattr(getattr(actor, _ATTRIBUTE), method)(*arguments)
+
+
+def _await_offloading() -> None:
+    """verl copies weights and moments to the host without waiting for them to arrive."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
 
 
 class Learner:
@@ -118,6 +125,7 @@ class Learner:
     def _train_batch(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
         output = method(*arguments, **keywords)
         with reporting_errors():
+            _await_offloading()
             self._phase.end_update()
         return output
 

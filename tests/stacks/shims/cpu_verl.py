@@ -34,10 +34,16 @@ class Memoryless:
         return getattr(torch.cpu, name)
 
 
+class DeviceId(str):
+    """verl uses it as a device, and as the index after a device's name."""
+
+    __format__ = returning("0")
+
+
 class Cpu(PlatformCUDA):
     device_name, vendor_name, device_module = "cpu", "generic", Memoryless()
     is_available, is_ipc_supported, device_count = returning(True), returning(False), returning(1)
-    current_device, communication_backend_name = returning("cpu"), returning("gloo")
+    current_device, communication_backend_name = returning(DeviceId("cpu")), returning("gloo")
     nvtx_range = returning(contextlib.nullcontext())
     empty_cache = manual_seed = manual_seed_all = set_allocator_settings = set_device = synchronize = returning(None)
 
