@@ -129,6 +129,8 @@ def _run_checks(gate: Gate, case: Case) -> None:
     if gate.name in case.declared.absent:
         case.could_not_look(case.declared.absent[gate.name])
         return
+    if gate.name in case.declared.unseen:
+        case.could_not_look(case.declared.unseen[gate.name])
     for check in gate.checks:
         with case.check(check.__name__):
             check(case)

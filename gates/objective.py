@@ -15,7 +15,7 @@ from rlqual.gates.accumulation import Accumulation
 from rlqual.reference import tolerances
 from rlqual.reference.aggregation import BatchShape, RolloutSizes, row_weights
 from rlqual.reference.formulas import ratio_of
-from rlqual.reference.slopes import RowSlopes, row_slopes, with_entropy_cutoffs, with_logprobs
+from rlqual.reference.slopes import RowSlopes, clipped_as_recorded, loss_epsilon, with_entropy_cutoffs, with_logprobs
 from rlqual.reference.token_loss import fixed_loop_weights
 
 
@@ -196,11 +196,7 @@ class TrainedBatch:
 
     @cached_property
     def loss_epsilon(self) -> float:
-        """Of the dtype that the loss was computed in, as the bits of its log-probabilities show it."""
-        values = joined(segment.logprobs for segment in self.step.segments).astype(np.float32)
-        if not values.any():
-            return tolerances.epsilon(forward_dtype(self.step, self.declared))
-        return tolerances.epsilon("bfloat16" if tolerances.fits_16_bits(values) else "float32")
+        return loss_epsilon(self.step.segments) or tolerances.epsilon(forward_dtype(self.step, self.declared))
 
     def term_weights(self, weights: Floats, objective: DeclaredObjective) -> Floats:  # [reward, KL or entropy; row]
         # A client can weight only the advantages that it sends; its server sums the other terms.
@@ -226,7 +222,8 @@ class TrainedBatch:
         return self._unweighted_slopes(self.declared.objective)
 
     def _unweighted_slopes(self, objective: DeclaredObjective) -> RowSlopes:
-        rows = [row_slopes(segment, self.timeline.sample_of(segment), objective) for segment in self.scored_rows]
+        sample_of, epsilon = self.timeline.sample_of, self.loss_epsilon
+        rows = [clipped_as_recorded(segment, sample_of(segment), objective, epsilon) for segment in self.scored_rows]
         return RowSlopes(joined(segment.reward for segment in rows), joined(segment.kl for segment in rows))
 
     def expected_slopes(self, weights: Floats, objective: DeclaredObjective, loops: int = 1) -> Floats:  # [loop, token]

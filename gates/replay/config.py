@@ -29,6 +29,10 @@ _SUSPECT = (
 def effective_config(case: Case) -> None:
     declared, compared, seen = case.declared, set(), set()
     settings = to_json(settings_of(declared))
+    for key, instead in declared.ignored.items():
+        with case.check(key):
+            cause = f"{key} is set, but the trainer never reads it"
+            raise Failed(Place("continuous", 0, "the configuration"), cause, f"Set {instead} instead.")
     for place, key, live, expected in _readings(case, settings):
         seen.add(key)
         if key in declared.inferred or declared.omits(key) or (expected is None and key not in NONE_MEANS_OFF):
@@ -56,6 +60,8 @@ def _compare(case: Case, place: Place, key: str, live: Any, expected: Any) -> No
         return
     if key == "sampling.max_new_tokens" and live < expected and has_turns(case):
         return  # a turn's share of the whole completion
+    if key in ("sampling.stop_tokens", "sampling.stop_strings") and has_turns(case):
+        return  # a turn ends where it calls a tool
     holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
     advice = "Follow the setting from the configuration to this object: a default or a stored value overrides it."
     raise Failed(place, f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}", advice, key)

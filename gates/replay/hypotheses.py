@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rlqual.errors import Unmeasured
 from rlqual.evidence import DeclaredObjective, Floats
@@ -73,17 +72,8 @@ def fit_slopes(batch: TrainedBatch, hypothesis: Hypothesis) -> Fit | None:
     size, rounding = float(np.linalg.norm(expected)), batch.slope_rounding(hypothesis.weights)
     if size <= 10 * rounding and np.linalg.norm(recorded) <= 1e3 * rounding:
         return None
-    unsure = _at_a_bound(batch, hypothesis.objective)
-    recorded[:, unsure] = expected[:, unsure] = 0.0  # both are copies
     tolerance = max(tolerances.SLOPE, 2 * batch.loss_epsilon) + (rounding / size if size else 0.0)
     return fit_vectors(recorded.ravel(), expected.ravel(), size, tolerance)
-
-
-def _at_a_bound(batch: TrainedBatch, objective: DeclaredObjective) -> NDArray[np.bool_]:  # [token]
-    """Ratios that the loss's own rounding may have put on the other side of a clip."""
-    bounds = (1 - objective.clip_low, 1 + objective.clip_high, objective.dual_clip or np.inf)
-    near = [abs(batch.ratios / bound - 1) <= 2 * batch.loss_epsilon for bound in bounds]
-    return np.asarray(np.any(near, axis=0) & (batch.ratios != 1))
 
 
 def fit_vectors(observed: Floats, expected: Floats, size: float, tolerance: float) -> Fit:

@@ -1,7 +1,8 @@
 """reward-replay: the reward function gives each completion its recorded reward again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rlqual.evidence import Batch, PhaseEvidence, Trajectory
@@ -40,7 +41,7 @@ def reward_replay(case: Case) -> None:
     for phase in case.arm.phases:
         for batch in (batch for batch in phase.batches if not batch.shares[0].flattened):
             case.cover("completions", recorded=len(batch.samples))
-            with case.check("scores"):
+            with case.check("scores"), _unless_state_is_lost(case):
                 replayed = _replayed(phase, batch)
                 samples = [sample for own in batch.samples_by_rank for sample in own]
                 if any(sample.error for sample in samples):
@@ -59,6 +60,16 @@ def reward_replay(case: Case) -> None:
         case.did_not_arise("rewards on the wrong rows: all are equal")
     if case.declared.reward.shaping != "{}" and not shaped:
         case.did_not_arise("the length shaping: it changed no reward")
+
+
+@contextmanager
+def _unless_state_is_lost(case: Case) -> Iterator[None]:
+    try:
+        yield
+    except Failed as mismatch:
+        if doubt := case.declared.unsaved.get("environments"):
+            raise Unmeasured(f"{mismatch.cause}. {doubt}") from mismatch
+        raise
 
 
 def _is_unshaped(samples: list[Trajectory], replayed: Rescored) -> bool:

@@ -127,7 +127,10 @@ def _check_engine(case: Case, batch: Batch, rank: int, versions: Versions, train
     case.cover("tensors", recorded=len(trained), compared=len(trained & read))
     if unread := sorted(trained - read):
         lack = f"{len(unread)} trained tensors ({some(unread, 1)}) could not be read inside {rollout.sampler.engine}"
-        return judge_by_logprobs(case, case.declared.unsaved.get("engine", lack))
+        is_closed = not rollout.sampler.fingerprints
+        return judge_by_logprobs(case, case.declared.unsaved.get("engine", lack) if is_closed else lack)
+    if rollout.policy_version and any(_holds(first, rollout, name) for name in merged) and due != initial:
+        case.did_not_arise("a change of each adapted tensor beyond the engine's rounding")
     case.count("rollouts")
     case.cover("rollouts", compared=1)
     moved = any(due[name] != initial[name] for name in held)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlqual.evidence.codec import write_record
 from rlqual.evidence.declaration import Declaration, with_inferred
-from rlqual.evidence.records import Inputs, Start
+from rlqual.evidence.records import Inputs, SamplerReport, Start
 from rlqual.tensors.ranks import from_every_rank
 
 MAX_SAVED_ROWS = 100_000  # of a larger data set, the later rows are saved only as they come up
@@ -41,6 +41,15 @@ class StartRecord:
 
     def add_absent(self, gate: str, reason: str) -> None:
         self.declared = replace(self.declared, absent={gate: reason} | self.declared.absent)
+        self.save()
+
+    def take_stops(self, calls: Sequence[SamplerReport]) -> None:
+        """Where the job's own code chooses them: those that all its calls have."""
+        stops = {}
+        for key in ("stop_tokens", "stop_strings"):
+            if used := [call.settings[f"sampling.{key}"] for call in calls if f"sampling.{key}" in call.settings]:
+                stops[key] = [stop for stop in used[0] if all(stop in own for own in used)]
+        self.declared = replace(self.declared, sampling=replace(self.declared.sampling, **stops))  # type: ignore[arg-type]
         self.save()
 
     def add_prompts(self, prompt_tokens: Mapping[str, list[int]]) -> None:

@@ -180,6 +180,8 @@ class Declaration:
     optimizer: DeclaredOptimizer = field(default_factory=DeclaredOptimizer)
     notes: list[str] = field(default_factory=list)  # shown in every report, such as an untested version
     absent: dict[str, str] = field(default_factory=dict)  # by gate: why this trainer cannot show it, and what would
+    unseen: dict[str, str] = field(default_factory=dict)  # by gate: a part that it cannot see, beside what it judges
+    ignored: dict[str, str] = field(default_factory=dict)  # by setting that the trainer never reads: the one it does
     advice: dict[str, str] = field(default_factory=dict)  # by "gate" or "gate:topic": this trainer's workaround
     # Keys and recorder keywords that the user did not give. A key here holds a default, or what the run showed.
     left_out: list[str] = field(default_factory=list)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # it needs transformers, which a plain loop may lack
 
 # Every layer is full causal attention that honours a 4D mask and position ids, and the logits are the head's output.
 PLAIN_ATTENTION = ("gpt2", "hrm_text", "llama", "mistral", "olmo2", "ouro", "qwen2", "qwen3", "smollm3")
+ROWS_AT_ONCE = 16  # of logits, so that their temporaries stay in the cache
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,11 @@ def as_index(values: Any) -> Tensor:
 
 def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """`logits` is [..., token, vocabulary] and `tokens` is [token]."""
-    logprobs = (logits.float() / temperature).log_softmax(-1)
-    return logprobs[..., torch.arange(len(tokens), device=logits.device), tokens.to(logits.device)]
+    pieces = []
+    for rows, drawn in zip(logits.split(ROWS_AT_ONCE, -2), tokens.to(logits.device).split(ROWS_AT_ONCE), strict=True):
+        logprobs = (rows.float() / temperature).log_softmax(-1)
+        pieces.append(logprobs[..., torch.arange(len(drawn), device=drawn.device), drawn])
+    return torch.cat(pieces, -1)
 
 
 def forward_states(

@@ -24,8 +24,6 @@ def filter_token(logprobs: Floats, token: int, top_k: int, top_p: float, slack: 
     own = float(logprobs[token])
     if own == -np.inf:
         return Filtered(own, own, False, 1.0)
-    if top_p >= 1 and top_k <= 0 and not min_p:
-        return Filtered(own, own, True, float((np.exp(logprobs) * (logprobs > own)).sum() + np.exp(own) / 2))
 
     falling = -np.sort(-logprobs)
     mass = np.concatenate([[0.0], np.cumsum(np.exp(falling))])  # of the first n

@@ -1,6 +1,6 @@
 """The declared objective's slopes for a recorded row.
 
-They are taken at the trainer's own log-probabilities, so rounding cannot put a token on the other side of a clip.
+They are taken at the trainer's own log-probabilities, so that the model's rounding moves no token across a clip.
 """
 
 from collections import defaultdict
@@ -12,8 +12,8 @@ from itertools import chain
 import numpy as np
 
 from rlqual.errors import Unmeasured
-from rlqual.evidence import DeclaredObjective, Floats, ReplayedRow, Segment, Trajectory
-from rlqual.reference import token_loss
+from rlqual.evidence import DeclaredObjective, Floats, ReplayedRow, Segment, Trajectory, joined
+from rlqual.reference import token_loss, tolerances
 from rlqual.reference.formulas import LOSS, Formula, Tokens
 from rlqual.reference.registry import IN_FORCE
 
@@ -35,6 +35,40 @@ def row_slopes(segment: Segment, sample: Trajectory | None, objective: DeclaredO
     if not objective.kl_beta:
         return RowSlopes(reward, np.zeros_like(reward))
     return RowSlopes(reward, token_loss.kl(tokens.logprobs, tokens.old, tokens.ref, objective).slope)
+
+
+def clipped_as_recorded(
+    segment: Segment, sample: Trajectory | None, objective: DeclaredObjective, epsilon: float
+) -> RowSlopes:
+    """A ratio within the loss's own rounding of a clip counts on the side that the recorded slopes show."""
+    slopes = row_slopes(segment, sample, objective)
+    if segment.slopes is None or segment.old_logprobs is None or not len(segment.trained):
+        return slopes
+    recorded, reward, kl = _unit(segment.slopes.sum(axis=0)), slopes.reward, (objective.kl_beta or 0.0) * slopes.kl
+    for margin in (2 * epsilon, -2 * epsilon):
+        other = row_slopes(segment, sample, _with_wider_clips(objective, margin)).reward
+        crossing = np.flatnonzero((other == 0) != (slopes.reward == 0))
+        for together in crossing if objective.ratio_level == "token" else [crossing]:
+            flipped = reward.copy()
+            flipped[together] = other[together]
+            reward = min(reward, flipped, key=lambda own: float(np.linalg.norm(_unit(own + kl) - recorded)))
+    return replace(slopes, reward=reward)
+
+
+def _with_wider_clips(objective: DeclaredObjective, share: float) -> DeclaredObjective:
+    low, high = max(0.0, objective.clip_low + share), max(0.0, (1 + objective.clip_high) * (1 + share) - 1)
+    dual = objective.dual_clip and objective.dual_clip * (1 + share)
+    return replace(objective, clip_low=low, clip_high=high, dual_clip=dual)
+
+
+def _unit(values: Floats) -> Floats:
+    return values / (float(np.linalg.norm(values)) or 1.0)
+
+
+def loss_epsilon(segments: Sequence[Segment]) -> float | None:
+    """Of the dtype that the loss was computed in, as the bits of its log-probabilities show it."""
+    values = joined(segment.logprobs for segment in segments).astype(np.float32)
+    return tolerances.epsilon("bfloat16" if tolerances.fits_16_bits(values) else "float32") if values.any() else None
 
 
 def with_entropy_cutoffs(by_rank: Sequence[Sequence[Segment]], objective: DeclaredObjective) -> list[list[Segment]]:

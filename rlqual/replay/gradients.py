@@ -14,10 +14,10 @@ from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.replays import ReplayedRow, ReplayedUpdate
 from rlqual.evidence.snapshots import DropoutDraw
 from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.models.forward import LoopOutputs, as_index, forward_any, loop_mix, token_logprobs
+from rlqual.models.forward import ROWS_AT_ONCE, LoopOutputs, as_index, forward_any, loop_mix, token_logprobs
 from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
 from rlqual.reference import token_loss
-from rlqual.reference.slopes import RowSlopes, advantage_of, row_slopes, with_logprobs
+from rlqual.reference.slopes import RowSlopes, advantage_of, clipped_as_recorded, loss_epsilon, with_logprobs
 from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.replay.plain import PlainModel
 from rlqual.replay.rivals import hidden_token
@@ -86,7 +86,8 @@ def _slopes(
 ) -> tuple[list[RowSlopes] | None, str]:
     """The declared objective's. Else the recorded ones, if they tell all of a row, and why."""
     try:
-        return [row_slopes(one, trained.sample_of(one), declared.objective) for one in segments], ""
+        epsilon = loss_epsilon(segments) or 0.0
+        return [clipped_as_recorded(one, trained.sample_of(one), declared.objective, epsilon) for one in segments], ""
     except Unmeasured as reason:
         recorded = [one.slopes[0] for one in segments if one.slopes is not None and len(one.slopes) == 1]
         if len(recorded) < len(segments) or declared.objective.score_centering or declared.objective.entropy_coef:
@@ -177,19 +178,20 @@ class _Replay:
     def _one(self, segment: Segment, slopes: RowSlopes | None, taps: Taps) -> _Finding:
         temperature, sample = self.sampling.temperature, self.trained.sample_of(segment)
         outputs, place = self.forward(segment)
-        logits = torch.stack([loop[place] for loop in outputs.logits]).float()  # [loop, token, vocabulary]
+        # Each [token, vocabulary]. Indexing a batch of one would cost a copy in the backward pass.
+        logits = [loop.squeeze(0) if len(loop) == 1 else loop[place] for loop in outputs.logits]
         tokens = as_index(segment.tokens[segment.trained])
-        by_loop = token_logprobs(logits, tokens, temperature)
+        by_loop = torch.stack([token_logprobs(loop, tokens, temperature) for loop in logits])
         unrenormalised = None
-        last = logits[-1] / temperature
-        head = self._head(segment, sample, logits.device)
+        last = logits[-1]
+        head = self._head(segment, sample, last.device)
         if (support := self._support(segment, sample)) is not None:
-            unrenormalised, last = floats(by_loop[-1].tolist()), within(last, support)
-            by_loop = token_logprobs(last, tokens, 1.0)[None]
-        untempered = token_logprobs(logits[-1], tokens, 1.0)
+            unrenormalised, last = floats(by_loop[-1].tolist()), within(last.float(), support)
+            by_loop = token_logprobs(last, tokens, temperature)[None]
+        untempered = token_logprobs(logits[-1].detach(), tokens, 1.0)
         seen = ReplayedRow(floats(by_loop[-1].tolist()), floats(untempered.tolist()), unrenormalised)
         if segment.entropies is not None:
-            seen = replace(seen, entropies=floats(_entropies(last.detach()).tolist()))
+            seen = replace(seen, entropies=floats(_entropies(last.detach(), temperature).tolist()))
 
         gradients = np.zeros((3, self.width))
         if slopes is None:
@@ -199,12 +201,12 @@ class _Replay:
             credited = (self._loop_weights(outputs, place, by_loop) * by_loop).sum(0)
             reward = (_like(slopes.reward, credited) * credited).sum()
             if head is not None:
-                reward = reward + advantage * self._centering(last, *head)
+                reward = reward + advantage * self._centering(last.float() / temperature, *head)
             gradients[0] = taps.gradient(reward).numpy()
         if slopes.kl.any():
             gradients[1] = taps.gradient((_like(slopes.kl, by_loop) * by_loop[-1]).sum()).numpy()
         if self.with_entropy:
-            gradients[2] = taps.gradient(_entropies(last).sum()).numpy()
+            gradients[2] = taps.gradient(_entropies(last, temperature).sum()).numpy()
         return _Finding(seen, gradients)
 
     def forward(self, segment: Segment) -> tuple[LoopOutputs, int]:
@@ -265,9 +267,9 @@ class _Replay:
         return exits.detach() if self.objective.detach_exit_pdf else exits
 
 
-def _entropies(logits: Tensor) -> Tensor:
-    distribution = logits.log_softmax(-1).clamp(min=-1e4)
-    return -(distribution.exp() * distribution).sum(-1)
+def _entropies(logits: Tensor, temperature: float) -> Tensor:
+    pieces = ((rows.float() / temperature).log_softmax(-1).clamp(min=-1e4) for rows in logits.split(ROWS_AT_ONCE))
+    return torch.cat([-(logprobs.exp() * logprobs).sum(-1) for logprobs in pieces])
 
 
 def _like(values: Floats, other: Tensor) -> Tensor:

@@ -12,15 +12,13 @@ from rlqual.evidence.arrays import Floats, floats, integers
 from rlqual.evidence.declaration import Declaration, DeclaredSampling
 from rlqual.evidence.replays import ReplayedRollout, ReplayedSample
 from rlqual.evidence.trajectories import Trajectory
-from rlqual.models.forward import as_index, token_logprobs
+from rlqual.models.forward import ROWS_AT_ONCE, as_index, token_logprobs
 from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
-from rlqual.reference.filters import filter_token, jointly_inside, narrower_filters
+from rlqual.reference.filters import Filtered, filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
 from rlqual.replay.plain import PlainModel
 from rlqual.replay.rivals import hidden_token, sampler_filter
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
-
-_ROWS_AT_ONCE = 16  # of logits, in float64
 
 
 def score(
@@ -107,12 +105,19 @@ def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slac
     tokens, suppressed = as_index(sample.tokens[sample.sampled]), as_index(sampling.suppressed_tokens)
     top_k, top_p, min_p = sampling.top_k, sampling.top_p, sampling.min_p
 
-    def draws() -> Iterator[tuple[Floats, int]]:
-        for rows, drawn in zip(logits.split(_ROWS_AT_ONCE), tokens.split(_ROWS_AT_ONCE), strict=True):
-            tempered = (rows.double() / sampling.temperature).index_fill_(1, suppressed.to(rows.device), -np.inf)
-            yield from zip(tempered.log_softmax(-1).cpu().numpy(), drawn.tolist(), strict=True)
+    def tempered(dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+        for rows, drawn in zip(logits.split(ROWS_AT_ONCE), tokens.split(ROWS_AT_ONCE), strict=True):
+            allowed = (rows.to(dtype) / sampling.temperature).index_fill_(1, suppressed.to(rows.device), -np.inf)
+            yield allowed.log_softmax(-1), drawn.to(rows.device)
 
-    filtered = [filter_token(*draw, top_k, top_p, slack, min_p) for draw in draws()]
+    def draws() -> Iterator[tuple[Floats, int]]:
+        for logprobs, drawn in tempered(torch.float64):
+            yield from zip(logprobs.cpu().numpy(), drawn.tolist(), strict=True)
+
+    if top_p < 1 or top_k > 0 or min_p:
+        filtered = [filter_token(*draw, top_k, top_p, slack, min_p) for draw in draws()]
+    else:
+        filtered = [token for rows in tempered(torch.float32) for token in _unfiltered(*rows)]
     return ReplayedSample(
         sample=sample.id,
         logprobs=token_logprobs(logits, tokens, sampling.temperature).cpu().numpy(),
@@ -123,3 +128,11 @@ def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slac
         ranks=floats([token.rank for token in filtered]),
         inside=jointly_inside(narrower_filters(*draw, top_k, top_p, min_p) for draw in draws()),
     )
+
+
+def _unfiltered(logprobs: Tensor, drawn: Tensor) -> list[Filtered]:
+    """As `filter_token` without a filter, which needs no sorting."""
+    own = logprobs.gather(1, drawn[:, None])
+    ranks = (logprobs - own).sign_().clamp_(min=0).nan_to_num_().mul_(logprobs.exp()).sum(1) + own[:, 0].exp() / 2
+    pairs = zip(own[:, 0].tolist(), ranks.tolist(), strict=True)
+    return [Filtered(logprob, logprob, logprob > -np.inf, min(1.0, rank)) for logprob, rank in pairs]

@@ -18,7 +18,7 @@ class ZeroOptimizer:
         self._zero, self.stage = engine.optimizer, int(engine.zero_optimization_stage())
         if not hasattr(self._zero, "fp32_partitioned_groups_flat" if self.stage == 3 else "params_in_partition"):
             kind = type(self._zero).__name__
-            raise RecorderError(f"the check cannot read DeepSpeed's {kind}. Use ZeRO's own, of stage 1, 2 or 3.")
+            raise RecorderError(f"the check cannot read DeepSpeed's {kind}. Use ZeRO's own, as stages 2 and 3 do.")
         if getattr(self._zero, "swap_optimizer", False) or hasattr(self._zero, "backup_optimizer"):
             raise RecorderError(
                 "the check cannot read an optimizer on NVMe, or offloaded in part. Offload it to `cpu`."

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from rlqual.evidence.records import Waivers
 from tests.check.support import assert_trains_as_unobserved, check_in, check_script, write_script
 from tests.check.test_healthy import LORA
+from tests.check.test_losses import subclass
 from tests.stacks.support import shimmed
 from tests.support.marks import long_but
 
@@ -64,16 +66,19 @@ def test_fsdp2_qualifies_and_ends_on_the_same_bytes(tmp_path, code, config):
     assert_trains_as_unobserved(checked, tmp_path, 2)
 
 
-@pytest.mark.long
-def test_an_fsdp2_resume_that_loses_one_ranks_moments(tmp_path):
-    code = """
+LOSES_MOMENTS = """
 class Trainer(GRPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)
         for state in self.optimizer.state.values() if self.accelerator.process_index else ():
             state["exp_avg"].to_local().zero_()
 """
-    check_script(tmp_path, FSDP2 + code, processes=2).assert_rejected("resume-recovery", "not restored", "exp_avg")
+
+
+@pytest.mark.long
+def test_an_fsdp2_resume_that_loses_one_ranks_moments(tmp_path):
+    checked = check_script(tmp_path, FSDP2 + LOSES_MOMENTS, processes=2)
+    checked.assert_rejected("resume-recovery", "not restored", "exp_avg")
 
 
 @pytest.mark.long
@@ -121,13 +126,25 @@ def test_a_loss_scale_that_never_settles_is_inconclusive(tmp_path):
     assert "Raise --updates" in checked.gate("finite-gradients")["cause"]
 
 
-@pytest.mark.long
-def test_accelerate_launch_with_two_processes(tmp_path):
-    write_script(tmp_path, FSDP2)
+def under_accelerate(folder, code, **wanted):
+    write_script(folder, code)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     launcher = [str(Path(sys.executable).with_name("accelerate")), "launch", "--multi_gpu", "--num_processes=2"]
-    checked = check_in(tmp_path, [*launcher, "--main_process_ip=127.0.0.1", "--main_process_port", port, "train.py"])
+    command = [*launcher, "--main_process_ip=127.0.0.1", "--main_process_port", port, "train.py"]
+    return check_in(folder, command, **wanted)
+
+
+@pytest.mark.long
+def test_under_accelerate_launch_one_ranks_slip_is_rejected(tmp_path):
+    slip = subclass("train(self)", "self.temperature += self.accelerator.process_index", "return super().train()")
+    checked = under_accelerate(tmp_path, FSDP2 + slip, waivers=Waivers(quick=True))
+    checked.assert_rejected("logprob-agreement", "temperature")
+
+
+@pytest.mark.long
+def test_accelerate_launch_with_two_processes(tmp_path):
+    checked = under_accelerate(tmp_path, FSDP2)
     checked.assert_healthy()
     assert (len(checked.arm.resume.workers), sharding_of(checked)) == (2, {"fsdp2"})
     assert_trains_as_unobserved(checked, tmp_path, 2)
@@ -137,6 +154,13 @@ def test_continuous_batching_qualifies_and_ends_on_the_same_bytes(tmp_path):
     checked = check_script(tmp_path, temperature=0.8, **BATCHING)
     checked.assert_healthy()
     assert_trains_as_unobserved(checked, tmp_path)
+
+
+@pytest.mark.long
+def test_continuous_batching_that_casts_the_trained_weights_to_bfloat16(tmp_path):
+    checked = check_script(tmp_path, quick=True, bf16=True, learning_rate=1e-6, **BATCHING)
+    assert checked.verdict == "rejected", repr(checked)
+    assert "bfloat16" in checked.judgement.failures[0].cause
 
 
 @pytest.mark.long

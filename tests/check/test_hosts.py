@@ -35,3 +35,8 @@ def test_a_command_that_starts_no_python_here_is_stopped(tmp_path):
     checked = check_in(tmp_path, ["sh", "-c", "sleep 60; touch trained"], Options(join_seconds=1))
     assert "no Python of the command reported within 1 s" in checked.broke_off
     assert not (tmp_path / "trained").exists()
+
+
+def test_a_ray_job_is_not_submitted(tmp_path):
+    submit = "from ray.job_submission import JobSubmissionClient as Client; Client.submit_job(None, entrypoint='true')"
+    assert "Check its entrypoint itself" in check_in(tmp_path, [sys.executable, "-c", submit]).broke_off

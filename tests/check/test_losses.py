@@ -59,6 +59,15 @@ VARIANTS = {
         in_the_loss(importance_sampling_level="token"),
         "ratio_level token",
     ),
+    **{
+        kind: Variant({"loss_type": kind, "max_completion_length": 24}, in_the_loss(loss_type=other), cause)
+        for kind, other, cause in [
+            ("dapo", "grpo", "`sample_mean`"),
+            ("grpo", "dapo", "`token_mean`"),
+            ("bnpo", "grpo", "`sample_mean`"),
+            ("dr_grpo", "grpo", "`sample_mean`"),
+        ]
+    },
     "cispo": Variant({"loss_type": "cispo", "epsilon_high": 1.1}, in_the_loss(epsilon_high=1e9), "clip_high inf"),
     "sapo": Variant(
         {"loss_type": "sapo", "sapo_temperature_neg": 4.0},

@@ -74,6 +74,7 @@ class Trainer(GRPOTrainer):
         return [[1] * len(row) for row in mask], *others
 """
 SCRIPTS = {"tools": TOOLS, "environment": ENVIRONMENT, "rollout_func": ROLLOUT}
+SCRIPTS["rollout_func with its own stops"] = ROLLOUT + "SAMPLING.update(eos_token_id=[1, *range(20, 30)])"
 FAULTS = {
     "a tool's result is trained on": (TOOLS + UNMASKED, "tool tokens"),
     "an environment's result is trained on": (ENVIRONMENT + UNMASKED, "tool tokens"),
@@ -86,7 +87,7 @@ def filled(code):
     return code.format(model=word_model("qwen3")) if "{model!r}" in code else code
 
 
-@pytest.mark.parametrize("name", long_but(SCRIPTS, "environment"))
+@pytest.mark.parametrize("name", long_but(SCRIPTS, "environment", "rollout_func"))
 def test_several_turns_qualify_and_end_on_the_same_bytes(tmp_path, name):
     checked = check_script(tmp_path, filled(SCRIPTS[name]))
     checked.assert_healthy()
@@ -108,3 +109,12 @@ def test_an_environment_that_cannot_be_copied_leaves_the_reward_unmeasured(tmp_p
     checked = check_script(tmp_path, code)
     checked.assert_healthy(unmeasured=["reward-replay"])
     assert "cannot be copied" in checked.gate("reward-replay")["cause"]
+
+
+@pytest.mark.long
+def test_an_environment_whose_state_lies_outside_it_is_not_rejected(tmp_path):
+    code = filled(ENVIRONMENT).replace("self.calls = 0", "self.calls, self.key = 0, id(self); SERVER[id(self)] = 0")
+    code = code.replace("self.calls += 1", "SERVER[self.key] += 1").replace("* self.calls", "* SERVER[self.key]")
+    checked = check_script(tmp_path, "SERVER = {}" + code)
+    checked.assert_healthy(unmeasured=["reward-replay"])
+    assert "keeps outside its object" in checked.gate("reward-replay")["cause"]

@@ -1,15 +1,18 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from rlqual.evidence import DeclaredObjective, Segment, Trajectory
 from rlqual.evidence.declaration import Declaration, DeclaredOptimizer
 from rlqual.reference.adamw import AdamSettings, AdamState, adam_step, scheduled_rate
 from rlqual.reference.advantages import BASELINES, DEVIATIONS, centred_and_divisors
 from rlqual.reference.filters import filter_token
 from rlqual.reference.paired import paired_interval
+from rlqual.reference.slopes import clipped_as_recorded, row_slopes
 
 
 @pytest.mark.parametrize("decoupled", [True, False])
@@ -86,3 +89,30 @@ def test_the_paired_interval_covers_a_true_gain(pairs):
     intervals = [paired_interval(0.3 + 0.2 * random.standard_t(3, pairs)) for _ in range(400 if pairs < 20 else 20)]
     assert np.mean([low <= 0.3 <= high for low, high in intervals]) >= (0.92 if pairs < 20 else 0.8)
     assert np.median([high - low for low, high in intervals]) < 0.7
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("beta", [0.0, 0.1])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_ratio_at_a_clip_counts_on_the_side_that_a_16_bit_loss_put_it(seed, beta, level):
+    """1.2 and 1.206 are one number in bfloat16, and 1.3 is another."""
+    draw = np.random.default_rng(seed)
+    sample = Trajectory.of([9], [1] * 12)
+    old = -draw.uniform(1, 3, 12)
+    objective = DeclaredObjective(kl_beta=beta, ratio_level=level, clip_high=0.2)
+
+    def judged(ratios, trainers_clip, epsilon):
+        logprobs = {"logprobs": old + np.log(ratios), "old_logprobs": old, "ref_logprobs": old - 0.5}
+        row = Segment(1, 0, sample.tokens, sample.sampled, advantage=1.0, **logprobs)
+        own = row_slopes(row, sample, replace(objective, clip_high=trainers_clip))
+        row = replace(row, slopes=(own.reward + beta * own.kl)[None] / 37)
+        return np.array_equal(clipped_as_recorded(row, sample, objective, epsilon).reward, own.reward)
+
+    def around(ratio):
+        return np.full(12, ratio) if level == "sequence" else draw.permutation([ratio] * 3 + [1.0] * 8 + [1.5])
+
+    assert judged(around(1.206), 0.21, 2**-7)
+    assert judged(around(1.196), 0.19, 2**-7)
+    assert judged(around(1.206), 0.2, 2**-7)
+    assert not judged(around(1.206), 0.21, 2**-23)
+    assert not judged(around(1.3), 0.4, 2**-7)

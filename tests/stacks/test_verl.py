@@ -99,6 +99,10 @@ def test_a_healthy_job_qualifies(tmp_path, living_actors, name):
     keep(name, checked.folder)
     checked.assert_healthy()
     assert verify(checked.folder, [shared_key().public_path]).accepted
+    pins = (checked.folder / "pins.json").read_text()
+    assert all(file in pins for file in ("train.parquet", "val.parquet", "reward.py"))
+    assert ("pylatexenc" in pins) == (name == "lora")  # which only its reward imports
+    assert checked.arm.continuous.workers[0].start.inputs.hashes["configuration"]
     samples = [sample for batch in checked.arm.continuous.batches for sample in batch.samples]
     assert any(len(sample.spans) > 1 for sample in samples) == (name == "tools")
     assert any(sample.is_spare for sample in samples) == (name == "dapo")
@@ -137,6 +141,21 @@ PPOTrainer._balance_batch = in_order
     saved = torch.load(tmp_path / "checkpoints/global_step_4/actor/model_world_size_1_rank_0.pt", weights_only=False)
     plain = fingerprints({name: tensor._local_tensor for name, tensor in saved.items()})
     assert plain == checked.arm.resume.steps[-1].shares[0].state.weights
+
+
+def test_it_leaves_the_queue_of_another_job_alone(tmp_path, living_actors):
+    holder = """
+import ray
+ray.init()
+queue = ray.remote(type("Queue", (), {})).options(name="TransferQueueController", namespace="transfer_queue").remote()
+print("ready", flush=True)
+input()
+"""
+    with subprocess.Popen([python_of("verl"), "-c", holder], stdin=-1, stdout=-1, text=True) as other:
+        assert "ready\n" in other.stdout
+        checked = check_in(tmp_path, command_for(tmp_path, Job()))
+        other.communicate("\n")
+    assert "another verl job is running" in checked.broke_off
 
 
 @pytest.mark.parametrize(

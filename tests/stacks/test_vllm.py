@@ -12,7 +12,7 @@ import pytest
 
 from tests.check.support import OFFLINE, assert_trains_as_unobserved
 from tests.check.test_losses import RLOO, in_the_loss, subclass
-from tests.check.test_turns import TOOLS
+from tests.check.test_turns import TOOLS, UNMASKED
 from tests.stacks.support import SHIMS, check_in_stack, python_of, word_model
 
 pytestmark = pytest.mark.stack
@@ -64,11 +64,19 @@ def test_a_colocated_engine_qualifies_and_ends_on_the_same_bytes(tmp_path, code,
     assert_trains_as_unobserved(checked, tmp_path, python=python_of("vllm"))
 
 
+def with_tools():
+    return COLOCATED + TOOLS.format(model=word_model("qwen3")) + "config.update(vllm_max_model_length=512)\n"
+
+
 def test_tools_under_vllm(tmp_path):
-    code = COLOCATED + TOOLS.format(model=word_model("qwen3")) + "config.update(vllm_max_model_length=512)"
-    checked = check(tmp_path, code, quick=True)
-    checked.assert_waived("resume-recovery", "heldout-equality")
+    checked = check(tmp_path, with_tools())
+    checked.assert_healthy()
     assert any(len(sample.spans) > 1 for batch in checked.arm.continuous.batches for sample in batch.samples)
+    assert_trains_as_unobserved(checked, tmp_path, python=python_of("vllm"))
+
+
+def test_a_tools_result_is_trained_on_under_vllm(tmp_path):
+    check(tmp_path, with_tools() + UNMASKED, quick=True).assert_rejected("token-ledger", "tool tokens")
 
 
 @pytest.mark.parametrize(
@@ -133,15 +141,21 @@ class TestAServerThatShowsItsWeights:
         checked.assert_healthy()
         assert_read_inside(checked)
 
-    def test_with_a_seed_it_ends_on_the_same_bytes(self, tmp_path, served):
+    @pytest.mark.parametrize("code", ["", LORA], ids=["whole", "LoRA"])
+    def test_with_a_seed_it_ends_on_the_same_bytes(self, tmp_path, served, code):
         # How a server batches its requests moves its log-probabilities' last bits, so the loss must not read them.
-        checked = check(tmp_path, served, generation_kwargs={"seed": 1}, vllm_importance_sampling_correction=False)
+        config = {"generation_kwargs": {"seed": 1}, "vllm_importance_sampling_correction": False}
+        checked = check(tmp_path, served + code, **config)
         checked.assert_healthy()
         assert_trains_as_unobserved(checked, tmp_path, python=python_of("vllm"))
 
     def test_it_never_gets_new_weights(self, tmp_path, served):
         checked = check(tmp_path, served + SENDS_THE_FIRST, quick=True)
         checked.assert_rejected("sampler-weights", "the weights of step 0")
+
+    def test_its_adapter_is_never_merged(self, tmp_path, served):
+        checked = check(tmp_path, served + LORA + SENDS_THE_FIRST, quick=True)
+        checked.assert_rejected("sampler-weights", "no adapter merged")
 
 
 class TestAServerAsItStartsByDefault:

@@ -60,6 +60,12 @@ HEALTHY = {
         f"""{ACTOR}.strategy=fsdp actor_rollout_ref.ref.strategy=fsdp trainer.n_gpus_per_node=2
         {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.1"""
     ),
+    "lora": Job(
+        f"""actor_rollout_ref.model.lora_rank=2 actor_rollout_ref.model.lora.merge=True
+        {ACTOR}.fsdp_config.full_determinism=True {ACTOR}.fsdp_config.param_offload=True
+        data.max_prompt_length=6 data.truncation=left""",
+        f"import pylatexenc{REWARD}",
+    ),
     "dapo": Job(
         f"""algorithm.filter_groups.enable=True algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.05
         algorithm.norm_adv_by_std_in_grpo=False {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm
@@ -119,6 +125,11 @@ FAULTS = {
         f"algorithm.rollout_correction.rollout_is=sequence {ROLLOUT}.calculate_log_probs=False",
         gate="gradient-replay",
         cause="calculate_log_probs=True",
+    ),
+    "keys-of-an-older-script": Job(
+        f"reward_model.reward_manager=dapo {ACTOR}.grad_clip=0.1",
+        gate="effective-config",
+        cause="reward_model.reward_manager is set, but the trainer never reads it",
     ),
     "sync-skips-a-tensor": Job(plugin=SKIPS_A_TENSOR, gate="sampler-weights", cause="layers.0.mlp.up_proj.weight"),
     "tool-result-trained-on": Job(TOOLS, plugin=UNMASKS_TOOLS, gate="token-ledger", cause="tool tokens"),

@@ -31,6 +31,7 @@ NO_TRACKERS = {
     "COMET_START_ONLINE": "0",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
+    "VERL_RL_INSIGHT_ENABLE": "0",
 }
 _REMOTE_POLL_SECONDS = 1.0
 
@@ -48,6 +49,7 @@ def install() -> None:
         _end_with_driver(session["driver_host"], session["driver_pid"], keeper)
         _report_uncaught_errors()
         after_import("transformers.trainer", _patch_trainer)
+        after_import("ray.dashboard.modules.job.sdk", _refuse_submissions)
         after_import("torch.optim.optimizer", _stop_unobserved_training)
     verl.install(STARTUP, {SESSION_VARIABLE: str(session_file), **NO_TRACKERS})
     tracer.watch(journal, keeper, lambda: RECORDING_VARIABLE in os.environ)
@@ -101,6 +103,17 @@ def _patch_trainer(module: ModuleType) -> None:
         return observe(self, lambda start: theirs(train, self, start, *arguments, **keywords), resume_from_checkpoint)
 
     module.Trainer.__init__, module.Trainer.train = contained_init, observed_train
+
+
+def _refuse_submissions(module: ModuleType) -> None:
+    """The cluster would start such a job without the hooks, and it would outlive the check."""
+
+    def refuse(*_: Any, **__: Any) -> None:
+        from rlqual.capture.session import give_up
+
+        give_up("a submitted Ray job would train unobserved. Check its entrypoint itself, with RAY_ADDRESS set.")
+
+    module.JobSubmissionClient.submit_job = refuse
 
 
 def _stop_unobserved_training(module: ModuleType) -> None:

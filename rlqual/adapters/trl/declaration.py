@@ -13,7 +13,7 @@ import trl
 from torch import nn
 
 from rlqual.adapters.trl import fields
-from rlqual.adapters.trl.limits import absent_gates, advice_for
+from rlqual.adapters.trl.limits import absent_gates, advice_for, has_environments
 from rlqual.adapters.trl.objective import declared_objective, live_objective
 from rlqual.adapters.trl.optimizer import declared_optimizer, deepspeed_config
 from rlqual.adapters.trl.releases import untested_versions
@@ -29,6 +29,7 @@ from rlqual.redaction.redactor import Redactor
 from rlqual.redaction.sources import of_setting
 from rlqual.tensors.shards import dtype_name
 
+_OUTSIDE_STATE = "The reward may read what an environment keeps outside its object, which later episodes have changed"
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -69,8 +70,13 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
         advice=advice_for(trainer, run),
         names={key: f"{kind}.{name}" for key, name in fields.FIELD_OF.items()},
         config=_as_the_script_has_it(trainer),
-        unsaved={"engine": HOW_TO_SHOW} if config.use_vllm and config.vllm_mode == "server" else {},
+        unsaved=_unsaved(trainer),
     )
+
+
+def _unsaved(trainer: Any) -> dict[str, str]:
+    unsaved = {"engine": HOW_TO_SHOW} if trainer.args.use_vllm and trainer.args.vllm_mode == "server" else {}
+    return unsaved | ({"environments": _OUTSIDE_STATE} if has_environments(trainer) else {})
 
 
 def live_settings(trainer: Any, run: ShortRun, declared: Declaration) -> dict[str, Any]:
@@ -107,6 +113,8 @@ def _as_the_script_has_it(trainer: Any) -> dict[str, Any]:
         "reward_funcs": list(map(_described, trainer.reward_func_names, trainer.reward_funcs)),
         "tools": [_described(tool.__name__, tool) for tool in getattr(trainer, "tools", None) or []],
     }
+    if rollout := getattr(trainer, "rollout_func", None):
+        settings["rollout_func"] = _described(getattr(rollout, "__name__", type(rollout).__name__), rollout)
     for adapter in list(getattr(trainer.model, "peft_config", {}).values())[:1]:
         settings |= {f"peft_config.{key}": value for key, value in adapter.to_dict().items()}
     plain = json.loads(
@@ -116,8 +124,13 @@ def _as_the_script_has_it(trainer: Any) -> dict[str, Any]:
 
 
 def _described(name: str, function: Any) -> str:
-    """With a digest of its source, as two scripts may give one name to different functions."""
-    with suppress(OSError, TypeError):
-        source = inspect.getsource(getattr(function, "func", function))
-        return f"{name} ({hashlib.sha256(redact(source).encode()).hexdigest()[:8]})"
+    """With a digest of its source and of the plain values bound to it, as one name may stand for several functions."""
+    inner = getattr(function, "func", function)
+    with suppress(OSError, TypeError, ValueError):
+        source = inspect.getsource(inner if inspect.isroutine(inner) else type(inner))
+        bound = getattr(function, "keywords", {}) | dict(enumerate(getattr(function, "args", ())))
+        bound |= inspect.getclosurevars(inner).nonlocals if inspect.isroutine(inner) else vars(inner)
+        plain = {str(key): value for key, value in bound.items() if isinstance(value, str | int | float)}
+        text = redact(source) + repr(Redactor(of_setting("", plain)).setting("", plain))
+        return f"{name} ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
     return name

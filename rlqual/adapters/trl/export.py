@@ -51,13 +51,14 @@ def _is_wrapped(trainer: Any) -> bool:
 def _loaded(trainer: Any, folder: Path | None) -> nn.Module:
     base = unwrapped(trainer.model)
     kind: Any = next(kind for kind in type(base).__mro__ if not kind.__module__.startswith("torch."))
-    options = {"dtype": base.dtype, "attn_implementation": base.config._attn_implementation}
-    options |= {"use_kernels": True} if getattr(base, "use_kernels", False) else {}
+    # Beside its shards and Adam's state, a GPU may have no room for the whole. A CPU has none of its kernels.
+    is_spread = _is_wrapped(trainer) and trainer.args.world_size > 1
+    attention = base.config._attn_implementation
+    options = {"dtype": base.dtype, "attn_implementation": None if is_spread and attention != "eager" else attention}
+    options |= {"use_kernels": True} if getattr(base, "use_kernels", False) and not is_spread else {}
     if quantisation := getattr(base.config, "quantization_config", None):
         options["quantization_config"] = quantisation
     model: nn.Module = kind.from_pretrained(str(folder), **options)
-    # Beside its shards and Adam's state, a GPU may have no room for the whole.
-    is_spread = _is_wrapped(trainer) and trainer.args.world_size > 1
     return model if is_spread or quantisation else model.to(base.device)
 
 

@@ -67,7 +67,7 @@ REPLAYED = {name for name in FIELD_OF.values() if name.isidentifier()} | set(
     use_cpu use_liger_kernel use_transformers_continuous_batching use_transformers_paged use_vllm vespo_k_neg
     vespo_k_pos vespo_lambda_neg vespo_lambda_pos vllm_enable_sleep_mode vllm_importance_sampling_cap
     vllm_importance_sampling_correction vllm_max_model_length vllm_mode vllm_model_impl vllm_tensor_parallel_size
-    warmup_ratio
+    enable_jit_checkpoint remove_unused_columns trust_remote_code warmup_ratio
     """.split()  # noqa: SIM905
 )
 
@@ -90,17 +90,17 @@ HARMLESS = set(
     """
     average_tokens_across_devices batch_eval_metrics bf16_full_eval dataloader_multiprocessing_context
     dataloader_num_workers dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor ddp_backend
-    ddp_bucket_cap_mb ddp_timeout debug disable_tqdm do_eval do_predict do_train enable_jit_checkpoint
+    ddp_bucket_cap_mb ddp_timeout debug disable_tqdm do_eval do_predict do_train
     entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target eval_accumulation_steps eval_do_concat_batches
     eval_use_gather_object fp16_full_eval greater_is_better hub_always_push hub_model_id hub_private_repo hub_revision
     hub_strategy hub_token include_for_metrics include_num_input_tokens_seen label_names label_smoothing_factor
     length_column_name load_best_model_at_end local_rank log_completions log_completions_hub_repo log_level
     log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_first_step logging_nan_inf_filter
     logging_steps logging_strategy metric_for_best_model num_completions_to_print num_generations_eval output_dir
-    per_device_eval_batch_size prediction_loss_only project push_to_hub remove_unused_columns report_to
+    per_device_eval_batch_size prediction_loss_only project push_to_hub report_to
     restore_callback_states_from_checkpoint resume_from_checkpoint run_name save_on_each_node save_total_limit
     skip_memory_metrics torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id
-    train_sampling_strategy trust_remote_code use_cache vllm_gpu_memory_utilization vllm_group_port
+    train_sampling_strategy use_cache vllm_gpu_memory_utilization vllm_group_port
     vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout wandb_log_unique_prompts
     """.split()  # noqa: SIM905
 )

@@ -59,6 +59,7 @@ _RENAMED = (
     "renaming them. Set `model.save_pretrained = functools.partial(model.save_pretrained, save_original_format=False)`."
 )
 _UNSHARDED = "On a CPU, and in one process, accelerate turns FSDP and fp16 off in silence. Check on the job's devices."
+NO_IMAGES = "the check cannot replay prompts with images. Check the script on rows of text."
 _SYNC = "Let `vllm_generation.sync_weights` send every trained tensor, before each generation that follows an update."
 
 
@@ -69,14 +70,16 @@ def require_observable(trainer: Any) -> None:
     if trainer.is_fsdp_enabled and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2:
         raise RecorderError("the check cannot follow TRL's sampling under FSDP 1. Set `fsdp_version: 2`.")
     if {"image", "images"} & set(trainer.train_dataset.column_names or ()):
-        raise RecorderError("the check cannot replay prompts with images. Check the script on rows of text.")
+        raise RecorderError(NO_IMAGES)
 
 
 def is_single_turn(trainer: Any) -> bool:
     """Whether a completion is simply what the model drew for its row's prompt."""
-    return not any(
-        getattr(trainer, name, None) for name in ("tools", "environments", "environment_factories", "rollout_func")
-    )
+    return not (has_environments(trainer) or any(getattr(trainer, name, None) for name in ("tools", "rollout_func")))
+
+
+def has_environments(trainer: Any) -> bool:
+    return any(getattr(trainer, name, None) for name in ("environments", "environment_factories"))
 
 
 def absent_gates(trainer: Any, objective: DeclaredObjective) -> dict[str, str]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlqual.adapters.trl.limits import is_single_turn
+from rlqual.adapters.trl.limits import NO_IMAGES, is_single_turn
 from rlqual.adapters.trl.rewards import Rewards
 from rlqual.capture.door import Capture
 from rlqual.capture.generate_tap import Generated
@@ -87,6 +87,10 @@ def record(
     encode: Callable[..., list[int]],
 ) -> None:
     """`batch` is what the generation came to. A subclass may have reordered or changed its rows."""
+    if "pixel_values" in batch:  # from a message, a tool or an environment
+        raise RecorderError(NO_IMAGES)
+    if getattr(trainer, "rollout_func", None) and trace.generated.report:
+        capture.start.take_stops(trace.generated.report.calls)
     declared, index = capture.declared, capture.ledger.last_rollout + 1
     samples, segments = _samples(capture.rank, trace, batch, trainer.args, rewards), micro_batch(batch).segments()
     if is_single_turn(trainer) and not trainer.args.use_vllm:

@@ -163,7 +163,7 @@ def _real_job(config: Any, rows: int | None) -> splits.Schedule:
     updates = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * job.epoch_updates)
     job, as_evaluated = dataclasses.replace(job, updates=updates), config.save_strategy == "best"
     when = (config.eval_strategy, config.eval_steps) if as_evaluated else (config.save_strategy, config.save_steps)
-    every = events.interval(*when, job)
+    every = 1 if getattr(config, "enable_jit_checkpoint", False) else events.interval(*when, job)  # on a signal
     return dataclasses.replace(job, checkpoints=range(every, updates, every) if every else range(0))
 
 

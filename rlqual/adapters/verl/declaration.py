@@ -10,6 +10,8 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
 
+from rlqual.adapters.verl import limits
+from rlqual.adapters.verl.limits import ACTOR, ROLLOUT
 from rlqual.adapters.verl.objective import declared_objective, declared_optimizer, warmup_steps
 from rlqual.capture import splits
 from rlqual.capture.generate_tap import token_list
@@ -20,44 +22,35 @@ from rlqual.redaction.redactor import Redactor
 from rlqual.redaction.sources import of_setting
 
 TESTED = "0.9.1"
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _NAMES = {
-    "data.passes": f"{_ACTOR}.ppo_epochs",
+    "data.passes": f"{ACTOR}.ppo_epochs",
     "model.dropout": "actor_rollout_ref.model.override_config",
-    "model.dtype": f"{_ACTOR}.fsdp_config.mixed_precision",
-    "objective.aggregation": f"{_ACTOR}.loss_agg_mode",
-    "objective.clip_high": f"{_ACTOR}.clip_ratio_high",
-    "objective.clip_low": f"{_ACTOR}.clip_ratio_low",
-    "objective.dual_clip": f"{_ACTOR}.clip_ratio_c",
-    "objective.entropy_coef": f"{_ACTOR}.entropy_coeff",
-    "objective.kl_beta": f"{_ACTOR}.kl_loss_coef",
-    "objective.kl_estimator": f"{_ACTOR}.kl_loss_type",
-    "objective.name": f"{_ACTOR}.policy_loss.loss_mode",
-    "optimizer.betas": f"{_ACTOR}.optim.betas",
-    "optimizer.clip_norm": f"{_ACTOR}.optim.clip_grad",
-    "optimizer.lr": f"{_ACTOR}.optim.lr",
-    "optimizer.name": f"{_ACTOR}.optim.optimizer",
-    "optimizer.weight_decay": f"{_ACTOR}.optim.weight_decay",
+    "model.dtype": f"{ACTOR}.fsdp_config.mixed_precision",
+    "objective.aggregation": f"{ACTOR}.loss_agg_mode",
+    "objective.clip_high": f"{ACTOR}.clip_ratio_high",
+    "objective.clip_low": f"{ACTOR}.clip_ratio_low",
+    "objective.dual_clip": f"{ACTOR}.clip_ratio_c",
+    "objective.entropy_coef": f"{ACTOR}.entropy_coeff",
+    "objective.kl_beta": f"{ACTOR}.kl_loss_coef",
+    "objective.kl_estimator": f"{ACTOR}.kl_loss_type",
+    "objective.name": f"{ACTOR}.policy_loss.loss_mode",
+    "optimizer.betas": f"{ACTOR}.optim.betas",
+    "optimizer.clip_norm": f"{ACTOR}.optim.clip_grad",
+    "optimizer.lr": f"{ACTOR}.optim.lr",
+    "optimizer.name": f"{ACTOR}.optim.optimizer",
+    "optimizer.weight_decay": f"{ACTOR}.optim.weight_decay",
     "sampling.max_new_tokens": "data.max_response_length",
-    "sampling.samples_per_prompt": f"{_ROLLOUT}.n",
-    "sampling.temperature": f"{_ROLLOUT}.temperature",
-    "sampling.top_k": f"{_ROLLOUT}.top_k",
-    "sampling.top_p": f"{_ROLLOUT}.top_p",
+    "sampling.samples_per_prompt": f"{ROLLOUT}.n",
+    "sampling.temperature": f"{ROLLOUT}.temperature",
+    "sampling.top_k": f"{ROLLOUT}.top_k",
+    "sampling.top_p": f"{ROLLOUT}.top_p",
 }
 # Where the job writes and logs. The check sets these itself, and a launch may choose others.
 _PLACES = (
     *("ray_kwargs.", "trainer.default_", "trainer.resume_", "trainer.logger", "trainer.project_name"),
-    *("trainer.experiment_name", "trainer.rollout_data_dir", "trainer.validation_data_dir", f"{_ROLLOUT}.trace."),
+    *("trainer.experiment_name", "trainer.rollout_data_dir", "trainer.validation_data_dir", f"{ROLLOUT}.trace."),
 )
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-_ROUNDING = f"Keep the weights in float32: {_ACTOR}.fsdp_config.model_dtype=fp32. The forward pass stays in bfloat16."
-_PADDED_WIDTH = f"Without {_ACTOR}.loss_scale_factor, verl divides by each micro-batch's longest response. Set it."
-_NO_LOGPROBS = f"verl skips the rollout correction unless {_ROLLOUT}.calculate_log_probs=True. Set it."
-_CONTENTS = f"List model, optimizer and extra in {_ACTOR}.checkpoint.save_contents and load_contents."
-_RECORDED_BY_THE_WORKERS = (
-    *("finite-gradients", "adam-state-change", "resume-recovery", "heldout-equality"),
-    *("sampler-weights", "gradient-replay", "update-replay"),
-)
 
 
 @dataclass(frozen=True)
@@ -78,19 +71,9 @@ def sha256_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def why_unread(config: Any) -> str:
-    """Why the check cannot look into the training workers; empty if it can."""
-    actor = config.actor_rollout_ref.actor
-    if actor.strategy not in ("fsdp", "fsdp2"):
-        return f"the check reads the weights and gradients of FSDP alone, and this job has `{actor.strategy}`"
-    if max(actor.ulysses_sequence_parallel_size, actor.fsdp_config.ulysses_sequence_parallel_size) > 1:
-        return "the check cannot follow a row that is split over workers. Check with ulysses_sequence_parallel_size=1"
-    return ""
-
-
 def declare(trainer: Any, shown: dict[str, Any], rows: Rows, options: Options) -> Declaration:
     """`shown` is the configuration as the user gave it, before the check changed where it writes."""
-    config, data, unread = trainer.config, trainer.config.data, why_unread(trainer.config)
+    config, data, unread = trainer.config, trainer.config.data, limits.why_unread(trainer.config)
     actor, filtered = config.actor_rollout_ref.actor, config.algorithm.get("filter_groups") or {}
     passes = 1 if unread else actor.ppo_epochs
     each = 1 if unread else -(-data.train_batch_size // actor.ppo_mini_batch_size) * passes
@@ -123,11 +106,13 @@ def declare(trainer: Any, shown: dict[str, Any], rows: Rows, options: Options) -
         optimizer=declared_optimizer(actor.optim, trainer.total_training_steps, steps, each),
         events={name: [at * each for at in after] for name, after in _events(trainer, job, split_after).items()},
         notes=notes,
-        absent=_absent(config) | dict.fromkeys(_RECORDED_BY_THE_WORKERS if unread else (), unread),
-        advice=_advice(config),
+        absent=limits.absent_gates(config),
+        unseen=limits.unseen(config),
+        ignored=limits.ignored(config),
+        advice=limits.advice_for(config),
         names=_NAMES,
         config=shown,
-        unsaved={"noise": unread} if unread else {},
+        unsaved=limits.unsaved(config),
     )
 
 
@@ -168,34 +153,6 @@ def _sampling(trainer: Any) -> DeclaredSampling:
         raw_logprobs=rollout.name == "vllm" and rollout.logprobs_mode == "raw_logprobs" and not is_read,
         logprobs_before_filter=rollout.name == "sglang",
     )
-
-
-def _absent(config: Any) -> dict[str, str]:
-    algorithm, absent = config.algorithm, {}
-    correction = algorithm.get("rollout_correction") or {}
-    if algorithm.adv_estimator == "gae":
-        absent["advantage-replay"] = "there is no reference for a critic, or for advantages that follow from its values"
-    if algorithm.use_kl_in_reward and algorithm.kl_ctrl.type != "fixed":
-        absent["advantage-replay"] = "there is no reference for an adaptive KL coefficient"
-    for key in ("rollout_rs", "rollout_is_batch_normalize", "bypass_mode"):
-        if correction.get(key):
-            absent["gradient-replay"] = f"there is no reference for algorithm.rollout_correction.{key}"
-    if correction.get("rollout_rs"):
-        absent |= dict.fromkeys(("token-ledger", "data-ledger"), "rejection sampling masks tokens by a rule of its own")
-    if (config.get("distillation") or {}).get("enabled"):
-        absent["gradient-replay"] = "there is no reference for a distillation loss"
-    return absent
-
-
-def _advice(config: Any) -> dict[str, str]:
-    actor = config.actor_rollout_ref.actor
-    advice = dict.fromkeys(("adam-state-change:rounding", "update-replay:rounding"), _ROUNDING)
-    advice |= {f"resume-recovery:{topic}": _CONTENTS for topic in ("weights", "optimizer", "scheduler")}
-    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and not actor.loss_scale_factor:
-        advice["gradient-replay"] = _PADDED_WIDTH
-    if declared_objective(config).importance != "none" and not config.actor_rollout_ref.rollout.calculate_log_probs:
-        advice["gradient-replay"] = _NO_LOGPROBS
-    return advice
 
 
 def with_notes(declared: Declaration, *notes: str) -> Declaration:

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Subset
 
 from rlqual.adapters.causes import reporting_errors, wrap_methods
 from rlqual.adapters.verl import learner, taps
-from rlqual.adapters.verl.declaration import Rows, declare, flat_config, sha256_of, why_unread, with_notes
+from rlqual.adapters.verl.declaration import Rows, declare, flat_config, sha256_of, with_notes
+from rlqual.adapters.verl.limits import has_unmerged_adapter, why_unread
 from rlqual.adapters.verl.outside import Outside
 from rlqual.adapters.verl.rewards import Rewards
 from rlqual.adapters.verl.rollouts import FIELDS, Assembler, Prompt
@@ -91,7 +92,8 @@ class Driver:
                     ("default_hdfs_dir", "rollout_data_dir", "validation_data_dir", "checkpoint_callback_class")
                 ),
             )
-            config.actor_rollout_ref.rollout.trace.backend = None
+            config.actor_rollout_ref.rollout.trace.backend = config.global_profiler.steps = None
+            config.actor_rollout_ref.rollout.prometheus.enable = False
             config.actor_rollout_ref.actor.checkpoint.async_save = False
         return notes
 
@@ -151,7 +153,8 @@ class Driver:
         text = theirs(
             tokenizer.apply_chat_template, list(messages), tokenize=False, add_generation_prompt=True, **keywords
         )
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+        tokens = list(tokenizer(text, add_special_tokens=False)["input_ids"])
+        return tokens[-self._config.data.max_prompt_length :] if self._config.data.truncation == "left" else tokens
 
     def _fit(self, method: Any, *arguments: Any) -> None:
         with reporting_errors():
@@ -182,7 +185,9 @@ class Driver:
 
     def _on_sample_end(self, method: Any) -> None:
         """Before the engines go to sleep."""
-        if self._config.actor_rollout_ref.rollout.name in _ENGINES:
+        if has_unmerged_adapter(self._config):
+            self._pieces = []
+        elif self._config.actor_rollout_ref.rollout.name in _ENGINES:
             self._pieces = list(taps.engine_pieces())
         else:
             servers = self._trainer.llm_server_manager.server_handles

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,8 @@ from rlqual.errors import theirs
 from rlqual.guard.import_hook import after_import
 
 STEERED = "steered"  # a file in the scratch folder: the job's optimizers may step, recorded or not
+_QUEUE = {"name": "TransferQueueController", "namespace": "transfer_queue"}
+_LEAVING_SECONDS = 30  # for that of the phase before
 _TAPS = {
     "verl.experimental.agent_loop.agent_loop": "tap_agent_loops",
     "verl.workers.rollout.llm_server": "tap_client",
@@ -38,15 +41,30 @@ def _reach_workers(startup: str, variables: dict[str, str], ray: Any) -> None:
 
     @functools.wraps(init)
     def hooked_init(*arguments: Any, **keywords: Any) -> Any:
-        if "verl" in sys.modules:
-            environment = dict(keywords.get("runtime_env") or {})
-            given = dict(environment.get("env_vars") or {})
-            path = os.pathsep.join([startup, given.get("PYTHONPATH", "${PYTHONPATH}")])  # Ray fills in the node's own
-            keywords["runtime_env"] = environment | {"env_vars": given | variables | {"PYTHONPATH": path}}
-            os.environ.setdefault("RAY_OVERRIDE_JOB_RUNTIME_ENV", "1")  # under `ray job submit`, merge the two
-        return theirs(init, *arguments, **keywords)
+        if "verl" not in sys.modules:
+            return theirs(init, *arguments, **keywords)
+        environment = dict(keywords.get("runtime_env") or {})
+        given = dict(environment.get("env_vars") or {})
+        path = os.pathsep.join([startup, given.get("PYTHONPATH", "${PYTHONPATH}")])  # Ray fills in the node's own
+        keywords["runtime_env"] = environment | {"env_vars": given | variables | {"PYTHONPATH": path}}
+        os.environ.setdefault("RAY_OVERRIDE_JOB_RUNTIME_ENV", "1")  # the check may itself be a submitted job
+        context = theirs(init, *arguments, **keywords)
+        if not Path(os.environ[SESSION_VARIABLE]).with_name(STEERED).exists():
+            _require_no_other_job(ray)
+        return context
 
     ray.init = hooked_init
+
+
+def _require_no_other_job(ray: Any) -> None:
+    """All verl jobs of a cluster share one queue, and would take each other's samples."""
+    for _ in range(_LEAVING_SECONDS):
+        if _QUEUE not in ray.util.list_named_actors(all_namespaces=True):
+            return
+        time.sleep(1)
+    from rlqual.capture.session import give_up
+
+    give_up("another verl job is running on this Ray cluster, and the two would share its TransferQueue. Use another.")
 
 
 def _contain_hydra(module: Any) -> None:

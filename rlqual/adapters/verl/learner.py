@@ -1,5 +1,6 @@
 """The capture in one of verl's training workers. The driver calls its methods on all workers together."""
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rlqual.adapters.causes import reporting_errors, wrap_methods
@@ -134,14 +136,26 @@ class Learner:
         from transformers import AutoConfig
 
         self._engine.checkpoint_manager.checkpoint_save_contents = ["hf_model"]
-        theirs(self._engine.save_checkpoint, str(folder))
-        if self._capture.rank or hasattr(self._engine.module, "peft_config"):
+        theirs(self._engine.checkpoint_manager.save_checkpoint, str(folder))  # the engine's own would offload
+        if self._capture.rank:
             return None
         base, saved = unwrapped(self._engine.module), str(folder / "huggingface")
         kind: Any = next(kind for kind in type(base).__mro__ if not kind.__module__.startswith("torch."))
         config = AutoConfig.from_pretrained(saved, trust_remote_code=self._worker.actor.model_config.trust_remote_code)
-        model: nn.Module = kind.from_pretrained(saved, config=config, dtype=torch.float32, attn_implementation="sdpa")
-        return model
+        adapters = getattr(self._engine.module, "peft_config", None)
+        stored = self._worker.actor.model_config.local_path if adapters else saved
+        model: nn.Module = kind.from_pretrained(stored, config=config, dtype=torch.float32, attn_implementation="sdpa")
+        return _with_adapter(model, adapters["default"], Path(saved)) if adapters else model
+
+
+def _with_adapter(base: Any, adapter: Any, saved: Path) -> nn.Module:
+    """verl saves the adapter among the base's weights, under PEFT's names."""
+    from peft import get_peft_model
+
+    model: nn.Module = get_peft_model(base, copy.deepcopy(adapter))
+    for file in saved.glob("*.safetensors"):
+        model.load_state_dict(load_file(file), strict=False)
+    return model
 
 
 def _packed(data: Any, scores: Tensor) -> MicroBatch:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlqual.capture import SESSION_VARIABLE
+from rlqual.guard import tracer
 
 AGAIN = "rlqual_again"  # in the `meta_info` of what is being scored a second time
 
@@ -77,6 +78,7 @@ def tap_agent_loops(module: Any) -> None:
             raise
         finally:  # verl calls a prompt done only once all its samples have returned
             leave(f"episode-{keywords['uid']}_{keywords['session_id']}", episode)
+            tracer.note_imports()
 
     @functools.wraps(score)
     async def watched_score(self: Any, outputs: Any, *arguments: Any, **keywords: Any) -> None:
@@ -118,7 +120,9 @@ def tap_rewards(module: Any) -> None:
         row = data.non_tensor_batch
         if "session_id" in row and not data.meta_info.get(AGAIN):
             leave(f"scored-{row['uid'][0]}_{row['session_id'][0]}", data)
-        return await compute(self, data)
+        result = await compute(self, data)
+        tracer.note_imports()  # the receipt pins the reward's packages, which only this process loads
+        return result
 
     module.RewardLoopWorker.compute_score = watched
 

@@ -13,7 +13,7 @@ import ray
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.fsdp import _init_utils
+from torch.distributed.fsdp import _flat_param, _init_utils
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 
@@ -53,6 +53,7 @@ _join = dist.init_process_group
 dist.init_process_group = lambda backend=None, **keywords: _join("gloo", **keywords)  # verl names gloo twice
 torch.Tensor.pin_memory = lambda tensor, *_: tensor
 _init_utils._check_module_states_for_sync_module_states = lambda *_: None  # FSDP 1 wants a GPU for this
+_flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()  # and here would free what it has not moved
 _critic = transformers.AutoModelForTokenClassification  # for which verl insists on flash attention
 _load = _critic.from_pretrained
 _critic.from_pretrained = lambda *given, **keywords: _load(*given, **keywords | {"attn_implementation": "sdpa"})
