@@ -23,6 +23,8 @@ INTERVAL = 0.002
 def owner(frame: FrameType | None) -> str:
     """Whose work it is, by the innermost caller that is no mere library."""
     ours = []
+    if frame is not None and frame.f_lineno == frame.f_code.co_firstlineno:
+        frame = frame.f_back  # a hook that is only being entered: the time went to the native call before it
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if module.startswith(THE_JOBS):
@@ -100,5 +102,5 @@ config = GRPOConfig(
 rows = Dataset.from_list([{"prompt": f"Write a long story about the number {n}."} for n in range(1000)])
 meter = Meter(options.meter / f"{os.getpid()}.json")
 GRPOTrainer(options.model, even_tokens, config, rows, callbacks=[meter]).train(options.resume)
-signal.setitimer(signal.ITIMER_REAL, 0)
+signal.signal(signal.SIGALRM, signal.SIG_IGN)
 meter.save()

@@ -25,6 +25,7 @@ HUB_FILE = re.compile(r"(?P<cache>.*)/(?P<repo>(?:models|datasets)--[^/]+)/(?P<p
 _GO_BETWEENS = {"os", "posixpath", "pathlib", "glob", "codecs", "gzip", "collections", "_collections_abc"}
 
 
+@functools.lru_cache(maxsize=4096)  # asked at each look-up of a variable
 def is_installed(path: str) -> bool:
     """Part of Python, of a package or of rlqual, or no file at all."""
     return bool(_NEVER_THE_USERS.search(path)) or path.startswith(_installation())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlqual.models.forward import forward_loops, forward_states, has_plain_attention, unwrapped
+from rlqual.models.forward import ROWS_AT_ONCE, forward_loops, forward_states, has_plain_attention, unwrapped
 from rlqual.models.kernels import fast_linears
 from rlqual.trainer.batches import PaddedBatch, cheapest_layout, padded_layout
 from rlqual.trainer.devices import precision
@@ -116,10 +116,37 @@ def _read_chunk(
 ) -> Tensor:
     """[loop, entry, value]: the wanted log-probabilities, and then the entropy."""
     logits = head(states)
-    logprobs = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / scoring.temperature).log_softmax(-1)
-    picked = logprobs[:, place[:, None], wanted]
-    entropy = _entropy(logprobs[-1])[place] if scoring.entropy and not scoring.renormalise else picked.new_zeros(())
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    picked = _Picked.apply(logits, place, wanted, scoring.temperature)  # type: ignore[no-untyped-call]
+    entropy = picked.new_zeros(())
+    if scoring.entropy and not scoring.renormalise:
+        entropy = _entropy((logits[-1] / scoring.temperature).log_softmax(-1))[place]
     return torch.cat([picked, entropy.expand(picked.shape[:2])[..., None]], dim=-1)
+
+
+class _Picked(torch.autograd.Function):
+    """`(logits / temperature).log_softmax(-1)[:, place[:, None], wanted]`, with one tensor of that size, not six."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, place: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+        ctx.save_for_backward(logits, place, wanted)
+        ctx.temperature = temperature
+        totals = torch.cat([(rows / temperature).logsumexp(-1) for rows in _slices(logits)]).view(logits.shape[:2])
+        return logits[:, place[:, None], wanted] / temperature - totals[:, place, None]
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, place, wanted = ctx.saved_tensors
+        slopes, gradient = slopes / ctx.temperature, logits.new_empty(logits.shape)
+        pulls = logits.new_zeros(*logits.shape[:2], 1).index_add_(1, place, -slopes.sum(-1, keepdim=True))
+        for rows, pull, into in zip(_slices(logits), _slices(pulls), _slices(gradient), strict=True):
+            torch.mul((rows / ctx.temperature).softmax(-1), pull, out=into)
+        loops = torch.arange(len(logits), device=logits.device)[:, None, None]
+        return gradient.index_put_((loops, place[:, None], wanted), slopes, accumulate=True), None, None, None
+
+
+def _slices(values: Tensor) -> tuple[Tensor, ...]:
+    return tuple(values.flatten(0, 1).split(ROWS_AT_ONCE if values.is_cpu else 2**12))
 
 
 def _over_support(picked: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:

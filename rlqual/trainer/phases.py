@@ -17,6 +17,7 @@ from rlqual.errors import RlqualError
 from rlqual.evidence.arrays import floats
 from rlqual.evidence.records import Decode
 from rlqual.rewards.shaping import parse_shaping
+from rlqual.tensors.memory import release_freed_memory
 from rlqual.trainer.checkpoints import checkpoint_path
 from rlqual.trainer.devices import computing_on, global_random_state, seed_everything, set_global_random_state
 from rlqual.trainer.job import Job
@@ -117,6 +118,7 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
         progress("restoring the checkpoint")
         parts.restore(worker, checkpoint_path(worker))
     report_ready(worker)
+    release_freed_memory()
     if evaluating:
         progress("sampling held-out rewards before training")
         capture.evaluation("before", _evaluate(worker, parts))
@@ -131,9 +133,11 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
         capture.checkpoint_saved()
     else:
         progress("decoding held-out prompts")
+        release_freed_memory()
         capture.heldout(_decode_heldout(worker, parts))
     if phase == "resume":
         progress("exporting and reloading the model")
+        release_freed_memory()
         _check_export(worker, parts)
     if evaluating:
         progress("sampling held-out rewards after training")

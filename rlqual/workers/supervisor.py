@@ -27,8 +27,6 @@ from rlqual.trainer.job import Job
 
 PEER_GRACE_SECONDS = 5.0  # how long a secondary failure waits for the one that caused it
 POLL_SECONDS = 0.05
-# For torch: on a CPU, the page faults of a large tensor can cost more than its arithmetic.
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 _LONGEST_SCRATCH = 39  # bytes; Ray's socket paths must fit in 107
 
 

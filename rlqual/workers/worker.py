@@ -25,10 +25,9 @@ from rlqual.guard import stalls, tracer
 from rlqual.guard.journal import Journal
 from rlqual.trainer.job import Job
 from rlqual.workers.logs import OUTPUT, note_progress
-from rlqual.workers.supervisor import HUGE_PAGES, Assignment, Failure
+from rlqual.workers.supervisor import Assignment, Failure
 
 SETTINGS = {
-    **HUGE_PAGES,
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -18,7 +18,7 @@ from rlqual.guard import stalls
 from rlqual.receipts.keys import environment_without_key
 from rlqual.redaction import redact
 from rlqual.workers import logs
-from rlqual.workers.supervisor import HUGE_PAGES, POLL_SECONDS, describe_exit, end_session
+from rlqual.workers.supervisor import POLL_SECONDS, describe_exit, end_session
 
 _STARTER = str(Path(__file__).with_name("startup") / "replay.py")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -54,7 +54,7 @@ def run_replay(
     (folder / "outcome.json").unlink(missing_ok=True)
     request = {"phase": phase_folder, "snapshots": snapshots, "model": model, "reference": reference}
     text = json.dumps(request | {"driver": os.getpid(), "import_path": list(interpreter.import_path)}, default=str)
-    environment = {**HUGE_PAGES, **environment_without_key(), **_OFFLINE, **interpreter.environment}
+    environment = {**environment_without_key(), **_OFFLINE, **interpreter.environment}
     if interpreter.import_path:  # which has it all, without a `sitecustomize` of the job's
         environment.pop("PYTHONPATH", None)
     with tempfile.TemporaryFile() as log:
