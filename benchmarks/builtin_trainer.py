@@ -38,7 +38,7 @@ def narrow_model(folder: Path) -> str:
 @contextmanager
 def ready_worker(folder: Path, overrides: Sequence[str], device: str, parts: str | None = None) -> Iterator[Worker]:
     (folder / "reward.py").write_text(ALTERNATING_REWARD)
-    common = ["arms={}", "training.replay=false", f"reward={folder / 'reward.py'}:reward"]
+    common = ["arms={}", "training.micro_batch=16", "training.replay=false", f"reward={folder / 'reward.py'}:reward"]
     (arm,) = load_recipe("smoke", [*common, *overrides]).arms.values()
     packet, model, run = locate_packet(arm.packet, folder), locate_model(arm), RunFolder(folder)
     declared = plan_arm(arm, load_packet(packet), model).declared

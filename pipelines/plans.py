@@ -1,5 +1,6 @@
 """What a recipe would run: its inputs checked, the cheapest first, each arm's plan, and roughly what that takes."""
 
+import gc
 import math
 import os
 import shutil
@@ -79,9 +80,13 @@ def _check_rows(arm: Arm, packet: Packet) -> None:
 def _plan(name: str, arm: Arm, packet: Packet, progress: Callable[[str], None]) -> PlannedArm:
     progress(f"{name}: fetching and hashing {arm.model.name}")
     folder = model_folder(arm)
+    from rlqual.tensors.memory import release_freed_memory
     from rlqual.trainer.plan import plan_arm
 
-    return PlannedArm(packet, folder, plan_arm(arm, packet, folder))
+    planned = PlannedArm(packet, folder, plan_arm(arm, packet, folder))
+    gc.collect()  # the model
+    release_freed_memory()
+    return planned
 
 
 def estimate(recipe: Recipe, out: Path | None) -> dict[str, Any]:

@@ -20,6 +20,10 @@ from tests.support.runs import shared_key
 
 BIN = Path(sys.executable).parent
 EXAMPLES = Path(__file__).parents[2] / "examples"
+ANOTHER_TRAINER = """
+from trl import SFTConfig, SFTTrainer
+SFTTrainer(MODEL, train_dataset=Dataset.from_dict({"text": ["1 2"] * 8}), args=SFTConfig(use_cpu=True)).train()
+"""
 RESUMING = "Trainer = type('Resuming', (GRPOTrainer,), {{'train': lambda self: GRPOTrainer.train(self, {})}})"
 
 
@@ -156,7 +160,7 @@ def test_a_crash_in_training_shows_the_scripts_own_error(tmp_path, processes):
     ("code", "config", "options", "said"),
     [
         ("Trainer = type('Idle', (GRPOTrainer,), {'train': lambda self: None})", {}, {}, "never trained"),
-        ("from trl import RLOOConfig as GRPOConfig, RLOOTrainer as Trainer", {}, {}, "trains with RLOOTrainer"),
+        (ANOTHER_TRAINER, {}, {}, "trains with SFTTrainer"),
         ("rows = rows[:1]", {}, {}, "would never train"),
         ("import sys; sys.modules['comet_ml'] = None", {"report_to": "comet_ml"}, {}, "could not start with report_to"),
         (RESUMING.format("True"), {}, {}, "output, where there is no whole checkpoint"),

@@ -6,7 +6,7 @@ import pytest
 
 from rlqual.faults.bench import Bench
 from rlqual.faults.catalogue import catalogue
-from tests.check.support import OFFLINE, WARM_SERVER, replaying_as, warm
+from tests.check.support import OFFLINE, replaying_as, warm
 from tests.support.runs import shared_launcher
 from tests.support.shallow import shallow_model
 from tests.support.shared import made_once
@@ -39,7 +39,7 @@ class SharedBench(Bench):
 
     def _check(self, entry, out, *flags):
         def fill(folder):
-            with mock.patch.dict(os.environ, OFFLINE), replaying_as([WARM_SERVER]):
+            with mock.patch.dict(os.environ, OFFLINE), replaying_as(warm()):
                 (folder / "run.pickle").write_bytes(pickle.dumps(Bench._check(self, entry, folder / "run", *flags)))
 
         return pickle.loads((made_once("".join(["job-", entry.id, *flags]), fill) / "run.pickle").read_bytes())

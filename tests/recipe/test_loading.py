@@ -44,7 +44,7 @@ def rates(recipe):
 
 def test_smoke_is_the_defaults_with_a_looped_arm():
     grpo, rltt = load_recipe("smoke").arms.values()
-    assert grpo == Arm()
+    assert grpo == Arm(training=replace(Arm().training, micro_batch=8))
     assert rltt == replace(grpo, model=replace(grpo.model, loops=4), objective=replace(grpo.objective, name="rltt"))
 
 

@@ -22,7 +22,7 @@ from rlqual.evidence.records import Outcome
 from rlqual.evidence.snapshots import Architecture
 from rlqual.models.stock import build
 from rlqual.tensors.shards import TensorSource
-from tests.check.support import WARM_SERVER, replaying_as, run_plainly
+from tests.check.support import replaying_as, run_plainly, warm
 from tests.replay.support import check_loop
 from tests.support.cli import rlqual
 from tests.support.runs import shared_key
@@ -60,12 +60,12 @@ def written(folder):
     versions = {}
     for path in folder.glob("checkpoints/.snapshots/script/continuous/rank-*/weights-*"):
         with safe_open(path, "pt") as file:
-            versions.setdefault(int(path.name.split("-")[1]), set()).update(file.keys())
+            versions.setdefault(int(path.name.split("-")[1]), set()).update(key.split()[0] for key in file.keys())  # noqa: SIM118
     return versions
 
 
 def replay(folder, *flags):
-    with replaying_as([WARM_SERVER]):
+    with replaying_as(warm()):
         return rlqual("replay", folder, "--json", "--key", shared_key().path, *flags)
 
 

@@ -129,7 +129,7 @@ def _described(name: str, function: Any) -> str:
     with suppress(OSError, TypeError, ValueError):
         source = inspect.getsource(inner if inspect.isroutine(inner) else type(inner))
         bound = getattr(function, "keywords", {}) | dict(enumerate(getattr(function, "args", ())))
-        bound |= inspect.getclosurevars(inner).nonlocals if inspect.isroutine(inner) else vars(inner)
+        bound.update(inspect.getclosurevars(inner).nonlocals if inspect.isroutine(inner) else vars(inner))
         plain = {str(key): value for key, value in bound.items() if isinstance(value, str | int | float)}
         text = redact(source) + repr(Redactor(of_setting("", plain)).setting("", plain))
         return f"{name} ({hashlib.sha256(text.encode()).hexdigest()[:8]})"

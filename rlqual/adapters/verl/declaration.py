@@ -139,7 +139,7 @@ def _sampling(trainer: Any) -> DeclaredSampling:
     stops = token_list(trainer.tokenizer.eos_token_id)
     for stored in (GenerationConfig, AutoConfig):
         with suppress(OSError, ValueError, AttributeError):
-            stops += token_list(stored.from_pretrained(model.path, local_files_only=True).eos_token_id)  # type: ignore[attr-defined]
+            stops += token_list(stored.from_pretrained(model.path, local_files_only=True).eos_token_id)
             break
     is_read = bool((trainer.config.algorithm.get("rollout_correction") or {}).get("rollout_is"))
     return DeclaredSampling(

@@ -41,7 +41,7 @@ def call(actor: Any, method: str, *arguments: Any) -> None:
 
 def _await_offloading() -> None:
     """verl copies weights and moments to the host without waiting for them to arrive."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 

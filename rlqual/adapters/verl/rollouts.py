@@ -94,8 +94,8 @@ class Assembler:
         )
         if row is None:
             reward = None if episode.error or episode.reward is None else float(np.float32(episode.reward))
-            why = {"error": redact(episode.error)[:300], "is_spare": self._declared.data.drops_flat_groups}
-            return replace(sample, reward=reward, reference_gaps=floats([]), **why)
+            error, is_spare = redact(episode.error)[:300], self._declared.data.drops_flat_groups
+            return replace(sample, reward=reward, reference_gaps=floats([]), error=error, is_spare=is_spare)
         kept = row["response_mask"].astype(bool)
         if self._declared.objective.kl_in_reward and "ref_log_prob" in row:
             sample = replace(sample, reference_gaps=floats(row["old_log_probs"] - row["ref_log_prob"])[kept])
