@@ -18,12 +18,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 THE_JOBS = ("trl.", "transformers.trainer", "transformers.generation.", "transformers.models.", "torch.optim.")
 INTERVAL = 0.002
+ENTERING = 4  # bytes of bytecode
 
 
 def owner(frame: FrameType | None) -> str:
     """Whose work it is, by the innermost caller that is no mere library."""
     ours = []
-    if frame is not None and frame.f_lineno == frame.f_code.co_firstlineno:
+    if frame is not None and frame.f_lineno == frame.f_code.co_firstlineno and frame.f_lasti <= ENTERING:
         frame = frame.f_back  # a hook that is only being entered: the time went to the native call before it
     while frame is not None:
         module = frame.f_globals.get("__name__", "")

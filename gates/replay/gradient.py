@@ -21,7 +21,7 @@ from rlqual.gates.replay import hypotheses, passes
 from rlqual.gates.replay.allowance import lacking_replay, note_trust, suspects, was_replayed
 from rlqual.gates.replay.hypotheses import Fit, Hypothesis, fit_gradient, fit_slopes, normalisers
 from rlqual.gates.replay.undeclared import settings_behind_gradient, settings_behind_slopes
-from rlqual.reference.slopes import tokens_of
+from rlqual.reference.slopes import tokens_of, with_wider_clips
 from rlqual.reference.tolerances import USELESS_RESIDUAL, epsilon, scale_tolerance
 
 LARGEST_KL_SHARE = 0.3  # of the slopes, in a job's first updates
@@ -36,6 +36,7 @@ class _Exercised:
     replayed: list[int] = field(default_factory=list)  # updates with a signal whose gradient was compared
     with_signal: list[int] = field(default_factory=list)  # updates of the continuous phase
     ratios: list[float] = field(default_factory=list)  # each update's least and greatest, of tokens with an advantage
+    passed_a_clip: bool = False
     accumulated: bool = False
     sampler_mismatch: float = 0.0
     dropped_off_policy: bool = False
@@ -50,7 +51,10 @@ class _Exercised:
             self.with_signal.append(batch.step.index)
         ratios = batch.ratios[batch.credited]  # their slopes were checked, replayed or not
         self.ratios += [float(ratios.min()), float(ratios.max())]
-        if (objective := batch.declared.objective).off_policy_threshold is not None and batch.weights is not None:
+        objective = batch.declared.objective
+        wide = with_wider_clips(objective, 2 * batch.loss_epsilon)
+        self.passed_a_clip |= bool(ratios.min() < 1 - wide.clip_low or ratios.max() > 1 + wide.clip_high)
+        if objective.off_policy_threshold is not None and batch.weights is not None:
             unmasked = replace(objective, off_policy_threshold=None)
             masked, whole = (batch.expected_slopes(batch.weights, own) for own in (objective, unmasked))
             self.dropped_off_policy |= not np.array_equal(masked, whole)
@@ -341,6 +345,8 @@ def _note_idle_ratios(case: Case, seen: _Exercised) -> None:
             case.did_not_arise("the clipped ratio: every update is on-policy")
         elif objective.name == "grpo" and 1 - objective.clip_low <= least and greatest <= 1 + objective.clip_high:
             case.did_not_arise("the clip's bounds: no ratio reached them")
+        elif objective.name == "grpo" and not seen.passed_a_clip:
+            case.did_not_arise("the clip's bounds: no ratio passed them by more than the loss's rounding")
     if objective.off_policy_threshold is not None and not seen.dropped_off_policy:
         case.did_not_arise("the off-policy mask: no row drifted so far")
     if _corrects_for_the_sampler(objective) and seen.sampler_mismatch < VISIBLE_MISMATCH:

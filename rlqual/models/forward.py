@@ -13,7 +13,6 @@ if TYPE_CHECKING:  # it needs transformers, which a plain loop may lack
 
 # Every layer is full causal attention that honours a 4D mask and position ids, and the logits are the head's output.
 PLAIN_ATTENTION = ("gpt2", "hrm_text", "llama", "mistral", "olmo2", "ouro", "qwen2", "qwen3", "smollm3")
-ROWS_AT_ONCE = 16  # of logits, so that their temporaries stay in the cache
 
 
 @dataclass(frozen=True)
@@ -86,10 +85,15 @@ def as_index(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.long)
 
 
+def rows_at_once(logits: Tensor) -> int:
+    """On a CPU their temporaries stay in the cache, and on a GPU the launches are few."""
+    return 16 if logits.is_cpu else 256
+
+
 def token_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """`logits` is [..., token, vocabulary] and `tokens` is [token]."""
-    pieces = []
-    for rows, drawn in zip(logits.split(ROWS_AT_ONCE, -2), tokens.to(logits.device).split(ROWS_AT_ONCE), strict=True):
+    pieces, size = [], rows_at_once(logits)
+    for rows, drawn in zip(logits.split(size, -2), tokens.to(logits.device).split(size), strict=True):
         logprobs = (rows.float() / temperature).log_softmax(-1)
         pieces.append(logprobs[..., torch.arange(len(drawn), device=drawn.device), drawn])
     return torch.cat(pieces, -1)

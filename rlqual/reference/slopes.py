@@ -46,7 +46,7 @@ def clipped_as_recorded(
         return slopes
     recorded, reward, kl = _unit(segment.slopes.sum(axis=0)), slopes.reward, (objective.kl_beta or 0.0) * slopes.kl
     for margin in (2 * epsilon, -2 * epsilon):
-        other = row_slopes(segment, sample, _with_wider_clips(objective, margin)).reward
+        other = row_slopes(segment, sample, with_wider_clips(objective, margin)).reward
         crossing = np.flatnonzero((other == 0) != (slopes.reward == 0))
         for together in crossing if objective.ratio_level == "token" else [crossing]:
             flipped = reward.copy()
@@ -55,7 +55,7 @@ def clipped_as_recorded(
     return replace(slopes, reward=reward)
 
 
-def _with_wider_clips(objective: DeclaredObjective, share: float) -> DeclaredObjective:
+def with_wider_clips(objective: DeclaredObjective, share: float) -> DeclaredObjective:
     low, high = max(0.0, objective.clip_low + share), max(0.0, (1 + objective.clip_high) * (1 + share) - 1)
     dual = objective.dual_clip and objective.dual_clip * (1 + share)
     return replace(objective, clip_low=low, clip_high=high, dual_clip=dual)

@@ -14,7 +14,7 @@ from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.replays import ReplayedRow, ReplayedUpdate
 from rlqual.evidence.snapshots import DropoutDraw
 from rlqual.evidence.trajectories import Segment, Trajectory
-from rlqual.models.forward import ROWS_AT_ONCE, LoopOutputs, as_index, forward_any, loop_mix, token_logprobs
+from rlqual.models.forward import LoopOutputs, as_index, forward_any, loop_mix, rows_at_once, token_logprobs
 from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
 from rlqual.reference import token_loss
 from rlqual.reference.slopes import RowSlopes, advantage_of, clipped_as_recorded, loss_epsilon, with_logprobs
@@ -268,7 +268,8 @@ class _Replay:
 
 
 def _entropies(logits: Tensor, temperature: float) -> Tensor:
-    pieces = ((rows.float() / temperature).log_softmax(-1).clamp(min=-1e4) for rows in logits.split(ROWS_AT_ONCE))
+    slices = logits.split(rows_at_once(logits))
+    pieces = ((rows.float() / temperature).log_softmax(-1).clamp(min=-1e4) for rows in slices)
     return torch.cat([-(logprobs.exp() * logprobs).sum(-1) for logprobs in pieces])
 
 

@@ -12,7 +12,7 @@ from rlqual.evidence.arrays import Floats, floats, integers
 from rlqual.evidence.declaration import Declaration, DeclaredSampling
 from rlqual.evidence.replays import ReplayedRollout, ReplayedSample
 from rlqual.evidence.trajectories import Trajectory
-from rlqual.models.forward import ROWS_AT_ONCE, as_index, token_logprobs
+from rlqual.models.forward import as_index, rows_at_once, token_logprobs
 from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
 from rlqual.reference.filters import Filtered, filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
@@ -103,10 +103,10 @@ def _with_rivals(
 
 def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slack: float) -> ReplayedSample:
     tokens, suppressed = as_index(sample.tokens[sample.sampled]), as_index(sampling.suppressed_tokens)
-    top_k, top_p, min_p = sampling.top_k, sampling.top_p, sampling.min_p
+    top_k, top_p, min_p, size = sampling.top_k, sampling.top_p, sampling.min_p, rows_at_once(logits)
 
     def tempered(dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows, drawn in zip(logits.split(ROWS_AT_ONCE), tokens.split(ROWS_AT_ONCE), strict=True):
+        for rows, drawn in zip(logits.split(size), tokens.split(size), strict=True):
             allowed = (rows.to(dtype) / sampling.temperature).index_fill_(1, suppressed.to(rows.device), -np.inf)
             yield allowed.log_softmax(-1), drawn.to(rows.device)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlqual.models.forward import ROWS_AT_ONCE, forward_loops, forward_states, has_plain_attention, unwrapped
+from rlqual.models.forward import forward_loops, forward_states, has_plain_attention, rows_at_once, unwrapped
 from rlqual.models.kernels import fast_linears
 from rlqual.trainer.batches import PaddedBatch, cheapest_layout, padded_layout
 from rlqual.trainer.devices import precision
@@ -146,7 +146,7 @@ class _Picked(torch.autograd.Function):
 
 
 def _slices(values: Tensor) -> tuple[Tensor, ...]:
-    return tuple(values.flatten(0, 1).split(ROWS_AT_ONCE if values.is_cpu else 2**12))
+    return tuple(values.flatten(0, 1).split(rows_at_once(values)))
 
 
 def _over_support(picked: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:

@@ -64,6 +64,13 @@ def test_what_had_no_effect_is_listed(tmp_path, gate, words, idle, active):
     assert [words in " ".join(result.not_exercised) for result in results] == [True, False]
 
 
+def test_a_clip_within_the_losss_rounding_is_listed(tmp_path, monkeypatch):
+    narrow = {"training": REUSED, "optimizer": {"lr": 1e-6}, "objective": {"clip_low": 1e-5, "clip_high": 1e-5}}
+    assert "clip's bounds" not in str(judged(tmp_path / "wide", "gradient-replay", **narrow).not_exercised)
+    monkeypatch.setattr("rlqual.gates.objective.loss_epsilon", lambda _: 2**-7)
+    assert "the loss's rounding" in str(judged(tmp_path / "16", "gradient-replay", **narrow).not_exercised)
+
+
 def test_a_lost_entropy_term_is_named(tmp_path):
     result = judged(tmp_path, "gradient-replay", "without_entropy", objective={"entropy_coef": 0.05})
     assert result.status is Status.FAIL

@@ -99,7 +99,7 @@ def test_a_healthy_job_qualifies(tmp_path, living_actors, name):
     keep(name, checked.folder)
     checked.assert_healthy()
     assert verify(checked.folder, [shared_key().public_path]).accepted
-    pins = (checked.folder / "pins.json").read_text()
+    pins = (checked.folder / "evidence/script/pins.json").read_text()
     assert all(file in pins for file in ("train.parquet", "val.parquet", "reward.py"))
     assert ("pylatexenc" in pins) == (name == "lora")  # which only its reward imports
     assert checked.arm.continuous.workers[0].start.inputs.hashes["configuration"]
