@@ -11,7 +11,7 @@ from rlqual.capture.wrappers import unwrap_model
 from rlqual.evidence.declaration import DeclaredSampling
 from rlqual.evidence.records import Decode, Export, Scores
 from rlqual.models.forward import as_index, forward_any, token_logprobs
-from rlqual.models.rounding import NOISE_SEQUENCES, autocast, jittered, largest_gap
+from rlqual.models.rounding import NOISE_SEQUENCES, REPACKING, autocast, jittered, largest_gap
 from rlqual.reference.tolerances import EPSILON
 from rlqual.tensors.fingerprints import fingerprints
 from rlqual.tensors.generators import devices_of
@@ -104,6 +104,8 @@ def _evaluating(model: nn.Module, dtype: str | None) -> Iterator[None]:
 
         for module in model.modules():
             set_for_now(module, "training", False)
+            if REPACKING in vars(module):
+                set_for_now(module, REPACKING, False)
             if "_original_forward" in vars(module):  # accelerate wraps `forward` in autocast
                 set_for_now(module, "forward", vars(module)["_original_forward"])
         devices = devices_of(model)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 NOISE_SEQUENCES = 3
+# With this set, a 4-bit layer of bitsandbytes rewrites its weight for good in a pass outside training.
+REPACKING = "support_avx512bf16_for_cpu"
 
 _LOW_PRECISION = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _MATMUL = torch.backends.cuda.matmul

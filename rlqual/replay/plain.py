@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlqual.evidence.arrays import Integers
 from rlqual.models.forward import as_index, forward_any, is_transformers
-from rlqual.models.rounding import autocast, jittered, tf32
+from rlqual.models.rounding import REPACKING, autocast, jittered, tf32
 from rlqual.replay.taps import Taps
 from rlqual.tensors.generators import devices_of
 from rlqual.tensors.shards import stock_name
@@ -28,6 +28,8 @@ class PlainModel:
         self._allow_tf32 = allow_tf32
         self._dropping = [module for module in model.modules() if module.training]
         self._dequantised_to = {own: own.compute_dtype for own in model.modules() if "compute_dtype" in vars(own)}
+        for module in self._dequantised_to:
+            vars(module)[REPACKING] = False
 
     @contextmanager
     def running(
