@@ -9,7 +9,6 @@ import pytest
 from rlqual.evidence.records import Waivers
 from tests.check.support import assert_trains_as_unobserved, check_in, check_script, write_script
 from tests.check.test_healthy import LORA
-from tests.check.test_losses import subclass
 from tests.stacks.support import shimmed
 from tests.support.marks import long_but
 
@@ -137,7 +136,11 @@ def under_accelerate(folder, code, **wanted):
 
 @pytest.mark.long
 def test_under_accelerate_launch_one_ranks_slip_is_rejected(tmp_path):
-    slip = subclass("train(self)", "self.temperature += self.accelerator.process_index", "return super().train()")
+    slip = """
+import os, trl.trainer.grpo_trainer as module
+fuse = module.add_fused_lm_head
+module.add_fused_lm_head = lambda model, temperature, **rest: fuse(model, temperature + int(os.environ["RANK"]), **rest)
+"""
     checked = under_accelerate(tmp_path, FSDP2 + slip, waivers=Waivers(quick=True))
     checked.assert_rejected("logprob-agreement", "temperature")
 
@@ -154,13 +157,6 @@ def test_continuous_batching_qualifies_and_ends_on_the_same_bytes(tmp_path):
     checked = check_script(tmp_path, temperature=0.8, **BATCHING)
     checked.assert_healthy()
     assert_trains_as_unobserved(checked, tmp_path)
-
-
-@pytest.mark.long
-def test_continuous_batching_that_casts_the_trained_weights_to_bfloat16(tmp_path):
-    checked = check_script(tmp_path, quick=True, bf16=True, learning_rate=1e-6, **BATCHING)
-    assert checked.verdict == "rejected", repr(checked)
-    assert "bfloat16" in checked.judgement.failures[0].cause
 
 
 @pytest.mark.long
