@@ -124,7 +124,7 @@ def merge_ranks(files: list[TrainFile], drawn: int | None) -> TrainedRollout:
                 raise Unreadable(
                     f"sample {_name(sample)} is repeated in one batch. Check how it is divided among ranks"
                 )
-            copies[seen[key], *key].append((file, sample))
+            copies[(seen[key], *key)].append((file, sample))
     merged = TrainedRollout([], next((file.raw_rewards for file in files if file.raw_rewards is not None), None))
     for own in copies.values():
         merged.samples.append(_merge(own, merged.unjoined))
