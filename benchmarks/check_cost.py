@@ -64,7 +64,6 @@ def measure(folder: Path, model: str, new_tokens: int) -> tuple[dict[str, float]
         "plain_seconds": plain_seconds,
         "replay_seconds": json.loads(next(job.glob("run/**/continuous/replay/outcome.json")).read_text())["seconds"],
         "updates": 2 * last,
-        "parameters": arm.declared.model.trainable_parameters or 0,
         "update_seconds": (own + spent.total()) / (2 * last),
         "plain_update_seconds": sum(one["seconds"]["job"] for one in plain) / (2 * last),
         "peak_gb": peak / 1e9,
