@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from rlqual.capture.micro_batch import MicroBatch
 from rlqual.errors import RlqualError
 from rlqual.models.forward import loop_mix
-from rlqual.tensors.memory import release_freed_memory
 from rlqual.tensors.shards import reshard
 from rlqual.trainer.batches import PaddedBatch, filler_batch
 from rlqual.trainer.losses import Count, LossInputs
@@ -26,7 +25,6 @@ def run_update(worker: Worker, parts: Parts) -> str:
     place = worker.updates_done % per_rollout
     if worker.batch is None:
         worker.batch = _next_batch(worker, parts)
-        release_freed_memory()  # the sampler's
         _keep_old_logprobs(worker, parts, worker.batch, range(1, per_rollout))
     rollout = worker.batch
     batches = _micro_batches(worker, parts, rollout, place)

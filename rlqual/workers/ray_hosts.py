@@ -24,7 +24,7 @@ Crew = tuple[Assignment, list[Any]]  # the trainers by rank, then their samplers
 _Actor: Any = ray.remote(num_cpus=0, max_restarts=0)(Worker)
 _OTHER_NODE_SECONDS = 10.0
 _MOST_THREADS = 8  # on a cluster, where CPUs are reserved
-_BRIEF_BELOW = 10**7  # trained parameters; a longer phase has more use for the memory of an actor that waits
+_BRIEF_BELOW = 10**7  # trained parameters; a longer phase gives the next one's actor time enough
 
 
 class Embedded:
@@ -59,11 +59,8 @@ class Embedded:
         count = process_count(assignment.job.arm)
         actors = [self._waiting.pop(0) if self._waiting else _Actor.remote() for _ in range(count)]
         self._expected = self._expected[1:]
-        if (assignment.job.declared.model.trainable_parameters or 0) < _BRIEF_BELOW:
-            self._start_ahead(phases=2 if count == 1 else 1)
-        else:
-            dismiss(self._waiting)
-            self._waiting = []
+        is_brief = count == 1 and (assignment.job.declared.model.trainable_parameters or 0) < _BRIEF_BELOW
+        self._start_ahead(phases=2 if is_brief else 1)
         try:
             yield assignment, actors
         finally:
