@@ -1,11 +1,12 @@
 """The built-in trainer on SmolLM2 in this process, with no Ray and no replay, for the benchmarks to time."""
 
-import resource
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
+from rlqual.capture.readback import peak_memory
 from rlqual.evidence.layout import RunFolder
 from rlqual.packets import load_packet, locate_packet
 from rlqual.recipe.loading import load_recipe
@@ -24,7 +25,6 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def narrow_model(folder: Path) -> str:
     """Random weights under SmolLM2's vocabulary: a CPU decodes 1,024 tokens in seconds, and it hardly ever stops."""
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     sizes = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3, "num_key_value_heads": 1}
@@ -51,8 +51,5 @@ def ready_worker(folder: Path, overrides: Sequence[str], device: str, parts: str
 
 
 def peak_bytes(device: str) -> int:
-    if device != "cpu":
-        import torch
-
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peaks = peak_memory(torch.device(device))
+    return int(peaks.get("peak_gpu_memory_bytes", peaks["peak_memory_bytes"]))

@@ -19,6 +19,7 @@ _HOLDERS = {
     "reward": "the scorer has",
 }
 _MEANINGS = {"optimizer.eps": " (Adam's epsilon)", "reward.shaping": " (the length reward)"}
+_STOPS = ("sampling.stop_tokens", "sampling.stop_strings")
 # Found though not declared, these change what is trained on, and are often a library's default or a slip.
 _SUSPECT = (
     *("sampling.top_k", "sampling.top_p", "sampling.other_filters", "sampling.suppressed_tokens", "model.dropout"),
@@ -33,6 +34,7 @@ def effective_config(case: Case) -> None:
         with case.check(key):
             cause = f"{key} is set, but the trainer never reads it"
             raise Failed(Place("continuous", 0, "the configuration"), cause, f"Set {instead} instead.")
+    met_by_turns = {key for key in _STOPS if has_turns(case) and set(settings[key] or []) <= _stops_used(case, key)}
     for place, key, live, expected in _readings(case, settings):
         seen.add(key)
         if key in declared.inferred or declared.omits(key) or (expected is None and key not in NONE_MEANS_OFF):
@@ -40,7 +42,7 @@ def effective_config(case: Case) -> None:
             continue
         compared.add(key)
         with case.check(key):
-            _compare(case, place, key, live, expected)
+            _compare(case, place, key, expected if key in met_by_turns else live, expected)
     with case.check("dropout"):
         _require_lasting_dropout(case)
     for key in declared.inferred:
@@ -60,11 +62,15 @@ def _compare(case: Case, place: Place, key: str, live: Any, expected: Any) -> No
         return
     if key == "sampling.max_new_tokens" and live < expected and has_turns(case):
         return  # a turn's share of the whole completion
-    if key in ("sampling.stop_tokens", "sampling.stop_strings") and has_turns(case):
-        return  # a turn ends where it calls a tool
     holder = _HOLDERS.get(key.partition(".")[0], "the live optimizer has")
     advice = "Follow the setting from the configuration to this object: a default or a stored value overrides it."
     raise Failed(place, f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}", advice, key)
+
+
+def _stops_used(case: Case, key: str) -> set[Any]:
+    """By any call of the sampler. Each turn may have its own, as one ends where it calls a tool."""
+    reports = (rollout.sampler for worker in case.arm.workers for rollout in worker.rollouts.values())
+    return {stop for report in filter(None, reports) for call in report.calls for stop in call.settings.get(key) or []}
 
 
 def _require_lasting_dropout(case: Case) -> None:

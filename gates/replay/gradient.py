@@ -52,7 +52,7 @@ class _Exercised:
         ratios = batch.ratios[batch.credited]  # their slopes were checked, replayed or not
         self.ratios += [float(ratios.min()), float(ratios.max())]
         objective = batch.declared.objective
-        wide = with_wider_clips(objective, 2 * batch.loss_epsilon)
+        wide = with_wider_clips(objective, batch.loss_epsilon)
         self.passed_a_clip |= bool(ratios.min() < 1 - wide.clip_low or ratios.max() > 1 + wide.clip_high)
         if objective.off_policy_threshold is not None and batch.weights is not None:
             unmasked = replace(objective, off_policy_threshold=None)

@@ -16,6 +16,8 @@ TOLERANCE = 1e-6  # relative to the batch's largest reward, which may have passe
 # Likewise for a reward model, which is given one row at a time, and rounds otherwise than in a batch.
 MODEL_TOLERANCE, NARROW_MODEL_TOLERANCE = 2e-3, 0.1
 
+_OUTSIDE_STATE = "It may read what an environment keeps outside its object, which later episodes have changed"
+
 Rewards = Sequence[float | None]
 
 
@@ -41,7 +43,7 @@ def reward_replay(case: Case) -> None:
     for phase in case.arm.phases:
         for batch in (batch for batch in phase.batches if not batch.shares[0].flattened):
             case.cover("completions", recorded=len(batch.samples))
-            with case.check("scores"), _unless_state_is_lost(case):
+            with case.check("scores"):
                 replayed = _replayed(phase, batch)
                 samples = [sample for own in batch.samples_by_rank for sample in own]
                 if any(sample.error for sample in samples):
@@ -51,7 +53,8 @@ def reward_replay(case: Case) -> None:
                 if declared.trainer == LOOP and _is_unshaped(samples, replayed):
                     case.did_not_arise("the loop's shaping: `reward` gives the reward before it")
                     samples = [replace(sample, reward=sample.raw_reward) for sample in samples]
-                _check(batch, samples, replayed, tolerance)
+                with _unless_state_is_lost(replayed, _changed_functions(samples, replayed, tolerance)):
+                    _check(batch, samples, replayed, tolerance)
                 case.count("completions", len(batch.samples))
                 case.cover("completions", compared=len(batch.samples))
     if not all(math.isfinite(reward or 0) for reward in recorded):
@@ -63,12 +66,12 @@ def reward_replay(case: Case) -> None:
 
 
 @contextmanager
-def _unless_state_is_lost(case: Case) -> Iterator[None]:
+def _unless_state_is_lost(replayed: Rescored, differing: list[str]) -> Iterator[None]:
     try:
         yield
     except Failed as mismatch:
-        if doubt := case.declared.unsaved.get("environments"):
-            raise Unmeasured(f"{mismatch.cause}. {doubt}") from mismatch
+        if (names := {*replayed.unsteady, *differing}) and names <= set(replayed.reading_environments):
+            raise Unmeasured(f"{mismatch.cause}. {_OUTSIDE_STATE}") from mismatch
         raise
 
 
@@ -86,7 +89,8 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
     for rescored in found:
         if rescored.error:
             cause = f"scored again, the reward raises an error that the trainer did not report ({rescored.error[:300]})"
-            raise Failed(batch, cause, "Let a reward's errors surface, or return None; never turn them into 0.")
+            with _unless_state_is_lost(rescored, []):
+                raise Failed(batch, cause, "Let a reward's errors surface, or return None; never turn them into 0.")
     return Rescored(
         batch.index,
         first=[reward for rescored in found for reward in rescored.first],
@@ -95,6 +99,7 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
         with_prompt=[reward for rescored in found for reward in rescored.with_prompt or rescored.first],
         functions={name: [one for own in found for one in own.functions.get(name, [])] for name in found[0].functions},
         unsteady=sorted({name for rescored in found for name in rescored.unsteady}),
+        reading_environments=sorted({name for rescored in found for name in rescored.reading_environments}),
     )
 
 

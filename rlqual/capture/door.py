@@ -266,7 +266,7 @@ class Capture:
         self._backward.close()
         self._step_hook.remove()
         files = {path.name: sha256_file(path) for path in sorted(self._folder.path.glob("[a-z]*"))}
-        usage = {**(usage or {}), **readback.peak_memory(self.model)}
+        usage = {**(usage or {}), **readback.peak_memory(next(self.model.parameters()).device)}
         if self._plan and self._plan.snapshots.own_model and self._plan.snapshots.versions:
             from_every_rank(None)  # their records are written
             if self.rank == 0:

@@ -34,10 +34,10 @@ def device_name(model: nn.Module) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
-def peak_memory(model: nn.Module) -> dict[str, float]:
+def peak_memory(device: torch.device) -> dict[str, float]:
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"peak_memory_bytes": float(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)}
-    if (device := next(model.parameters()).device).type == "cuda":
+    if device.type == "cuda":
         peaks["peak_gpu_memory_bytes"] = float(torch.cuda.max_memory_allocated(device))
     return peaks
 

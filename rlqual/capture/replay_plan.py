@@ -13,7 +13,7 @@ from rlqual.evidence.declaration import Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.records import ReplayOrder, Rollout
 from rlqual.evidence.snapshots import DropoutDraw
-from rlqual.replay.phase import SMALL_MODEL
+from rlqual.replay import SMALL_MODEL
 from rlqual.tensors.ranks import from_every_rank
 from rlqual.tensors.shards import TensorSource
 

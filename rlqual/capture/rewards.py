@@ -1,7 +1,7 @@
 """Scores recorded completions again, function by function, where the reward lives."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -34,6 +34,7 @@ class Scorer(Protocol):
 
     functions: Mapping[str, Any]  # by name
     tokenizer: Any  # None: only token ids can be tried
+    reading_environments: Collection[str] = ()  # the functions that have done so
 
     def row(self, rollout: int, sample: Trajectory) -> Any: ...
 
@@ -49,10 +50,13 @@ def is_the_rewards_error(error: Exception) -> bool:
 
 def replay_rewards(scorer: Scorer, rollouts: Mapping[int, Sequence[Trajectory]]) -> ReplayedRewards:
     """The last rollout goes first, so a reward that counts its calls gives itself away."""
-    return ReplayedRewards([_rescore_rollout(scorer, *pair) for pair in reversed(list(rollouts.items()))][::-1])
+    rescored = [_rescore_rollout(scorer, *pair) for pair in reversed(list(rollouts.items()))][::-1]
+    return ReplayedRewards([replace(one, reading_environments=sorted(scorer.reading_environments)) for one in rescored])
 
 
 def _rescore_rollout(scorer: Scorer, index: int, drawn: Sequence[Trajectory]) -> Rescored:
+    called: list[str] = []
+
     def shuffled_call(samples: Sequence[Trajectory], seed: int) -> tuple[dict[str, Scores], Scores, Scores]:
         order = _shuffled_within_and_between_groups(samples, random.Random(seed))
         candidates, back = (
@@ -61,6 +65,7 @@ def _rescore_rollout(scorer: Scorer, index: int, drawn: Sequence[Trajectory]) ->
         )
         by_function = {}
         for name in scorer.functions:
+            called.append(name)
             scores = scorer.score(name, [candidates[place] for place in order]) if samples else []
             by_function[name] = [scores[place] for place in back]
         rewards = [scorer.combine(one, [own[at] for own in by_function.values()]) for at, one in enumerate(candidates)]
@@ -71,7 +76,7 @@ def _rescore_rollout(scorer: Scorer, index: int, drawn: Sequence[Trajectory]) ->
     except Exception as error:  # the user's code, which may raise anything
         if not is_the_rewards_error(error):
             raise
-        return Rescored(index, [], [], [], error=redact(f"{type(error).__name__}: {error}"))
+        return Rescored(index, [], [], [], error=redact(f"{type(error).__name__}: {error}"), unsteady=called[-1:])
     unsteady = [name for name in functions if repr(functions[name]) != repr(again[name])]
     rescored = Rescored(index, first, second, shaped, functions=functions, unsteady=unsteady)
     if rescored.shaped == [sample.reward for sample in drawn]:

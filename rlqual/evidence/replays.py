@@ -83,7 +83,8 @@ class Rescored:
     with_prompt: list[float | None] | None = None  # of prompt and completion together; tried on a mismatch
     error: str = ""
     functions: dict[str, list[float | None]] = field(default_factory=dict)  # of the first time, by name
-    unsteady: list[str] = field(default_factory=list)  # the functions that gave other scores the second time
+    unsteady: list[str] = field(default_factory=list)  # the functions that gave other scores the second time, or raised
+    reading_environments: list[str] = field(default_factory=list)  # functions, whose scores may rest on lost state
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,10 @@ def finally_do(action: Callable[[], None]) -> None:
 
 
 def note_imports(but: Collection[str] = ()) -> None:
-    """The interpreter that trains, and what it has imported so far."""
+    """The interpreter that trains, and what it has imported so far. It costs nothing while that stays the same."""
+    if _watcher is None or _watcher.imported == (imported := (len(sys.modules), len(sys.path))):
+        return
+    _watcher.imported = imported
     note("python", sys.executable)
     for folder in sys.path:
         note("path", os.path.abspath(folder))
@@ -89,6 +92,7 @@ class _Watcher:
     def __init__(self, journal: Journal, keeper: Keeper | None, is_training: Callable[[], bool]) -> None:
         self.journal, self._keeper, self._is_training = journal, keeper, is_training
         self._thread, self.ending = threading.local(), False
+        self.imported = 0, 0  # modules and folders to look in, when they were last noted
         self._events: dict[str, Callable[..., None]] = {
             "open": self._open,
             "os.listdir": self._list,

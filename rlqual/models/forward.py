@@ -27,6 +27,11 @@ def unwrapped(model: nn.Module) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
 
 
+def own_class(model: nn.Module) -> Any:
+    """FSDP2 puts a class of its own in front."""
+    return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
+
+
 def is_transformers(model: nn.Module) -> bool:
     """Any other model takes token ids alone, and returns logits."""
     return hasattr(model, "config") and hasattr(unwrapped(model), "get_output_embeddings")

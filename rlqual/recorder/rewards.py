@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rlqual.capture.rewards import Candidate, Scores
+from rlqual.capture.rewards import Candidate, Scorer, Scores
 from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.trajectories import Trajectory
 from rlqual.recorder import arguments
@@ -11,7 +11,7 @@ from rlqual.recorder import arguments
 Reward = Callable[[Any, list[int]], float | None]
 
 
-class LoopScorer:
+class LoopScorer(Scorer):
     def __init__(
         self,
         reward: Reward | Mapping[str, Reward],

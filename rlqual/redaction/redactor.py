@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -84,6 +84,11 @@ def redact_command(command: Sequence[str]) -> list[str]:
         name, value = sources.argument(previous, word)
         shown.append(word.removesuffix(value) + HIDDEN if names_secret(name, value) else redactor.text(word))
     return shown
+
+
+def redact_settings(settings: Mapping[str, Any]) -> Any:
+    """A secret that one of them names is hidden in the others too."""
+    return Redactor(sources.of_setting("", settings)).setting("", settings)
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -42,11 +42,11 @@ def clipped_as_recorded(
 ) -> RowSlopes:
     """A ratio within the loss's own rounding of a clip counts on the side that the recorded slopes show."""
     slopes = row_slopes(segment, sample, objective)
-    if segment.slopes is None or segment.old_logprobs is None or not len(segment.trained):
+    if segment.slopes is None or not len(segment.trained) or (tokens_of(segment, sample).ratio == 1).all():
         return slopes
     recorded, reward, kl = _unit(segment.slopes.sum(axis=0)), slopes.reward, (objective.kl_beta or 0.0) * slopes.kl
-    for margin in (2 * epsilon, -2 * epsilon):
-        other = row_slopes(segment, sample, with_wider_clips(objective, margin)).reward
+    for rounding in (epsilon, -epsilon):
+        other = row_slopes(segment, sample, with_wider_clips(objective, rounding)).reward
         crossing = np.flatnonzero((other == 0) != (slopes.reward == 0))
         for together in crossing if objective.ratio_level == "token" else [crossing]:
             flipped = reward.copy()
@@ -55,7 +55,9 @@ def clipped_as_recorded(
     return replace(slopes, reward=reward)
 
 
-def with_wider_clips(objective: DeclaredObjective, share: float) -> DeclaredObjective:
+def with_wider_clips(objective: DeclaredObjective, epsilon: float) -> DeclaredObjective:
+    """By as much as a loss whose dtype has this epsilon can move a ratio."""
+    share = 2 * epsilon
     low, high = max(0.0, objective.clip_low + share), max(0.0, (1 + objective.clip_high) * (1 + share) - 1)
     dual = objective.dual_clip and objective.dual_clip * (1 + share)
     return replace(objective, clip_low=low, clip_high=high, dual_clip=dual)

@@ -1,6 +1,8 @@
 """Each replayed row's own gradient, term by term, by a float32 backward pass."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,13 +24,15 @@ from rlqual.reference.tolerances import EPSILON, logprob_tolerance
 from rlqual.replay.plain import PlainModel
 from rlqual.replay.rivals import hidden_token
 from rlqual.replay.samples import within
-from rlqual.replay.taps import Taps
+from rlqual.replay.taps import RowsMixed, Taps
 from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
 from rlqual.tensors.generators import generators_sha256, set_generators
 
 ROUTED_NOISE_SEQUENCES = 16  # rounding sends a token to another expert only now and then
+STACKED_TOKENS = 256  # in one pass; below this, reading the weights takes longer than multiplying by them
 
-Work = Sequence[tuple[Segment, RowSlopes | None]]
+Row = tuple[Segment, RowSlopes | None]
+Work = Sequence[Row]
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ def trainer_temperature(plain: PlainModel, trained: TrainedRows, declared: Decla
         return None
     replay = _Replay(plain, trained, declared, {})
     with plain.running(**replay.how):
-        logits = torch.cat([outputs.logits[-1][place] for outputs, place in map(replay.forward, chosen)])
+        logits = torch.cat([replay.forward([one])[0].logits[-1] for one in chosen])
     tokens = np.concatenate([one.tokens[one.trained] for one in chosen])
     recorded = np.concatenate([one.logprobs for one in chosen if one.logprobs is not None])
     return fit_temperature(logits, tokens, recorded, declared.sampling.temperature)
@@ -158,28 +162,40 @@ class _Replay:
         return [found.logprobs for found in self.run([(one, None) for one in segments])]
 
     def run(self, work: Work, **how: Any) -> list[_Finding]:
+        keys = [self._key(*row) for row in work]
+        distinct = {key: row for key, row in zip(keys, work, strict=True) if len(row[0].trained)}
+        found: dict[object, _Finding] = {}
+        if self.plain.stacks_rows and not (how or self.trained.draws):
+            with suppress(RowsMixed):
+                for stack in _stacks(distinct):
+                    with self.plain.running(self.coordinates, rows=len(stack)) as taps:
+                        found.update(zip(stack, self._find([distinct[key] for key in stack], taps), strict=True))
         with self.plain.running(self.coordinates, **self.how | how) as taps:
-            return list(self._find(work, taps))
+            found |= {key: self._find([row], taps)[0] for key, row in distinct.items() if key not in found}
+        untrained = _Finding(ReplayedRow(floats([]), floats([])), np.zeros((3, self.width)))
+        return [found.get(key, untrained) for key in keys]
 
-    def _find(self, work: Work, taps: Taps) -> Iterator[_Finding]:
-        repeats: dict[object, _Finding] = {}
-        for segment, slopes in work:
-            if not len(segment.trained):
-                yield _Finding(ReplayedRow(floats([]), floats([])), np.zeros((3, self.width)))
-                continue
-            inputs = [segment.tokens, segment.trained, *((slopes.reward, slopes.kl) if slopes else ())]
-            has_own_support = self.objective.score_centering or self.objective.renormalised
-            is_unique = segment.micro_batch in self.trained.draws or has_own_support
-            key = id(segment) if is_unique else tuple(array.tobytes() for array in inputs)
-            if key not in repeats:
-                repeats[key] = self._one(segment, slopes, taps)
-            yield repeats[key]
+    def _key(self, segment: Segment, slopes: RowSlopes | None) -> object:
+        """Rows of one key give one finding."""
+        if segment.micro_batch in self.trained.draws or self.objective.score_centering or self.objective.renormalised:
+            return id(segment)
+        inputs = [segment.tokens, segment.trained, *((slopes.reward, slopes.kl) if slopes else ())]
+        return tuple(array.tobytes() for array in inputs)
 
-    def _one(self, segment: Segment, slopes: RowSlopes | None, taps: Taps) -> _Finding:
-        temperature, sample = self.sampling.temperature, self.trained.sample_of(segment)
-        outputs, place = self.forward(segment)
-        # Each [token, vocabulary]. Indexing a batch of one would cost a copy in the backward pass.
-        logits = [loop.squeeze(0) if len(loop) == 1 else loop[place] for loop in outputs.logits]
+    def _find(self, stack: Work, taps: Taps) -> list[_Finding]:
+        forwards = self.forward([segment for segment, _ in stack])
+        read = [self._read(*row, outputs) for row, outputs in zip(stack, forwards, strict=True)]
+        gradients = np.zeros((len(stack), 3, self.width))
+        for term in range(3):
+            if scalars := [terms[term] for _, terms in read if term in terms]:
+                gradients[:, term] = taps.gradient(torch.stack(scalars).sum()).numpy()
+        return [_Finding(seen, own) for (seen, _), own in zip(read, gradients, strict=True)]
+
+    def _read(
+        self, segment: Segment, slopes: RowSlopes | None, outputs: LoopOutputs
+    ) -> tuple[ReplayedRow, dict[int, Tensor]]:
+        """Its log-probabilities, and those terms of its loss that have a gradient, by their place in `_Finding`."""
+        temperature, sample, logits = self.sampling.temperature, self.trained.sample_of(segment), outputs.logits
         tokens = as_index(segment.tokens[segment.trained])
         by_loop = torch.stack([token_logprobs(loop, tokens, temperature) for loop in logits])
         unrenormalised = None
@@ -193,28 +209,30 @@ class _Replay:
         if segment.entropies is not None:
             seen = replace(seen, entropies=floats(_entropies(last.detach(), temperature).tolist()))
 
-        gradients = np.zeros((3, self.width))
+        terms: dict[int, Tensor] = {}
         if slopes is None:
-            return _Finding(seen, gradients)
+            return seen, terms
         advantage = advantage_of(segment, sample) or 0.0
         if advantage or slopes.reward.any():
-            credited = (self._loop_weights(outputs, place, by_loop) * by_loop).sum(0)
-            reward = (_like(slopes.reward, credited) * credited).sum()
+            credited = (self._loop_weights(outputs, by_loop) * by_loop).sum(0)
+            terms[0] = (_like(slopes.reward, credited) * credited).sum()
             if head is not None:
-                reward = reward + advantage * self._centering(last.float() / temperature, *head)
-            gradients[0] = taps.gradient(reward).numpy()
+                terms[0] = terms[0] + advantage * self._centering(last.float() / temperature, *head)
         if slopes.kl.any():
-            gradients[1] = taps.gradient((_like(slopes.kl, by_loop) * by_loop[-1]).sum()).numpy()
+            terms[1] = (_like(slopes.kl, by_loop) * by_loop[-1]).sum()
         if self.with_entropy:
-            gradients[2] = taps.gradient(_entropies(last, temperature).sum()).numpy()
-        return _Finding(seen, gradients)
+            terms[2] = _entropies(last, temperature).sum()
+        return seen, terms
 
-    def forward(self, segment: Segment) -> tuple[LoopOutputs, int]:
+    def forward(self, stack: Sequence[Segment]) -> list[LoopOutputs]:
+        """Of rows of one shape, each without the batch axis."""
+        segment = stack[0]
         predicting = as_index(segment.trained - 1)
         every_loop, draw = self.objective.name == "rltt", self.trained.draws.get(segment.micro_batch)
         model, devices = self.plain.model, self.plain.devices
         if draw is None:
-            return forward_any(model, as_index(segment.tokens)[None], predicting, every_loop), 0
+            tokens = as_index(np.stack([one.tokens for one in stack]))
+            return _by_row(forward_any(model, tokens, predicting, every_loop))
         if len(draw.generators) == len(devices):
             set_generators(devices, [torch.tensor(state, dtype=torch.uint8) for state in draw.generators])
         attended = as_index(draw.attention_mask)
@@ -223,7 +241,7 @@ class _Replay:
             layout = {"position_ids": as_index(draw.packed_positions)}
         outputs = forward_any(model, as_index(draw.input_ids), predicting + segment.column, every_loop, **layout)
         self.drew_alike &= generators_sha256(devices) == draw.generators_after
-        return outputs, segment.row
+        return [_by_row(outputs)[segment.row]]
 
     def _support(self, segment: Segment, sample: Trajectory | None) -> Tensor | None:
         """What the sampler's filter kept, where the trainer renormalises over that."""
@@ -253,18 +271,38 @@ class _Replay:
         )
         return (_like(coefficients, trainer) * trainer).sum()
 
-    def _loop_weights(self, outputs: LoopOutputs, place: int, by_loop: Tensor) -> Tensor:  # [loop, token or 1]
+    def _loop_weights(self, outputs: LoopOutputs, by_loop: Tensor) -> Tensor:  # [loop, token or 1]
         fixed = token_loss.fixed_loop_weights(self.objective, len(by_loop))
         if fixed is not None:
             return _like(fixed, by_loop)[:, None]
         if self.objective.loop_weights == "learned":
             return (_present(loop_mix(self.plain.model)).float() / self.objective.loop_tau).softmax(0)[:, None]
         weights, staying = [], torch.ones_like(by_loop[0])
-        for gate in _present(outputs.exit_gates)[:-1, place].float():
+        for gate in _present(outputs.exit_gates)[:-1].float():
             weights.append(staying * gate)
             staying = staying * (1 - gate)
         exits = torch.stack([*weights, staying])
         return exits.detach() if self.objective.detach_exit_pdf else exits
+
+
+def _stacks(rows: Mapping[object, Row]) -> Iterator[list[object]]:
+    """The keys of short rows that need no padding to run together, and the same backward passes."""
+    alike = defaultdict(list)
+    for key, (segment, slopes) in rows.items():
+        terms = slopes and (bool(slopes.reward.any()), bool(slopes.kl.any()))
+        alike[len(segment.tokens), segment.trained.tobytes(), terms].append(key)
+    for (length, *_), keys in alike.items():
+        size = max(1, STACKED_TOKENS // length)
+        yield from (stack for at in range(0, len(keys), size) if len(stack := keys[at : at + size]) > 1)
+
+
+def _by_row(outputs: LoopOutputs) -> list[LoopOutputs]:
+    # Unbinding a batch of one would cost a copy in the backward pass.
+    loops = [[loop.squeeze(0)] if len(loop) == 1 else loop.unbind() for loop in outputs.logits]
+    return [
+        LoopOutputs(list(logits), None if outputs.exit_gates is None else outputs.exit_gates[:, row])
+        for row, logits in enumerate(zip(*loops, strict=True))
+    ]
 
 
 def _entropies(logits: Tensor, temperature: float) -> Tensor:

@@ -22,14 +22,13 @@ from rlqual.evidence.reader import read_phase
 from rlqual.evidence.replays import Replay, ReplayedRollout
 from rlqual.evidence.snapshots import DropoutDraw, ModelRecord, SnapshotFolder
 from rlqual.files import package_versions, sha256_file
-from rlqual.models.forward import as_index
+from rlqual.models.forward import as_index, has_plain_attention
 from rlqual.reference.slopes import carries_signal, with_entropy_cutoffs
-from rlqual.replay import weights
+from rlqual.replay import SMALL_MODEL, weights
 from rlqual.replay.gradients import TrainedRows, replay_rows, trainer_temperature
 from rlqual.replay.plain import PlainModel
 from rlqual.replay.samples import replay_samples, score
 
-SMALL_MODEL = 5_000_000  # parameters; below this replay is cheap, and covers more
 SAMPLES_OF_A_SMALL_MODEL, SAMPLES_OF_A_LARGE_MODEL = 16, 6  # of one rollout on one worker
 
 
@@ -80,6 +79,7 @@ class _PhaseReplay:
         for stale in self.out.glob("rank-*"):
             shutil.rmtree(stale)
         self.plain, steps = plain, {step.index: step for step in self.phase.steps}
+        plain.stacks_rows = not is_own and has_plain_attention(plain.model)
         for version in self.order.versions:
             weights.advance(plain.model, self.record, self.snapshots, version, len(self.phase.workers))
             if version == self.order.versions[0]:

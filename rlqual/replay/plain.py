@@ -23,6 +23,7 @@ class PlainModel:
         self.weights = {stock_name(name): weight for name, weight in model.named_parameters()}
         self.is_routed = any("expert" in name for name in self.weights)
         self.takes_layout = is_transformers(model)
+        self.stacks_rows = False  # True for a stock class that is known to keep rows apart, along the first axis
         self.widens = True  # False for a trainer's own model whose kernels refuse float32
         self._used_as = {stock_name(name): getattr(torch, own) for name, own in (used_as or {}).items()}
         self._allow_tf32 = allow_tf32
@@ -39,6 +40,7 @@ class PlainModel:
         rounding: str | None = None,  # to this dtype, and with the trainer's own settings
         jitter: bool = False,
         dropout: bool = False,
+        rows: int = 1,
     ) -> Iterator[Taps]:
         """Gradients are on at the `coordinates`, if there are any."""
         rounding = rounding or (None if self.widens else self.dtype)
@@ -52,7 +54,8 @@ class PlainModel:
             vars(module)["compute_dtype"] = dtype if rounding else torch.float32
         for module in self._dropping:
             module.training = dropout
-        taps = Taps(self.weights, coordinates, quick=not rounding)  # so the two runs also differ in their kernels
+        # With rounding the kernels are torch's own, so that the two runs differ in those too.
+        taps = Taps(self.weights, coordinates, quick=not rounding, rows=rows)
         # In training mode a module may keep statistics in its buffers.
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()] if dropout else []
         with ExitStack() as stack:

@@ -133,6 +133,6 @@ def _replay(logits: Tensor, sample: Trajectory, sampling: DeclaredSampling, slac
 def _unfiltered(logprobs: Tensor, drawn: Tensor) -> list[Filtered]:
     """As `filter_token` without a filter, which needs no sorting."""
     own = logprobs.gather(1, drawn[:, None])
-    ranks = (logprobs - own).sign_().clamp_(min=0).nan_to_num_().mul_(logprobs.exp()).sum(1) + own[:, 0].exp() / 2
+    ranks = logprobs.exp().masked_fill_(logprobs <= own, 0.0).sum(1) + own[:, 0].exp() / 2
     pairs = zip(own[:, 0].tolist(), ranks.tolist(), strict=True)
     return [Filtered(logprob, logprob, logprob > -np.inf, min(1.0, rank)) for logprob, rank in pairs]

@@ -22,6 +22,10 @@ class Job:
     parts: str | None = None  # "module:name[:argument]", a factory of replaced parts; never set from a recipe
     snapshots: Path | None = None  # where they go, if this phase is to be replayed
 
+    @property
+    def last_update(self) -> int:
+        return self.arm.training.split_after if self.phase == "split" else self.arm.training.updates
+
     def for_replay(self) -> "Job":
         """One process replays all workers."""
         workers, sampling = replace(self.arm.workers, count=1, sharding="none"), replace(self.arm.sampling, lag=0)

@@ -90,7 +90,7 @@ def start_worker(
         sampler_has_own_weights=own_weights,
         data=parts.data_order([row.id for row in task.packet.train], arm.training.shuffle, arm.training.seed),
         generator=torch.Generator().manual_seed(arm.training.seed),
-        last_update=arm.training.split_after if job.phase == "split" else arm.training.updates,
+        last_update=job.last_update,
     )
     seed_everything(arm.training.seed + team.rank)
     inputs = task.inputs()
@@ -126,6 +126,7 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
     progress("training")
     while worker.updates_done < worker.last_update:
         progress(run_update(worker, parts))
+    release_freed_memory()
 
     if phase == "split":
         progress("saving the checkpoint")
@@ -133,7 +134,6 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
         capture.checkpoint_saved()
     else:
         progress("decoding held-out prompts")
-        release_freed_memory()
         capture.heldout(_decode_heldout(worker, parts))
     if phase == "resume":
         progress("exporting and reloading the model")

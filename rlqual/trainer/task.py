@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from rlqual.capture.rewards import Candidate, Scores
+from rlqual.capture.rewards import Candidate, Scorer, Scores
 from rlqual.errors import InputError
 from rlqual.evidence.records import Inputs
 from rlqual.evidence.trajectories import Trajectory
@@ -169,7 +169,7 @@ def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
     return random.Random(f"order {seed} {epoch}").sample(range(size), size)
 
 
-class RecipeScorer:
+class RecipeScorer(Scorer):
     """A recipe's reward, for the capture to call again."""
 
     def __init__(self, task: Task, shaping: Shaping, timeout: float) -> None:

@@ -3,17 +3,21 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlqual.errors import RlqualError
+from rlqual.evidence.layout import REPLAY, WorkerFolder
 from rlqual.recipe.schema import Arm, Workers
+from rlqual.replay import SMALL_MODEL
+from rlqual.trainer.job import Job
 from rlqual.workers import bundle
 from rlqual.workers.ray_actors import Worker
 from rlqual.workers.resources import process_count
@@ -24,7 +28,8 @@ Crew = tuple[Assignment, list[Any]]  # the trainers by rank, then their samplers
 _Actor: Any = ray.remote(num_cpus=0, max_restarts=0)(Worker)
 _OTHER_NODE_SECONDS = 10.0
 _MOST_THREADS = 8  # on a cluster, where CPUs are reserved
-_BRIEF_BELOW = 10**7  # trained parameters; a longer phase gives the next one's actor time enough
+# Ray has no option against them. They poll, and each wake stalls all of torch's threads on a small machine.
+_UNUSED_SERVICES = {"monitor.py", "log_monitor.py", "dashboard.py"}
 
 
 class Embedded:
@@ -45,22 +50,30 @@ class Embedded:
             runtime_env={"env_vars": {"HOME": real_home, "OMP_NUM_THREADS": "1"}},
             _temp_dir=str(scratch / "ray"),
         )
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if _UNUSED_SERVICES & {Path(word).name for word in child.cmdline()}:
+                    child.kill()
         self._expected = list(settings.expected)
         self._waiting: list[Any] = []
-        self._start_ahead(phases=2 if self._expected[:1] == [1] else 1)
+        self._start_ahead(phases=1)
 
     def _start_ahead(self, phases: int) -> None:
-        """Importing torch takes longer than a small phase does."""
         while len(self._waiting) < sum(self._expected[:phases]):
             self._waiting.append(_Actor.remote())
+
+    def look_ahead(self, job: Job) -> None:
+        """Importing torch takes longer than a small phase. A larger one first gets past its peak of memory."""
+        if (job.declared.model.trainable_parameters or 0) < SMALL_MODEL:
+            self._start_ahead(phases=2 if process_count(job.arm) == 1 else 1)
+        elif job.phase == REPLAY or WorkerFolder.of(job.phase_folder, 0).record("update", job.last_update).exists():
+            self._start_ahead(phases=1)
 
     @contextmanager
     def crew(self, assignment: Assignment) -> Iterator[Crew]:
         count = process_count(assignment.job.arm)
         actors = [self._waiting.pop(0) if self._waiting else _Actor.remote() for _ in range(count)]
         self._expected = self._expected[1:]
-        is_brief = count == 1 and (assignment.job.declared.model.trainable_parameters or 0) < _BRIEF_BELOW
-        self._start_ahead(phases=2 if is_brief else 1)
         try:
             yield assignment, actors
         finally:

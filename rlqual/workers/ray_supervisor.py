@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,7 +18,7 @@ from rlqual.workers.ray_actors import describe_loss
 from rlqual.workers.ray_hosts import Cluster, Embedded
 from rlqual.workers.supervisor import (
     PEER_GRACE_SECONDS,
-    POLL_SECONDS,
+    WAIT_SECONDS,
     Assignment,
     Failure,
     RaySettings,
@@ -88,13 +89,19 @@ def _answer(host: Embedded | Cluster, request: Assignment | Reservation, driver:
 
 def _run(host: Embedded | Cluster, assignment: Assignment, driver: Connection) -> Failure | None:
     count = assignment.job.arm.workers.count
+
+    def while_waiting() -> None:
+        _check(driver)
+        if isinstance(host, Embedded):
+            host.look_ahead(assignment.job)
+
     with host.crew(assignment) as (assignment, actors):
         roles = [("worker" if index < count else "sampler", index % count) for index in range(len(actors))]
         settling = {
             actor.settle.remote(assignment, role, rank): f"{role} {rank}"
             for actor, (role, rank) in zip(actors, roles, strict=True)
         }
-        if failure := _await(settling, driver):
+        if failure := _await(settling, while_waiting):
             return failure
         meeting = ray.get(actors[0].open_store.remote()) if isinstance(host, Cluster) and count > 1 else None
         samplers = actors[count:] or [None] * count
@@ -102,15 +109,15 @@ def _run(host: Embedded | Cluster, assignment: Assignment, driver: Connection) -
             actors[rank].train.remote(assignment, rank, meeting, samplers[rank]): f"worker {rank}"
             for rank in range(count)
         }
-        return _await(training, driver)
+        return _await(training, while_waiting)
 
 
-def _await(calls: dict[Any, str], driver: Connection) -> Failure | None:
+def _await(calls: dict[Any, str], while_waiting: Callable[[], None]) -> Failure | None:
     failures: list[Failure] = []
     pending, give_up = list(calls), float("inf")
     while pending and all(failure.secondary for failure in failures) and time.monotonic() < give_up:
-        _check(driver)
-        ready, pending = ray.wait(pending, timeout=POLL_SECONDS)
+        while_waiting()
+        ready, pending = ray.wait(pending, timeout=WAIT_SECONDS)
         for call in ready:
             try:
                 failure = ray.get(call)

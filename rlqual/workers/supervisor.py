@@ -27,6 +27,7 @@ from rlqual.trainer.job import Job
 
 PEER_GRACE_SECONDS = 5.0  # how long a secondary failure waits for the one that caused it
 POLL_SECONDS = 0.05
+WAIT_SECONDS = 0.25  # between looks at other things, where the answer ends the wait at once
 _LONGEST_SCRATCH = 39  # bytes; Ray's socket paths must fit in 107
 
 
@@ -97,7 +98,7 @@ class Supervisor:
         """Raises ChildProcessError if the supervisor has gone."""
         with self._or_gone():
             self._connection.send(request)
-        while not self._connection.poll(POLL_SECONDS):
+        while not self._connection.poll(WAIT_SECONDS):
             while_waiting()
         with self._or_gone():
             answer: Failure | None = self._connection.recv()

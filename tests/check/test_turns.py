@@ -113,8 +113,26 @@ def test_an_environment_that_cannot_be_copied_leaves_the_reward_unmeasured(tmp_p
 
 @pytest.mark.long
 def test_an_environment_whose_state_lies_outside_it_is_not_rejected(tmp_path):
-    code = filled(ENVIRONMENT).replace("self.calls = 0", "self.calls, self.key = 0, id(self); SERVER[id(self)] = 0")
-    code = code.replace("self.calls += 1", "SERVER[self.key] += 1").replace("* self.calls", "* SERVER[self.key]")
-    checked = check_script(tmp_path, "SERVER = {}" + code)
+    checked = check_script(tmp_path, with_state_outside())
     checked.assert_healthy(unmeasured=["reward-replay"])
     assert "keeps outside its object" in checked.gate("reward-replay")["cause"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return [next(CALLS) for _ in completions]", "not repeatable"),
+        ("return [1.0] * len(completions) if next(CALLS) < 3 else 1 / 0", "raises"),
+    ],
+)
+def test_an_environment_excuses_no_reward_that_does_not_read_it(tmp_path, body, cause):
+    reward = f"CALLS = __import__('itertools').count()\ndef reward(completions, **_):\n    {body}\n"
+    checked = check_script(tmp_path, with_state_outside() + reward, quick=True)
+    checked.assert_rejected("reward-replay", cause)
+
+
+def with_state_outside():
+    code = filled(ENVIRONMENT).replace("self.calls = 0", "self.calls, self.key = 0, id(self); SERVER[id(self)] = 0")
+    code = code.replace("self.calls += 1", "SERVER[self.key] += 1").replace("* self.calls", "* SERVER[self.key]")
+    return "SERVER = {}" + code

@@ -81,4 +81,4 @@ for done in range(first, updates):
     optimizer.step()
     run.end_update(save)
 
-print(json.dumps({"parameters": model.num_parameters(), **peak_memory(model)}))
+print(json.dumps({"parameters": model.num_parameters(), **peak_memory(model.device)}))

@@ -37,10 +37,14 @@ def has_stopped(tokens, sequences=STOP_SEQUENCES):
 
 
 @torch.no_grad()
-def draw(context, most):
+def draw(context, most, calls_a_tool=False):
     """One turn, with the sampler's log-probabilities unless `generate` is left to show them."""
     if "generate" in ON:
         settings = {"do_sample": True, "top_k": 0, "temperature": 1.0, "top_p": 1.0, "eos_token_id": STOP_TOKEN}
+        if "tool-stops" in ON and calls_a_tool:
+            settings["eos_token_id"] = [STOP_TOKEN, *range(20, 30)]
+        if "other-stop" in ON:
+            settings["eos_token_id"] = PAD
         tokens = policy.generate(torch.tensor([context]), max_new_tokens=most, **settings)[0, len(context) :].tolist()
         end = next((end for end in range(1, len(tokens)) if has_stopped(tokens[:end])), len(tokens))
         return tokens[:end], [None] * end
@@ -53,7 +57,7 @@ def draw(context, most):
 
 
 def episode(row):
-    tokens, logprobs = draw(row, TURN if "tool" in ON else LIMIT)
+    tokens, logprobs = draw(row, TURN if "tool" in ON else LIMIT, calls_a_tool=True)
     sampled, answer = [True] * len(tokens), tokens
     if "tool" in ON:
         reply = [30 + sum(tokens) % 10, STOP_TOKEN]  # a tool's turn may end as the policy's does

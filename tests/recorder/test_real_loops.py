@@ -56,6 +56,7 @@ def test_a_healthy_loop_qualifies_with_nothing_waived(tmp_path, features):
     [
         "tool generate whole",
         "tool whole no-finish",
+        "tool generate tool-stops",
         "tool generate longer no-limit",
         "stop-sequence twice abort",
         "packed each",
@@ -71,6 +72,7 @@ def test_an_odd_but_healthy_loop_raises_no_alarm(tmp_path, features):
     ("features", "gate", "cause"),
     [
         ("tool trains-tool", "token-ledger", "tool"),
+        ("tool generate other-stop", "effective-config", "sampling.stop_tokens"),
         ("packed attends-across", "logprob-agreement", "packed"),
         ("packed fading", "advantage-replay", "reaches the loss with the advantage"),
         ("stop-sequence ignores-stop", "token-ledger", "goes on after"),

@@ -13,7 +13,7 @@ import trl
 from torch import nn
 
 from rlqual.adapters.trl import fields
-from rlqual.adapters.trl.limits import absent_gates, advice_for, has_environments
+from rlqual.adapters.trl.limits import absent_gates, advice_for
 from rlqual.adapters.trl.objective import declared_objective, live_objective
 from rlqual.adapters.trl.optimizer import declared_optimizer, deepspeed_config
 from rlqual.adapters.trl.releases import untested_versions
@@ -24,12 +24,9 @@ from rlqual.adapters.vllm import HOW_TO_SHOW
 from rlqual.capture.architecture import has_dropout
 from rlqual.capture.heldout import narrowest_dtype
 from rlqual.evidence.declaration import Declaration, DeclaredData, DeclaredModel, DeclaredReward
-from rlqual.redaction import redact
-from rlqual.redaction.redactor import Redactor
-from rlqual.redaction.sources import of_setting
+from rlqual.redaction import redact, redact_settings
 from rlqual.tensors.shards import dtype_name
 
-_OUTSIDE_STATE = "The reward may read what an environment keeps outside its object, which later episodes have changed"
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -70,13 +67,8 @@ def declare(trainer: Any, run: ShortRun, prompt_ids: list[str] | None) -> Declar
         advice=advice_for(trainer, run),
         names={key: f"{kind}.{name}" for key, name in fields.FIELD_OF.items()},
         config=_as_the_script_has_it(trainer),
-        unsaved=_unsaved(trainer),
+        unsaved={"engine": HOW_TO_SHOW} if config.use_vllm and config.vllm_mode == "server" else {},
     )
-
-
-def _unsaved(trainer: Any) -> dict[str, str]:
-    unsaved = {"engine": HOW_TO_SHOW} if trainer.args.use_vllm and trainer.args.vllm_mode == "server" else {}
-    return unsaved | ({"environments": _OUTSIDE_STATE} if has_environments(trainer) else {})
 
 
 def live_settings(trainer: Any, run: ShortRun, declared: Declaration) -> dict[str, Any]:
@@ -120,7 +112,7 @@ def _as_the_script_has_it(trainer: Any) -> dict[str, Any]:
     plain = json.loads(
         json.dumps(settings, default=lambda own: sorted(own) if isinstance(own, set) else type(own).__name__)
     )
-    return dict(json.loads(json.dumps(Redactor(of_setting("", plain)).setting("", plain))))
+    return dict(json.loads(json.dumps(redact_settings(plain))))
 
 
 def _described(name: str, function: Any) -> str:
@@ -131,6 +123,6 @@ def _described(name: str, function: Any) -> str:
         bound = getattr(function, "keywords", {}) | dict(enumerate(getattr(function, "args", ())))
         bound.update(inspect.getclosurevars(inner).nonlocals if inspect.isroutine(inner) else vars(inner))
         plain = {str(key): value for key, value in bound.items() if isinstance(value, str | int | float)}
-        text = redact(source) + repr(Redactor(of_setting("", plain)).setting("", plain))
+        text = redact(source) + repr(redact_settings(plain))
         return f"{name} ({hashlib.sha256(text.encode()).hexdigest()[:8]})"
     return name

@@ -8,7 +8,7 @@ from torch import nn
 
 from rlqual.capture.stored_weights import model_folder
 from rlqual.errors import theirs
-from rlqual.models.forward import unwrapped
+from rlqual.models.forward import own_class, unwrapped
 from rlqual.tensors.shards import fsdp_units
 
 
@@ -50,7 +50,6 @@ def _is_wrapped(trainer: Any) -> bool:
 
 def _loaded(trainer: Any, folder: Path | None) -> nn.Module:
     base = unwrapped(trainer.model)
-    kind: Any = next(kind for kind in type(base).__mro__ if not kind.__module__.startswith("torch."))
     # Beside its shards and Adam's state, a GPU may have no room for the whole. A CPU has none of its kernels.
     is_spread = _is_wrapped(trainer) and trainer.args.world_size > 1
     attention = base.config._attn_implementation
@@ -58,7 +57,7 @@ def _loaded(trainer: Any, folder: Path | None) -> nn.Module:
     options |= {"use_kernels": True} if getattr(base, "use_kernels", False) and not is_spread else {}
     if quantisation := getattr(base.config, "quantization_config", None):
         options["quantization_config"] = quantisation
-    model: nn.Module = kind.from_pretrained(str(folder), **options)
+    model: nn.Module = own_class(base).from_pretrained(str(folder), **options)
     return model if is_spread or quantisation else model.to(base.device)
 
 

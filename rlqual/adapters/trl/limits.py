@@ -75,11 +75,9 @@ def require_observable(trainer: Any) -> None:
 
 def is_single_turn(trainer: Any) -> bool:
     """Whether a completion is simply what the model drew for its row's prompt."""
-    return not (has_environments(trainer) or any(getattr(trainer, name, None) for name in ("tools", "rollout_func")))
-
-
-def has_environments(trainer: Any) -> bool:
-    return any(getattr(trainer, name, None) for name in ("environments", "environment_factories"))
+    return not any(
+        getattr(trainer, name, None) for name in ("tools", "rollout_func", "environments", "environment_factories")
+    )
 
 
 def absent_gates(trainer: Any, objective: DeclaredObjective) -> dict[str, str]:

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trl.data_utils import apply_chat_template
 
 from rlqual.adapters.trl.releases import release
-from rlqual.capture.rewards import Candidate, Scores
+from rlqual.capture.rewards import Candidate, Scorer, Scores
 from rlqual.errors import RecorderError, theirs
 from rlqual.evidence.trajectories import Trajectory
 
@@ -39,13 +39,28 @@ def reward_names(trainer: Any) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} {at + 1}" for at, name in enumerate(names)]
 
 
-class Rewards:
+class _Watched(list[Any]):
+    """A list that tells whether it was looked into."""
+
+    was_read = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self.was_read = True
+        return super().__iter__()
+
+    def __getitem__(self, at: Any) -> Any:
+        self.was_read = True
+        return super().__getitem__(at)
+
+
+class Rewards(Scorer):
     """Calls the script's reward functions again, as TRL documents that it calls them."""
 
     def __init__(self, trainer: Any, tokenizer: Any) -> None:
         self._trainer, self.tokenizer = trainer, tokenizer
         self.functions: Mapping[str, Any] = dict(zip(reward_names(trainer), trainer.reward_funcs, strict=True))
         self._parses = any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
+        self.reading_environments: set[str] = set()
         self._rollouts: dict[int, _Scored] = {}
 
     def keep(self, rollout: int, rows: dict[int, dict[str, Any]], completions: dict[int, Any]) -> None:
@@ -66,6 +81,8 @@ class Rewards:
             pairs = zip(arguments["prompts"], arguments["completions"], strict=True)
             return [self._by_model(name, prompt + completion) for prompt, completion in pairs]
         keywords: dict[str, Any] = copy.deepcopy(arguments)
+        if environments := _Watched(keywords.get("environments", ())):
+            keywords["environments"] = environments
         keywords |= {"trainer_state": state} if release() > (0, 19) else {}
         keywords |= {"log_extra": _ignore, "log_metric": _ignore} if hasattr(trainer, "_log_metric") else {}
         present = dict(vars(trainer.state))
@@ -76,6 +93,7 @@ class Rewards:
             ]
         finally:
             vars(trainer.state).update(present)
+            self.reading_environments |= {name} if environments.was_read else set()
         if len(scores) != len(candidates):
             raise RecorderError(f"`{name}` gave {len(scores)} rewards for {len(candidates)} completions.")
         return scores

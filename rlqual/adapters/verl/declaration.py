@@ -18,8 +18,7 @@ from rlqual.capture.generate_tap import token_list
 from rlqual.capture.session import Options
 from rlqual.evidence import declaration as events
 from rlqual.evidence.declaration import Declaration, DeclaredData, DeclaredModel, DeclaredReward, DeclaredSampling
-from rlqual.redaction.redactor import Redactor
-from rlqual.redaction.sources import of_setting
+from rlqual.redaction import redact_settings
 
 TESTED = "0.9.1"
 _NAMES = {
@@ -64,7 +63,7 @@ class Rows:
 def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted key, without secrets and places."""
     flat = {key: value for key, value in _flattened(config) if not key.startswith(_PLACES)}
-    return dict(json.loads(json.dumps(Redactor(of_setting("", flat)).setting("", flat), default=str)))
+    return dict(json.loads(json.dumps(redact_settings(flat), default=str)))
 
 
 def sha256_of(value: Any) -> str:

@@ -24,7 +24,7 @@ from rlqual.capture.script_phase import Data, ScriptPhase
 from rlqual.capture.session import Session
 from rlqual.errors import theirs
 from rlqual.evidence.declaration import Declaration
-from rlqual.models.forward import unwrapped
+from rlqual.models.forward import own_class, unwrapped
 
 _ATTRIBUTE = "rlqual_learner"
 
@@ -140,11 +140,12 @@ class Learner:
         if self._capture.rank:
             return None
         base, saved = unwrapped(self._engine.module), str(folder / "huggingface")
-        kind: Any = next(kind for kind in type(base).__mro__ if not kind.__module__.startswith("torch."))
         config = AutoConfig.from_pretrained(saved, trust_remote_code=self._worker.actor.model_config.trust_remote_code)
         adapters = getattr(self._engine.module, "peft_config", None)
         stored = self._worker.actor.model_config.local_path if adapters else saved
-        model: nn.Module = kind.from_pretrained(stored, config=config, dtype=torch.float32, attn_implementation="sdpa")
+        model: nn.Module = own_class(base).from_pretrained(
+            stored, config=config, dtype=torch.float32, attn_implementation="sdpa"
+        )
         return _with_adapter(model, adapters["default"], Path(saved)) if adapters else model
 
 

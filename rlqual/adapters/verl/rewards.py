@@ -10,12 +10,12 @@ import torch
 from tensordict import TensorDict
 
 from rlqual.adapters.verl import taps
-from rlqual.capture.rewards import Candidate, Scores
+from rlqual.capture.rewards import Candidate, Scorer, Scores
 from rlqual.errors import theirs
 from rlqual.evidence.trajectories import Trajectory
 
 
-class Rewards:
+class Rewards(Scorer):
     def __init__(self, name: str, workers: list[Any], tokenizer: Any) -> None:
         self.functions: Mapping[str, Any] = {name: None}
         self.tokenizer, self._workers = tokenizer, workers
