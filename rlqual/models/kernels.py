@@ -25,6 +25,21 @@ def fast_linears(model: nn.Module, *, frozen: bool = False) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
+@contextmanager
+def sparse_tied_embedding(model: Any) -> Iterator[None]:
+    """Its gradient's few rows are added to the head's, where torch would first fill a matrix of that size."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_plain = type(embedding) is nn.Embedding and _is_plain_linear(head) and _suits(head.weight)
+    before = vars(embedding).get("sparse")
+    try:
+        if is_plain and embedding.weight is head.weight:
+            embedding.sparse = True
+        yield
+    finally:
+        if is_plain:
+            embedding.sparse = before
+
+
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's `linear`, which it falls back on."""
     if not (_suits(weight) and inputs.numel() and inputs.dtype == weight.dtype):

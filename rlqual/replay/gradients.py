@@ -29,7 +29,6 @@ from rlqual.replay.temperature import enough_for_a_fit, fit_temperature
 from rlqual.tensors.generators import generators_sha256, set_generators
 
 ROUTED_NOISE_SEQUENCES = 16  # rounding sends a token to another expert only now and then
-STACKED_TOKENS = 256  # in one pass; below this, reading the weights takes longer than multiplying by them
 
 Row = tuple[Segment, RowSlopes | None]
 Work = Sequence[Row]
@@ -165,9 +164,9 @@ class _Replay:
         keys = [self._key(*row) for row in work]
         distinct = {key: row for key, row in zip(keys, work, strict=True) if len(row[0].trained)}
         found: dict[object, _Finding] = {}
-        if self.plain.stacks_rows and not (how or self.trained.draws):
+        if not (how or self.trained.draws):
             with suppress(RowsMixed):
-                for stack in _stacks(distinct):
+                for stack in _stacks(self.plain, distinct):
                     with self.plain.running(self.coordinates, rows=len(stack)) as taps:
                         found.update(zip(stack, self._find([distinct[key] for key in stack], taps), strict=True))
         with self.plain.running(self.coordinates, **self.how | how) as taps:
@@ -285,14 +284,14 @@ class _Replay:
         return exits.detach() if self.objective.detach_exit_pdf else exits
 
 
-def _stacks(rows: Mapping[object, Row]) -> Iterator[list[object]]:
+def _stacks(plain: PlainModel, rows: Mapping[object, Row]) -> Iterator[list[object]]:
     """The keys of short rows that need no padding to run together, and the same backward passes."""
     alike = defaultdict(list)
     for key, (segment, slopes) in rows.items():
         terms = slopes and (bool(slopes.reward.any()), bool(slopes.kl.any()))
         alike[len(segment.tokens), segment.trained.tobytes(), terms].append(key)
     for (length, *_), keys in alike.items():
-        size = max(1, STACKED_TOKENS // length)
+        size = plain.rows_at_once(length)
         yield from (stack for at in range(0, len(keys), size) if len(stack := keys[at : at + size]) > 1)
 
 

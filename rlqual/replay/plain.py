@@ -13,6 +13,8 @@ from rlqual.replay.taps import Taps
 from rlqual.tensors.generators import devices_of
 from rlqual.tensors.shards import stock_name
 
+STACKED_TOKENS = 256  # in one pass; below this, reading the weights takes longer than multiplying by them
+
 
 class PlainModel:
     def __init__(
@@ -69,6 +71,9 @@ class PlainModel:
             yield taps
         for buffer, before in buffers:
             buffer.copy_(before)
+
+    def rows_at_once(self, length: int) -> int:
+        return max(1, STACKED_TOKENS // length) if self.stacks_rows else 1
 
     def logits(self, tokens: Integers, targets: Integers) -> Tensor:  # [target, vocabulary]
         """What predicts the tokens at the positions `targets`."""

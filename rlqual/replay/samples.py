@@ -1,7 +1,8 @@
-"""Scores sampled completions, one unpadded sequence at a time, under whichever version the model holds."""
+"""Scores sampled completions, unpadded, under whichever version the model holds."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from rlqual.evidence.arrays import Floats, floats, integers
 from rlqual.evidence.declaration import Declaration, DeclaredSampling
 from rlqual.evidence.replays import ReplayedRollout, ReplayedSample
 from rlqual.evidence.trajectories import Trajectory
-from rlqual.models.forward import as_index, rows_at_once, token_logprobs
+from rlqual.models.forward import as_index, forward_any, rows_at_once, token_logprobs
 from rlqual.models.rounding import NOISE_SEQUENCES, gaps, largest_gap
 from rlqual.reference.filters import Filtered, filter_token, jointly_inside, narrower_filters
 from rlqual.reference.tolerances import EPSILON, NOISE_MARGIN, logprob_tolerance
@@ -26,14 +27,21 @@ def score(
 ) -> list[Floats]:
     """The log-probabilities of the sampled tokens. `how` goes to `PlainModel.running`."""
 
-    def one(sample: Trajectory) -> Floats:
-        logits = plain.logits(sample.tokens, sample.sampled)
+    def one(sample: Trajectory, logits: Tensor) -> Floats:
         if renormalised and sample.candidate_ids is not None:
             logits = within(logits, as_index(sample.candidate_ids))
         return floats(token_logprobs(logits, as_index(sample.tokens[sample.sampled]), temperature).tolist())
 
     with plain.running(**how):
-        return list(map(one, samples))
+        return list(map(one, samples, _logits(plain, samples, stacked=not how)))
+
+
+def _logits(plain: PlainModel, samples: Sequence[Trajectory], stacked: bool = True) -> Iterator[Tensor]:
+    for (length, _), run in groupby(samples, lambda sample: (len(sample.tokens), sample.sampled.tobytes())):
+        alike, size = list(run), plain.rows_at_once(length) if stacked else 1
+        for at in range(0, len(alike), size):
+            tokens = as_index(np.stack([sample.tokens for sample in alike[at : at + size]]))
+            yield from forward_any(plain.model, tokens, as_index(alike[0].sampled - 1)).logits[-1].float()
 
 
 def within(logits: Tensor, support: Tensor) -> Tensor:
@@ -61,7 +69,7 @@ def replay_samples(
     if dropped:
         slack += NOISE_MARGIN * largest_gap(dropped, score(plain, samples, temperature))
     with plain.running():
-        seen = [_replay(plain.logits(one.tokens, one.sampled), one, sampling, slack) for one in samples]
+        seen = [_replay(*pair, sampling, slack) for pair in zip(_logits(plain, samples), samples, strict=True)]
     if dropped:
         seen = [replace(one, with_dropout=own) for one, own in zip(seen, dropped, strict=True)]
 
@@ -75,7 +83,7 @@ def replay_samples(
     if is_comparable and largest_gap(recorded, [one.logprobs for one in seen]) > tolerance:
         few = samples[: enough_for_a_fit([len(sample.sampled) for sample in samples])]
         with plain.running():
-            logits = torch.cat([plain.logits(one.tokens, one.sampled) for one in few])
+            logits = torch.cat(list(_logits(plain, few)))
         tokens = np.concatenate([sample.tokens[sample.sampled] for sample in few])
         fitted = fit_temperature(logits, tokens, np.concatenate(recorded[: len(few)]), temperature)
     found = ReplayedRollout(noise, seen, None, fitted, narrower)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlqual.models.forward import forward_loops, forward_states, has_plain_attention, rows_at_once, unwrapped
-from rlqual.models.kernels import fast_linears
+from rlqual.models.kernels import fast_linears, sparse_tied_embedding
 from rlqual.trainer.batches import PaddedBatch, cheapest_layout, padded_layout
 from rlqual.trainer.devices import precision
 
@@ -57,7 +57,7 @@ def score_tokens(model: nn.Module, batch: PaddedBatch, scoring: Scoring) -> Scor
             )
         logits = torch.stack(outputs.logits).flatten(1, 2)
         return read_scores(logits, layout.source, batch, scoring, outputs.exit_gates)
-    with computing, fast_linears(model):
+    with computing, sparse_tied_embedding(inner), fast_linears(model):
         states, exit_gates = forward_states(model, ids, mask, positions, keep, scoring.every_loop)
     head = functools.partial(_head, inner.get_output_embeddings(), scoring.dtype)
     return read_scores(states.flatten(1, 2), layout.source, batch, scoring, exit_gates, head, inner.config.vocab_size)

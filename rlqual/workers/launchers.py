@@ -46,7 +46,7 @@ class Launcher:
             self._supervisor = None
 
     def run_phase(self, job: Job, progress: Callable[[str], None] = lambda text: None) -> Outcome:
-        """Runs the job in fresh processes. None of them is left when this returns or raises."""
+        """Runs the job in processes that have not trained. None that has is left when this returns or raises."""
         with self._one_at_a_time:
             started = time.monotonic()
             failure = self._run(job, logs.ProgressReader(job.phase_folder, progress))
@@ -130,9 +130,7 @@ class RayLauncher(Launcher):
 
     def _start(self, arm: Arm) -> Supervisor:
         workers = arm.workers
-        expected = []
-        for each in self._arms:  # a replay follows the first phase
-            expected += [process_count(each), *[1] * each.training.replay, *[process_count(each)] * (len(PHASES) - 1)]
+        expected = [process_count(each) for each in self._arms for _ in PHASES]
         rewards = sorted({each.reward for each in (arm, *self._arms)})
         settings = RaySettings(workers.address, workers.wait_seconds, expected, rewards)
         environment = _ray_environment(_environment(), embedded=workers.address is None)

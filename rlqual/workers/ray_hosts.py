@@ -56,28 +56,36 @@ class Embedded:
                     child.kill()
         self._expected = list(settings.expected)
         self._waiting: list[Any] = []
+        self._lent = 0  # to a replay
         self._start_ahead(phases=1)
 
     def _start_ahead(self, phases: int) -> None:
-        while len(self._waiting) < sum(self._expected[:phases]):
+        while len(self._waiting) + self._lent < sum(self._expected[:phases]):
             self._waiting.append(_Actor.remote())
 
     def look_ahead(self, job: Job) -> None:
-        """Importing torch takes longer than a small phase. A larger one first gets past its peak of memory."""
+        """Importing torch takes longer than a small phase. A larger one keeps its cores and memory until it ends."""
+        evidence = WorkerFolder.of(job.phase_folder, 0)
+        computed = evidence.record("update", job.last_update) if job.phase == "split" else evidence.record("heldout")
         if (job.declared.model.trainable_parameters or 0) < SMALL_MODEL:
             self._start_ahead(phases=2 if process_count(job.arm) == 1 else 1)
-        elif job.phase == REPLAY or WorkerFolder.of(job.phase_folder, 0).record("update", job.last_update).exists():
+        elif computed.exists():
             self._start_ahead(phases=1)
 
     @contextmanager
     def crew(self, assignment: Assignment) -> Iterator[Crew]:
         count = process_count(assignment.job.arm)
         actors = [self._waiting.pop(0) if self._waiting else _Actor.remote() for _ in range(count)]
-        self._expected = self._expected[1:]
+        is_replay = assignment.job.phase == REPLAY
+        self._expected = self._expected if is_replay else self._expected[1:]
+        self._lent = count if is_replay else 0
         try:
             yield assignment, actors
         finally:
-            dismiss(actors)
+            if is_replay and (assignment.job.phase_folder / "done.json").exists():
+                self._waiting[:0] = actors  # none of the user's code has run there, so it is as good as new
+            else:
+                dismiss(actors)
 
 
 class Cluster:

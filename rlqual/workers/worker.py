@@ -101,6 +101,7 @@ def train(job: Job, rank: int, device: str, store: Callable[[], Any], remote_sam
     if job.phase == REPLAY and job.snapshots:
         told = partial(note_progress, job.phase_folder)
         replay_phase(job.phase_folder.parent, job.snapshots, device=device, progress=told)
+        gc.collect()  # the process may go on to train
         return
     if ":" in job.arm.reward:  # the user's own
         tracer.watch(Journal.beside(job.checkpoint_folder))
