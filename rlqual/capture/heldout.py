@@ -11,6 +11,7 @@ from rlqual.capture.wrappers import unwrap_model
 from rlqual.evidence.declaration import DeclaredSampling
 from rlqual.evidence.records import Decode, Export, Scores
 from rlqual.models.forward import as_index, forward_any, token_logprobs
+from rlqual.models.kernels import fast_linears
 from rlqual.models.rounding import NOISE_SEQUENCES, REPACKING, autocast, jittered, largest_gap
 from rlqual.reference.tolerances import EPSILON
 from rlqual.tensors.fingerprints import fingerprints
@@ -120,7 +121,8 @@ def _logprobs(model: nn.Module, tokens: list[int]) -> list[float]:
     """Of every token after the first."""
     if len(tokens) < 2:
         return []
-    logits = forward_any(model, as_index([tokens]), torch.arange(len(tokens) - 1)).logits[-1][0]
+    with fast_linears(model):
+        logits = forward_any(model, as_index([tokens]), torch.arange(len(tokens) - 1)).logits[-1][0]
     return token_logprobs(logits, as_index(tokens[1:]), 1.0).tolist()
 
 

@@ -126,18 +126,18 @@ def _run(worker: Worker, parts: Parts, progress: Callable[[str], None]) -> None:
     progress("training")
     while worker.updates_done < worker.last_update:
         progress(run_update(worker, parts))
-    release_freed_memory()
 
     if phase == "split":
         progress("saving the checkpoint")
+        release_freed_memory()
         parts.save(worker, checkpoint_path(worker))
         capture.checkpoint_saved()
     else:
         progress("decoding held-out prompts")
         capture.heldout(_decode_heldout(worker, parts))
+        release_freed_memory()
     if phase == "resume":
         progress("exporting and reloading the model")
-        release_freed_memory()
         _check_export(worker, parts)
     if evaluating:
         progress("sampling held-out rewards after training")
