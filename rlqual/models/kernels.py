@@ -29,15 +29,15 @@ def fast_linears(model: nn.Module, *, frozen: bool = False) -> Iterator[None]:
 def sparse_tied_embedding(model: Any) -> Iterator[None]:
     """Its gradient's few rows are added to the head's, where torch would first fill a matrix of that size."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    is_plain = type(embedding) is nn.Embedding and _is_plain_linear(head) and _suits(head.weight)
-    before = vars(embedding).get("sparse")
+    is_tied = type(embedding) is nn.Embedding and _is_plain_linear(head) and head.weight is embedding.weight
+    if not (is_tied and _suits(head.weight)):
+        yield
+        return
+    embedding.sparse = True
     try:
-        if is_plain and embedding.weight is head.weight:
-            embedding.sparse = True
         yield
     finally:
-        if is_plain:
-            embedding.sparse = before
+        embedding.sparse = False
 
 
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

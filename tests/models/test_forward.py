@@ -3,11 +3,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from rlqual.errors import InputError
 from rlqual.models.damped import add_damped_loop
 from rlqual.models.forward import forward_loops, loop_count
-from rlqual.models.kernels import fast_linears
+from rlqual.models.kernels import fast_linears, sparse_tied_embedding
 from tests.models.zoo import loaded
 
 TOKENS = torch.tensor([[0, 20, 21, 22, 23, 24], [0, 30, 31, 32, 33, 34]])
@@ -82,3 +83,16 @@ def test_fast_linears_agree_with_plain_ones_and_leave_no_trace(bias):
     torch.testing.assert_close([fast, frozen], [plain, plain])
     torch.testing.assert_close(torch.autograd.grad(fast, leaves, slope), torch.autograd.grad(plain, leaves, slope))
     assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_sparse_embedding_leaves_the_same_dense_gradient(tied):
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=1024, pad_token_id=0, tie_word_embeddings=tied, **sizes))
+    embedding, tokens = model.get_input_embeddings(), TOKENS.repeat(1, 2)
+    (plain,) = torch.autograd.grad(model(tokens, labels=tokens).loss, embedding.weight)
+    with sparse_tied_embedding(model):
+        model(tokens, labels=tokens).loss.backward()
+    assert not embedding.sparse
+    assert not embedding.weight.grad.is_sparse
+    torch.testing.assert_close(embedding.weight.grad, plain)
