@@ -34,7 +34,6 @@ def effective_config(case: Case) -> None:
         with case.check(key):
             cause = f"{key} is set, but the trainer never reads it"
             raise Failed(Place("continuous", 0, "the configuration"), cause, f"Set {instead} instead.")
-    met_by_turns = {key for key in _STOPS if has_turns(case) and set(settings[key] or []) <= _stops_used(case, key)}
     for place, key, live, expected in _readings(case, settings):
         seen.add(key)
         if key in declared.inferred or declared.omits(key) or (expected is None and key not in NONE_MEANS_OFF):
@@ -42,7 +41,7 @@ def effective_config(case: Case) -> None:
             continue
         compared.add(key)
         with case.check(key):
-            _compare(case, place, key, expected if key in met_by_turns else live, expected)
+            _compare(case, place, key, live, expected)
     with case.check("dropout"):
         _require_lasting_dropout(case)
     for key in declared.inferred:
@@ -67,10 +66,11 @@ def _compare(case: Case, place: Place, key: str, live: Any, expected: Any) -> No
     raise Failed(place, f"{key}{_MEANINGS.get(key, '')}: declared {expected}, but {holder} {live}", advice, key)
 
 
-def _stops_used(case: Case, key: str) -> set[Any]:
-    """By any call of the sampler. Each turn may have its own, as one ends where it calls a tool."""
-    reports = (rollout.sampler for worker in case.arm.workers for rollout in worker.rollouts.values())
-    return {stop for report in filter(None, reports) for call in report.calls for stop in call.settings.get(key) or []}
+def _stops_that_turns_use(worker: WorkerEvidence, declared: dict[str, Any]) -> dict[str, Any]:
+    """The declared ones, if it used each in some call. A turn may have its own, as one ends where it calls a tool."""
+    calls = [call for rollout in worker.rollouts.values() if rollout.sampler for call in rollout.sampler.calls]
+    used = {key: {stop for call in calls for stop in call.settings.get(key) or []} for key in _STOPS}
+    return {key: declared[key] for key in _STOPS if declared[key] is not None and set(declared[key]) <= used[key]}
 
 
 def _require_lasting_dropout(case: Case) -> None:
@@ -123,8 +123,10 @@ def _readings(case: Case, declared: dict[str, Any]) -> Iterator[tuple[Place, str
             for rollout in worker.rollouts.values():
                 place = Place(phase.name, rollout.after_update + 1, f"rollout {rollout.index}, worker {worker.rank}")
                 reports += [(place, call.settings) for call in (rollout.sampler.calls if rollout.sampler else [])]
+            met = _stops_that_turns_use(worker, declared) if has_turns(case) else {}
             for place, settings in reports:
-                yield from ((place, key, live, declared[key]) for key, live in settings.items() if key in declared)
+                for key in filter(declared.__contains__, settings):
+                    yield place, key, met.get(key, settings[key]), declared[key]
             for update in worker.updates.values():
                 for key, live, expected, tensor in _step_readings(worker, update, case.declared):
                     label = ", ".join(filter(None, [f"update {update.index}", f"worker {worker.rank}", tensor]))

@@ -53,7 +53,8 @@ def reward_replay(case: Case) -> None:
                 if declared.trainer == LOOP and _is_unshaped(samples, replayed):
                     case.did_not_arise("the loop's shaping: `reward` gives the reward before it")
                     samples = [replace(sample, reward=sample.raw_reward) for sample in samples]
-                with _unless_state_is_lost(replayed, _changed_functions(samples, replayed, tolerance)):
+                unsteady = replayed.unsteady if _mismatches(replayed.first, replayed.second, tolerance) else []
+                with _unless_state_is_lost(replayed, unsteady + _changed_functions(samples, replayed, tolerance)):
                     _check(batch, samples, replayed, tolerance)
                 case.count("completions", len(batch.samples))
                 case.cover("completions", compared=len(batch.samples))
@@ -70,7 +71,7 @@ def _unless_state_is_lost(replayed: Rescored, differing: list[str]) -> Iterator[
     try:
         yield
     except Failed as mismatch:
-        if (names := {*replayed.unsteady, *differing}) and names <= set(replayed.reading_environments):
+        if differing and set(differing) <= set(replayed.reading_environments):
             raise Unmeasured(f"{mismatch.cause}. {_OUTSIDE_STATE}") from mismatch
         raise
 
@@ -89,7 +90,7 @@ def _replayed(phase: PhaseEvidence, batch: Batch) -> Rescored:
     for rescored in found:
         if rescored.error:
             cause = f"scored again, the reward raises an error that the trainer did not report ({rescored.error[:300]})"
-            with _unless_state_is_lost(rescored, []):
+            with _unless_state_is_lost(rescored, rescored.unsteady):
                 raise Failed(batch, cause, "Let a reward's errors surface, or return None; never turn them into 0.")
     return Rescored(
         batch.index,

@@ -30,7 +30,7 @@ from rlqual.capture.state import LiveState
 from rlqual.capture.wrappers import unwrap_model, unwrap_optimizer
 from rlqual.evidence import records
 from rlqual.evidence.codec import read_record, write_arrays, write_record
-from rlqual.evidence.declaration import Declaration
+from rlqual.evidence.declaration import BUILT_IN, Declaration
 from rlqual.evidence.layout import WorkerFolder
 from rlqual.evidence.trajectories import Segment, Trajectory
 from rlqual.files import package_versions, sha256_file
@@ -79,7 +79,11 @@ class Capture:
         self._forward, self._backward = ForwardWatch(self.model), BackwardWatch(self.model)
         self.runs_heldout = self.rank == 0 or self.source.is_sharded
         self._prompts = dict(heldout or {}) if self.runs_heldout else {}
-        self._heldout = Heldout(self.source, lambda: self.declared.model.dtype or self._forward.dtype or self._earlier)
+        self._heldout = Heldout(
+            self.source,
+            lambda: self.declared.model.dtype or self._forward.dtype or self._earlier,
+            declared.trainer == BUILT_IN,
+        )
         earlier = WorkerFolder.of(phase_folder.with_name("continuous"), 0).record("update", 1)
         self._earlier = read_record(earlier, records.Update).forward_dtype if earlier.exists() else None
         if phase == "resume" and self._prompts:

@@ -1,7 +1,7 @@
 """Runs the trainer's own model on held-out prompts, with no copy of it, and leaves no trace in it or in a generator."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +27,8 @@ Continuation = tuple[list[int], list[float]]
 class Heldout:
     """In the dtype of its weights, unless its kernels need the trainer's. If it is sharded, all ranks ask together."""
 
-    def __init__(self, source: TensorSource, forward_dtype: Callable[[], str | None]) -> None:
+    def __init__(self, source: TensorSource, forward_dtype: Callable[[], str | None], is_ours: bool) -> None:
+        self._kernels = fast_linears if is_ours else nullcontext  # another's model runs as it is
         self._source, self._model, self._forward_dtype = source, source.model, forward_dtype
         self._needs_autocast = source.is_sharded  # where a failed pass could not be tried again
         self.initial: list[list[float]] = []  # so that an export which equals the initial model can be told as such
@@ -70,12 +71,13 @@ class Heldout:
         scores = self._score(self._model, sequences)
         computed = self._forward_dtype() if self._needs_autocast else None
         dtype = max(stored, narrowest_dtype(self._model), computed or stored, key=lambda name: EPSILON.get(name, 0))
-        with _evaluating(self._model, dtype), jittered(self._model):
+        with _evaluating(self._model, dtype), jittered(self._model), self._kernels(self._model):
             rounded = [_logprobs(self._model, tokens) for tokens in sequences[:NOISE_SEQUENCES]]
         return Scores(dtype, largest_gap(scores, rounded), scores)
 
     def _score(self, model: nn.Module, sequences: Sequence[list[int]]) -> list[list[float]]:
-        return self._run(model, lambda: [_logprobs(model, tokens) for tokens in sequences])
+        with self._kernels(model):
+            return self._run(model, lambda: [_logprobs(model, tokens) for tokens in sequences])
 
     def _run(self, model: nn.Module, work: Callable[[], Result]) -> Result:
         if not self._needs_autocast:
@@ -121,8 +123,7 @@ def _logprobs(model: nn.Module, tokens: list[int]) -> list[float]:
     """Of every token after the first."""
     if len(tokens) < 2:
         return []
-    with fast_linears(model):
-        logits = forward_any(model, as_index([tokens]), torch.arange(len(tokens) - 1)).logits[-1][0]
+    logits = forward_any(model, as_index([tokens]), torch.arange(len(tokens) - 1)).logits[-1][0]
     return token_logprobs(logits, as_index(tokens[1:]), 1.0).tolist()
 
 

@@ -18,7 +18,6 @@ class StartRecord:
     def __init__(self, path: Path, declared: Declaration, inputs: Inputs) -> None:
         self._path, self._inputs, self.declared = path, inputs, declared
         self._facts: dict[str, Any] = {}
-        self._stops: dict[str, Any] = {}
         rows = declared.data.prompt_ids
         self._later_rows = Counter(rows[MAX_SAVED_ROWS:] if rows else [])
         self._set_rows(rows and rows[:MAX_SAVED_ROWS])
@@ -46,10 +45,11 @@ class StartRecord:
 
     def take_stops(self, calls: Sequence[SamplerReport]) -> None:
         """Where the job's own code chooses them: those that all its calls have."""
+        stops: dict[str, Any] = {}
         for key in ("stop_tokens", "stop_strings"):
-            for used in (call.settings[f"sampling.{key}"] for call in calls if f"sampling.{key}" in call.settings):
-                self._stops[key] = [stop for stop in self._stops.get(key, used) if stop in used]
-        if (sampling := replace(self.declared.sampling, **self._stops)) != self.declared.sampling:
+            if used := [call.settings[f"sampling.{key}"] for call in calls if f"sampling.{key}" in call.settings]:
+                stops[key] = [stop for stop in used[0] if all(stop in own for own in used)]
+        if (sampling := replace(self.declared.sampling, **stops)) != self.declared.sampling:
             self.declared = replace(self.declared, sampling=sampling)
             self.save()
 

@@ -10,7 +10,7 @@ from typing import Any
 from rlqual.evidence.arrays import Integers
 from rlqual.evidence.trajectories import Trajectory
 
-LOOP = "a PyTorch loop"
+BUILT_IN, LOOP = "rlqual", "a PyTorch loop"
 CRITIC = "critic"  # as a baseline: the advantages are not relative to a group
 # A loop's evidence lacks what these bring only if the loop does not pass them.
 CALL_KEYWORDS = (

@@ -92,7 +92,7 @@ def _declare(task: Task, model: nn.Module) -> declaration.Declaration:
     return declaration.Declaration(
         updates=training.updates,
         split_after=training.split_after,
-        trainer="rlqual",
+        trainer=declaration.BUILT_IN,
         deterministic=training.deterministic,
         model=declaration.DeclaredModel(
             dtype=arm.model.dtype,

@@ -1,4 +1,4 @@
-"""A worker as a Ray actor. It is made before its job is known, and serves one phase."""
+"""A worker as a Ray actor. It is made before its job is known, and trains in one phase at most."""
 
 import os
 from dataclasses import dataclass

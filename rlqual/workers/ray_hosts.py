@@ -56,11 +56,11 @@ class Embedded:
                     child.kill()
         self._expected = list(settings.expected)
         self._waiting: list[Any] = []
-        self._lent = 0  # to a replay
+        self._is_lent = False  # the next phase's first actor, to a replay
         self._start_ahead(phases=1)
 
     def _start_ahead(self, phases: int) -> None:
-        while len(self._waiting) + self._lent < sum(self._expected[:phases]):
+        while len(self._waiting) + self._is_lent < sum(self._expected[:phases]):
             self._waiting.append(_Actor.remote())
 
     def look_ahead(self, job: Job) -> None:
@@ -69,7 +69,7 @@ class Embedded:
         computed = evidence.record("update", job.last_update) if job.phase == "split" else evidence.record("heldout")
         if (job.declared.model.trainable_parameters or 0) < SMALL_MODEL:
             self._start_ahead(phases=2 if process_count(job.arm) == 1 else 1)
-        elif computed.exists():
+        elif job.phase == REPLAY or computed.exists():
             self._start_ahead(phases=1)
 
     @contextmanager
@@ -78,14 +78,16 @@ class Embedded:
         actors = [self._waiting.pop(0) if self._waiting else _Actor.remote() for _ in range(count)]
         is_replay = assignment.job.phase == REPLAY
         self._expected = self._expected if is_replay else self._expected[1:]
-        self._lent = count if is_replay else 0
+        self._is_lent = is_replay and bool(self._expected) and assignment.device == "cpu"  # a GPU must be let go of
         try:
             yield assignment, actors
         finally:
-            if is_replay and (assignment.job.phase_folder / "done.json").exists():
-                self._waiting[:0] = actors  # none of the user's code has run there, so it is as good as new
-            else:
-                dismiss(actors)
+            dismiss(actors)
+
+    def take_back(self, actors: list[Any]) -> None:
+        """After a job that went well. A replay runs none of the user's code, so its actor is as good as new."""
+        if self._is_lent:
+            self._waiting.insert(0, actors.pop())
 
 
 class Cluster:

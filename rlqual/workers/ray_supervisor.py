@@ -109,7 +109,9 @@ def _run(host: Embedded | Cluster, assignment: Assignment, driver: Connection) -
             actors[rank].train.remote(assignment, rank, meeting, samplers[rank]): f"worker {rank}"
             for rank in range(count)
         }
-        return _await(training, while_waiting)
+        if not (failure := _await(training, while_waiting)) and isinstance(host, Embedded):
+            host.take_back(actors)
+        return failure
 
 
 def _await(calls: dict[Any, str], while_waiting: Callable[[], None]) -> Failure | None:

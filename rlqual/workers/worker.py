@@ -94,6 +94,7 @@ def train(job: Job, rank: int, device: str, store: Callable[[], Any], remote_sam
     import torch.distributed
 
     from rlqual.replay.phase import replay_phase
+    from rlqual.tensors.memory import forget_peak_memory
     from rlqual.trainer.phases import run_phase
 
     workers = job.arm.workers
@@ -101,7 +102,8 @@ def train(job: Job, rank: int, device: str, store: Callable[[], Any], remote_sam
     if job.phase == REPLAY and job.snapshots:
         told = partial(note_progress, job.phase_folder)
         replay_phase(job.phase_folder.parent, job.snapshots, device=device, progress=told)
-        gc.collect()  # the process may go on to train
+        gc.collect()
+        forget_peak_memory()  # the process may go on to train
         return
     if ":" in job.arm.reward:  # the user's own
         tracer.watch(Journal.beside(job.checkpoint_folder))

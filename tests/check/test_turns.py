@@ -132,6 +132,13 @@ def test_an_environment_excuses_no_reward_that_does_not_read_it(tmp_path, body, 
     checked.assert_rejected("reward-replay", cause)
 
 
+@pytest.mark.long
+def test_a_reward_that_reads_the_trainers_environments_gets_them_as_they_were(tmp_path):
+    reward = "def reward(completion_ids, **_):\n    pairs = zip(trainer.environments.copy(), completion_ids)\n"
+    reward += "    return [environment.calls + ids[0] % 3 for environment, ids in pairs]\n"
+    check_script(tmp_path, filled(ENVIRONMENT) + reward).assert_healthy()
+
+
 def with_state_outside():
     code = filled(ENVIRONMENT).replace("self.calls = 0", "self.calls, self.key = 0, id(self); SERVER[id(self)] = 0")
     code = code.replace("self.calls += 1", "SERVER[self.key] += 1").replace("* self.calls", "* SERVER[self.key]")

@@ -43,6 +43,8 @@ def test_tiny_qualifies_on_ray_as_it_does_in_forks(tmp_path, override):
     recipe = ["--recipe", "tiny", *(f"--set={each}" for each in overrides)]
     verified = invoke("verify", out, "--key", shared_key().public_path, *recipe)
     assert verified.exit_code == 0, verified.output
+    phases = read_run(out).arms[0].phases
+    assert len({worker.start.process.pid for phase in phases for worker in phase.workers}) == 3 * len(phases[0].workers)
     assert final_weights(out) == final_weights(run_tiny(tmp_path, *overrides)[0].path)
 
 

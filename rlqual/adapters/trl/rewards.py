@@ -4,7 +4,9 @@ import asyncio
 import copy
 import inspect
 import math
+from collections import UserList
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,18 +41,17 @@ def reward_names(trainer: Any) -> list[str]:
     return [name if names.count(name) == 1 else f"{name} {at + 1}" for at, name in enumerate(names)]
 
 
-class _Watched(list[Any]):
+class _Watched(UserList[Any]):
     """A list that tells whether it was looked into."""
 
-    was_read = False
+    def __init__(self, items: Any) -> None:
+        super().__init__(items)
+        self.was_read = False
 
-    def __iter__(self) -> Iterator[Any]:
-        self.was_read = True
-        return super().__iter__()
-
-    def __getitem__(self, at: Any) -> Any:
-        self.was_read = True
-        return super().__getitem__(at)
+    def __getattribute__(self, name: str) -> Any:
+        if name == "data":
+            self.was_read = True
+        return super().__getattribute__(name)
 
 
 class Rewards(Scorer):
@@ -81,19 +82,16 @@ class Rewards(Scorer):
             pairs = zip(arguments["prompts"], arguments["completions"], strict=True)
             return [self._by_model(name, prompt + completion) for prompt, completion in pairs]
         keywords: dict[str, Any] = copy.deepcopy(arguments)
-        if environments := _Watched(keywords.get("environments", ())):
-            keywords["environments"] = environments
         keywords |= {"trainer_state": state} if release() > (0, 19) else {}
         keywords |= {"log_extra": _ignore, "log_metric": _ignore} if hasattr(trainer, "_log_metric") else {}
         present = dict(vars(trainer.state))
         vars(trainer.state).update(vars(state))  # a reward may read the step from the trainer itself
         try:
-            scores = [
-                None if value is None else theirs(float, value) for value in self._call(self.functions[name], keywords)
-            ]
+            with self._environments_as_they_were(name, keywords):
+                values = self._call(self.functions[name], keywords)
+                scores = [None if value is None else theirs(float, value) for value in values]
         finally:
             vars(trainer.state).update(present)
-            self.reading_environments |= {name} if environments.was_read else set()
         if len(scores) != len(candidates):
             raise RecorderError(f"`{name}` gave {len(scores)} rewards for {len(candidates)} completions.")
         return scores
@@ -111,6 +109,18 @@ class Rewards(Scorer):
         clipped = sums.clamp(*getattr(self._trainer.args, "reward_clip_range", None) or (-math.inf, math.inf))
         pairs = zip(by_function, sums.tolist(), clipped.tolist(), strict=True)
         return [(None, None) if row.isnan().all() else (raw, shaped) for row, raw, shaped in pairs]
+
+    @contextmanager
+    def _environments_as_they_were(self, name: str, keywords: dict[str, Any]) -> Iterator[None]:
+        if not (present := getattr(self._trainer, "environments", None)) or "environments" not in keywords:
+            yield
+            return
+        watched = self._trainer.environments = keywords["environments"] = _Watched(keywords["environments"])
+        try:
+            yield
+        finally:
+            self._trainer.environments = present
+            self.reading_environments |= {name} if watched.was_read else set()
 
     def _by_model(self, name: str, exchange: Any) -> float:
         """One row alone, so that no padding can move the token whose score is read."""
