@@ -123,11 +123,11 @@ def test_an_environment_whose_state_lies_outside_it_is_not_rejected(tmp_path):
     ("body", "cause"),
     [
         ("return [next(CALLS) for _ in completions]", "not repeatable"),
-        ("return [1.0] * len(completions) if next(CALLS) < 3 else 1 / 0", "raises"),
+        ("return [1.0] * len(completions) if next(CALLS) == trainer_state.global_step else 1 / 0", "raises"),
     ],
 )
 def test_an_environment_excuses_no_reward_that_does_not_read_it(tmp_path, body, cause):
-    reward = f"CALLS = __import__('itertools').count()\ndef reward(completions, **_):\n    {body}\n"
+    reward = f"CALLS = __import__('itertools').count()\ndef reward(completions, trainer_state, **_):\n    {body}\n"
     checked = check_script(tmp_path, with_state_outside() + reward, quick=True)
     checked.assert_rejected("reward-replay", cause)
 
