@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 _SMALLEST_WEIGHT = 2**16  # below this, the call costs more than it saves
+_OUTPUTS_AT_ONCE = 2**12  # oneDNN copies their slopes, which for a whole head are as large as its logits
 
 
 @contextmanager
@@ -99,4 +100,10 @@ class _Product(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return to_inputs, None
         rows = inputs.reshape(-1, weight.shape[1]).contiguous()
-        return to_inputs, _linear(slope.reshape(-1, len(weight)).T, rows.T)
+        by_output = slope.reshape(-1, len(weight)).T
+        if len(weight) <= _OUTPUTS_AT_ONCE:
+            return to_inputs, _linear(by_output, rows.T)
+        to_weight = weight.new_empty(weight.shape)
+        for some, into in zip(by_output.split(_OUTPUTS_AT_ONCE), to_weight.split(_OUTPUTS_AT_ONCE), strict=True):
+            into.copy_(_linear(some, rows.T))
+        return to_inputs, to_weight

@@ -71,9 +71,9 @@ def test_a_copy_and_a_functional_call_use_their_own_weights(name):
     assert torch.equal(original(), before)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_fast_linears_agree_with_plain_ones_and_leave_no_trace(bias):
-    layer, inputs = nn.Linear(256, 300, bias=bias), torch.randn(2, 9, 256)[:, 2:].requires_grad_()
+@pytest.mark.parametrize(("bias", "outputs"), [(False, 300), (True, 300), (False, 5000)])
+def test_fast_linears_agree_with_plain_ones_and_leave_no_trace(bias, outputs):
+    layer, inputs = nn.Linear(256, outputs, bias=bias), torch.randn(2, 9, 256)[:, 2:].requires_grad_()
     plain = layer(inputs)
     with fast_linears(layer):
         fast = layer(inputs)
